@@ -1,0 +1,109 @@
+#include "control.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+namespace bridge {
+namespace {
+
+constexpr uint64_t kMagic = 0x01'45'47'44'49'52'42;  // "BRIDGE", then the layout's version
+constexpr uint64_t kSectionAlignment = 64 << 10;     // whole pages at any page size in use
+
+struct Header {
+  uint64_t magic;
+  Geometry geometry;
+  alignas(64) Word asleep;
+};
+
+constexpr uint64_t section(uint64_t bytes) {
+  return (bytes + kSectionAlignment - 1) / kSectionAlignment * kSectionAlignment;
+}
+
+struct Offsets {
+  explicit Offsets(const Geometry& geometry)
+      : slots(section(sizeof(Header))),
+        blocks(slots + section(geometry.entries * sizeof(Slot))),
+        boards(blocks + section(geometry.entries * sizeof(Block))),
+        board_bytes(section(sizeof(Board) + kRingBytes + (geometry.entries + 63) / 64 * 8)),
+        end(boards + geometry.boards * board_bytes) {}
+  uint64_t slots, blocks, boards, board_bytes, end;
+};
+
+Header& header_of(const Mapping& mapping) { return *reinterpret_cast<Header*>(mapping.data()); }
+
+}  // namespace
+
+SlotBody Slot::load() const {
+  uint64_t words[sizeof(SlotBody) / 8];
+  for (size_t i = 0; i < std::size(words); ++i) words[i] = body[i].load(std::memory_order_relaxed);
+  SlotBody value;
+  std::memcpy(&value, words, sizeof value);
+  return value;
+}
+
+void Slot::store(const SlotBody& value) {
+  uint64_t words[sizeof(SlotBody) / 8];
+  std::memcpy(words, &value, sizeof value);
+  // A reader that sees any of these stores must also see that the word has moved on.
+  std::atomic_thread_fence(std::memory_order_release);
+  for (size_t i = 0; i < std::size(words); ++i) body[i].store(words[i], std::memory_order_relaxed);
+}
+
+UniqueFd Control::create(const Geometry& geometry) {
+  if (geometry.entries > uint64_t{1} << 24 || geometry.boards > uint64_t{1} << 16) {
+    throw std::invalid_argument("the table holds at most 2**24 entries and 2**16 boards");
+  }
+  UniqueFd fd = create_segment("bridge-control", Offsets(geometry).end);
+  const Mapping mapping(fd.get(), 0, sizeof(Header), Access::kWrite);
+  header_of(mapping).magic = kMagic;
+  header_of(mapping).geometry = geometry;
+  return fd;
+}
+
+Control::Control(int fd)
+    : mapping_(fd, 0, file_size(fd), Access::kWrite), geometry_(header_of(mapping_).geometry) {
+  const Offsets offsets(geometry_);
+  if (header_of(mapping_).magic != kMagic || offsets.end > mapping_.size()) {
+    throw std::invalid_argument("the worker's table has a layout that this client does not know");
+  }
+  slots_ = reinterpret_cast<Slot*>(mapping_.data() + offsets.slots);
+  blocks_ = reinterpret_cast<Block*>(mapping_.data() + offsets.blocks);
+  boards_offset_ = offsets.boards;
+  board_bytes_ = offsets.board_bytes;
+}
+
+Word& Control::asleep() const { return header_of(mapping_).asleep; }
+
+Board& Control::board(uint32_t index) const {
+  return *reinterpret_cast<Board*>(mapping_.data() + board_offset(index));
+}
+
+std::byte* Control::ring(uint32_t board) const {
+  return mapping_.data() + board_offset(board) + sizeof(Board);
+}
+
+Word& Control::pins(uint32_t board, uint32_t block_index) const {
+  return reinterpret_cast<Word*>(ring(board) + kRingBytes)[block_index / 64];
+}
+
+std::optional<SlotContent> Control::read(Ticket handle) const {
+  SlotContent content{slot(handle).load(), {}, {}};
+  const uint64_t total = uint64_t{content.head.layout_bytes} + content.head.details_bytes;
+  if (!in_range(content.head.block) || content.head.layout_bytes > kMaxLayoutBytes ||
+      slots_for(total) > geometry_.entries) {
+    return std::nullopt;
+  }
+  std::string& text = content.descriptor.details;
+  for (SlotBody body = content.head;; body = slot(body.next).load()) {
+    text.append(body.text, std::min<uint64_t>(total - text.size(), sizeof body.text));
+    if (text.size() == total) break;
+    if (body.next == 0 || !in_range(body.next)) return std::nullopt;
+    content.extensions.push_back(body.next);
+  }
+  content.descriptor.layout = text.substr(0, content.head.layout_bytes);
+  text.erase(0, content.head.layout_bytes);
+  return content;
+}
+
+}  // namespace bridge

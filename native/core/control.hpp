@@ -1,0 +1,156 @@
+// The control segment: the one copy of the handle table, shared by the worker and its clients.
+//
+//   header | slots | blocks | one board for each client (signals, ring, pin bits)
+//
+// Nothing here is a lock or a shared count. Every change is one store or one swap of a word, so a
+// process killed at any instruction leaves nothing half done.
+//
+//   slot   Free -> Lent    worker: hands a client the right to seal it
+//          Lent -> Open    client: seal, after writing the body
+//          Open -> Closed  anyone: close
+//          any  -> Free    worker; a lent slot only once its client can no longer write to it
+//   block  Free -> Lent    worker: loan
+//          Lent -> Open    client: claim, after pinning it
+//          Lent -> Free    worker: revoke
+//          Open -> Free    worker: reclaim, once it has no handle and no pin
+//
+// Lending raises the word's generation, so a stale ticket never matches.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "os.hpp"
+
+namespace bridge {
+
+using Word = std::atomic<uint64_t>;
+static_assert(Word::is_always_lock_free, "words are shared between processes");
+
+// Names one use of a slot or a block: index (24 bits), generation (40 bits).
+// A handle is the ticket of a sealed slot. Zero is never a ticket.
+using Ticket = uint64_t;
+constexpr int kGenerationBits = 40;
+constexpr uint64_t kGenerationMask = (uint64_t{1} << kGenerationBits) - 1;
+constexpr uint32_t index_of(Ticket ticket) { return static_cast<uint32_t>(ticket >> kGenerationBits); }
+constexpr Ticket make_ticket(uint32_t index, uint64_t generation) {
+  return uint64_t{index} << kGenerationBits | (generation & kGenerationMask);
+}
+
+enum class State : uint8_t { kFree, kLent, kOpen, kClosed };
+
+// A word holds a state (8 bits), the board it is lent to (16 bits) and a generation (40 bits).
+constexpr uint64_t make_word(Ticket ticket, State state, uint32_t board = 0) {
+  return uint64_t{static_cast<uint8_t>(state)} << 56 | uint64_t{board} << kGenerationBits |
+         (ticket & kGenerationMask);
+}
+constexpr State state_of(uint64_t word) { return static_cast<State>(word >> 56); }
+
+// A descriptor too long for one slot continues in the `text` of further lent slots, chained by
+// `next`. Those stay Lent and are freed with their handle.
+struct SlotBody {
+  Ticket block;
+  Ticket next;
+  uint64_t start;  // the bytes that a reader may touch, as an arena offset and a length
+  uint64_t span;
+  uint64_t producer;  // the session that exported it
+  double ttl_s;       // negative for none
+  uint32_t layout_bytes;
+  uint32_t details_bytes;
+  char text[192];
+};
+
+// The body is stored as atomic words because a reader may race with the slot's next tenant.
+// Such a reader finds out by re-reading `word`.
+struct Slot {
+  Word word;
+  Word body[sizeof(SlotBody) / 8];
+
+  SlotBody load() const;
+  void store(const SlotBody& value);
+};
+static_assert(sizeof(Slot) == 256);
+
+struct Block {
+  Word word;
+  Word offset;
+  Word size;
+};
+
+// The head of a client's area. Only that client and the worker touch it.
+struct Board {
+  enum Signal : uint64_t {
+    kRescan = 1,  // a release went unreported because the ring was crowded
+    kLeft = 2,    // the client has disconnected, though it may still hold views
+  };
+  alignas(64) Word written;  // ring position, moved by the client
+  Word signals;
+  Word pid;                // set by a forked child, whose socket was opened by its parent
+  alignas(64) Word read;   // ring position, moved by the worker
+};
+
+struct Geometry {
+  uint64_t arena_id;
+  uint64_t entries;  // slots, and as many blocks
+  uint64_t boards;
+};
+
+// What a handle says about its data. The table does not interpret the two texts.
+struct Descriptor {
+  std::string layout;   // short, and repeated in telemetry
+  std::string details;  // labels and whatever else may be long
+};
+
+struct SlotContent {
+  SlotBody head;
+  Descriptor descriptor;
+  std::vector<Ticket> extensions;
+};
+
+constexpr uint64_t kRingBytes = 256 << 10;
+constexpr uint64_t kMaxLayoutBytes = 4096;
+
+// One process's mapping of the segment. Safe to use from any thread.
+class Control {
+ public:
+  static UniqueFd create(const Geometry& geometry);
+
+  // Throws std::invalid_argument if the segment has another layout version.
+  explicit Control(int fd);
+
+  const Geometry& geometry() const { return geometry_; }
+  bool in_range(Ticket ticket) const { return index_of(ticket) < geometry_.entries; }
+
+  // Non-zero while the worker wants a byte on an attach socket for the next note.
+  Word& asleep() const;
+  Slot& slot(Ticket ticket) const { return slots_[index_of(ticket)]; }
+  Block& block(Ticket ticket) const { return blocks_[index_of(ticket)]; }
+  Board& board(uint32_t index) const;
+  std::byte* ring(uint32_t board) const;
+  Word& pins(uint32_t board, uint32_t block_index) const;  // the word with that block's bit
+  static uint64_t pin_bit(uint32_t block_index) { return uint64_t{1} << block_index % 64; }
+
+  uint64_t board_offset(uint32_t index) const { return boards_offset_ + index * board_bytes_; }
+  uint64_t board_bytes() const { return board_bytes_; }
+
+  // Follows a slot's chain. Meaningful only if the slot's word is the same before and after.
+  std::optional<SlotContent> read(Ticket handle) const;
+
+ private:
+  Mapping mapping_;
+  Geometry geometry_;
+  Slot* slots_;
+  Block* blocks_;
+  uint64_t boards_offset_;
+  uint64_t board_bytes_;
+};
+
+// How many slots a descriptor of this many bytes takes.
+constexpr uint64_t slots_for(uint64_t descriptor_bytes) {
+  return descriptor_bytes ? (descriptor_bytes - 1) / sizeof(SlotBody::text) + 1 : 1;
+}
+
+}  // namespace bridge

@@ -1,0 +1,172 @@
+#include "copy.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <new>
+#include <stdexcept>
+#include <system_error>
+#include <thread>
+
+#include "os.hpp"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+namespace bridge {
+namespace {
+
+// Below these, starting a thread costs more than it saves, and the data is better left in cache.
+constexpr uint64_t kBytesPerThread = 2 << 20;
+constexpr uint64_t kStreamingBytes = 8 << 20;
+constexpr uint64_t kStreamingRunBytes = 4096;
+constexpr uint64_t kPartBytes = 1 << 20;  // threads take parts in turn, so a slow one delays little
+constexpr unsigned kMaxThreads = 4;       // memory bandwidth runs out about here
+
+#ifdef __x86_64__
+// Non-temporal stores skip reading the destination into the cache first.
+__attribute__((target("avx2"))) void stream_avx2(std::byte* to, const std::byte* from, uint64_t size) {
+  const uint64_t lead = std::min<uint64_t>(size, -reinterpret_cast<uintptr_t>(to) % 64);
+  std::memcpy(to, from, lead);
+  uint64_t at = lead;
+  for (; at + 128 <= size; at += 128) {
+    const auto* source = reinterpret_cast<const __m256i*>(from + at);
+    auto* target = reinterpret_cast<__m256i*>(to + at);
+    const __m256i a = _mm256_loadu_si256(source), b = _mm256_loadu_si256(source + 1);
+    const __m256i c = _mm256_loadu_si256(source + 2), d = _mm256_loadu_si256(source + 3);
+    _mm256_stream_si256(target, a);
+    _mm256_stream_si256(target + 1, b);
+    _mm256_stream_si256(target + 2, c);
+    _mm256_stream_si256(target + 3, d);
+  }
+  _mm_sfence();  // these stores are not ordered by the seal that follows
+  std::memcpy(to + at, from + at, size - at);
+}
+#endif
+
+void copy_run(std::byte* to, const std::byte* from, uint64_t size, [[maybe_unused]] bool streaming) {
+#ifdef __x86_64__
+  if (streaming && size >= kStreamingRunBytes && __builtin_cpu_supports("avx2")) {
+    return stream_avx2(to, from, size);
+  }
+#endif
+  std::memcpy(to, from, size);
+}
+
+template <uint64_t kRun>
+void copy_items(std::byte* to, const std::byte* from, int64_t count, int64_t stride) {
+  for (int64_t i = 0; i < count; ++i, to += kRun) std::memcpy(to, from + i * stride, kRun);
+}
+
+void copy_runs(std::byte* to, const std::byte* from, int64_t count, int64_t stride, uint64_t run,
+               bool streaming) {
+  switch (run) {
+    case 1: return copy_items<1>(to, from, count, stride);
+    case 2: return copy_items<2>(to, from, count, stride);
+    case 4: return copy_items<4>(to, from, count, stride);
+    case 8: return copy_items<8>(to, from, count, stride);
+    case 16: return copy_items<16>(to, from, count, stride);
+    default:
+      for (int64_t i = 0; i < count; ++i, to += run) copy_run(to, from + i * stride, run, streaming);
+  }
+}
+
+}  // namespace
+
+StridedView::StridedView(const std::byte* first, std::vector<int64_t> shape,
+                         std::vector<int64_t> strides, int64_t item_bytes)
+    : first_(first) {
+  if (shape.size() != strides.size() || item_bytes < 0 ||
+      std::any_of(shape.begin(), shape.end(), [](int64_t extent) { return extent < 0; })) {
+    throw std::invalid_argument("shape and strides do not describe a tensor");
+  }
+  if (item_bytes == 0 || std::count(shape.begin(), shape.end(), 0)) return;
+
+  int64_t size = item_bytes, run = item_bytes, low = 0, high = item_bytes, span = 0;
+  bool overflow = false;
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    const int64_t extent = shape[axis], stride = strides[axis];
+    int64_t reach = 0, whole = 0;
+    overflow = overflow || __builtin_mul_overflow(size, extent, &size) ||
+               __builtin_mul_overflow(extent - 1, stride, &reach) ||
+               __builtin_add_overflow(reach < 0 ? low : high, reach, reach < 0 ? &low : &high);
+    if (overflow || extent == 1) continue;
+    if (axes_.empty() && stride == run) {
+      run *= extent;
+    } else if (!axes_.empty() &&
+               !__builtin_mul_overflow(axes_.back().first, axes_.back().second, &whole) &&
+               stride == whole) {
+      axes_.back().first *= extent;
+    } else {
+      axes_.emplace_back(extent, stride);
+    }
+  }
+  if (overflow || __builtin_sub_overflow(high, low, &span)) {
+    throw std::invalid_argument("shape and strides overflow 64 bits");
+  }
+  size_ = static_cast<uint64_t>(size);
+  run_ = static_cast<uint64_t>(run);
+  below_ = static_cast<uint64_t>(-low);
+  span_ = static_cast<uint64_t>(span);
+}
+
+void StridedView::gather(std::byte* destination, uint64_t from, uint64_t count, bool streaming) const {
+  if (axes_.empty()) return copy_run(destination, first_ + from, count, streaming);
+  const auto [row_extent, row_stride] = axes_.front();
+  while (count > 0) {
+    const uint64_t inside = from % run_;
+    auto rest = static_cast<int64_t>(from / run_);
+    const int64_t row_left = row_extent - rest % row_extent;
+    const std::byte* source = first_;
+    for (const auto& [extent, stride] : axes_) {
+      source += rest % extent * stride;
+      rest /= extent;
+    }
+    uint64_t copied;
+    if (inside > 0 || count < run_) {
+      copied = std::min(count, run_ - inside);
+      copy_run(destination, source + inside, copied, streaming);
+    } else {
+      const int64_t runs = std::min(row_left, static_cast<int64_t>(count / run_));
+      copy_runs(destination, source, runs, row_stride, run_, streaming);
+      copied = static_cast<uint64_t>(runs) * run_;
+    }
+    destination += copied;
+    from += copied;
+    count -= copied;
+  }
+}
+
+void StridedView::copy_to(std::byte* destination, uint64_t from, uint64_t count, bool cold) const {
+  if (from > size_ || count > size_ - from) throw std::out_of_range("copy passes the tensor's end");
+  std::atomic<uint64_t> next{0};
+  std::atomic<bool> exhausted{false};
+  const bool streaming = count >= kStreamingBytes && !cold;  // fresh pages are already in cache
+  const auto work = [&] {
+    for (uint64_t at; !exhausted && (at = next.fetch_add(kPartBytes)) < count;) {
+      const uint64_t part = std::min(kPartBytes, count - at);
+      if (cold && !populate(destination + at, part)) {
+        exhausted = true;
+      } else {
+        gather(destination + at, from + at, part, streaming);
+      }
+    }
+  };
+
+  std::vector<std::thread> helpers;
+  if (count >= 2 * kBytesPerThread) {
+    const auto threads = std::min<uint64_t>({count / kBytesPerThread, usable_cpus(), kMaxThreads});
+    helpers.reserve(threads);
+    try {
+      while (helpers.size() + 1 < threads) helpers.emplace_back(work);
+    } catch (const std::system_error&) {
+      // At the thread limit, those that did start share the work.
+    }
+  }
+  work();
+  for (std::thread& helper : helpers) helper.join();
+  if (exhausted) throw std::bad_alloc();
+}
+
+}  // namespace bridge

@@ -1,0 +1,165 @@
+#include "keeper.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+namespace bridge {
+namespace {
+
+Ticket next_ticket(uint32_t index, const Word& word) {
+  const uint64_t generation = (word.load() + 1) & kGenerationMask;
+  return make_ticket(index, generation ? generation : 1);
+}
+
+}  // namespace
+
+Keeper::Keeper(const Geometry& geometry, uint64_t arena_bytes)
+    : control_fd_(Control::create(geometry)),
+      arena_fd_(create_segment("bridge-arena", arena_bytes)),
+      control_(control_fd_.get()) {}
+
+uint32_t Keeper::checked_board(uint32_t board) const {
+  if (board >= control_.geometry().boards) throw std::out_of_range("no such board");
+  return board;
+}
+
+Ticket Keeper::checked(Ticket ticket) const {
+  if (!control_.in_range(ticket)) throw std::out_of_range("no such table entry");
+  return ticket;
+}
+
+void Keeper::open_board(uint32_t board) { boards_.push_back(checked_board(board)); }
+
+void Keeper::close_board(uint32_t board) {
+  boards_.erase(std::remove(boards_.begin(), boards_.end(), checked_board(board)), boards_.end());
+  if (!release_pages(control_fd_.get(), control_.board_offset(board), control_.board_bytes())) {
+    std::memset(static_cast<void*>(&control_.board(board)), 0, control_.board_bytes());
+  }
+}
+
+uint64_t Keeper::board_pid(uint32_t board) const {
+  return control_.board(checked_board(board)).pid.load();
+}
+
+Ticket Keeper::lend_slot(uint32_t index, uint32_t board) {
+  Word& word = control_.slot(checked(make_ticket(index, 0))).word;
+  const Ticket ticket = next_ticket(index, word);
+  word.store(make_word(ticket, State::kLent, board));
+  slots_used_ = std::max(slots_used_, index + 1);
+  return ticket;
+}
+
+void Keeper::free_slot(Ticket slot) {
+  control_.slot(checked(slot)).word.store(make_word(slot, State::kFree));
+}
+
+std::optional<Sealed> Keeper::inspect(Ticket slot) const {
+  if (!control_.in_range(slot)) return std::nullopt;
+  const uint64_t word = control_.slot(slot).word.load();
+  const bool closed = word == make_word(slot, State::kClosed);
+  if (!closed && word != make_word(slot, State::kOpen)) return std::nullopt;
+  auto content = control_.read(slot);  // stable: only this thread frees slots
+  if (!content) return std::nullopt;
+  return Sealed{closed, std::move(*content)};
+}
+
+std::vector<Ticket> Keeper::slots_in(State state) const {
+  std::vector<Ticket> found;
+  for (uint32_t index = 0; index < slots_used_; ++index) {
+    const uint64_t word = control_.slot(make_ticket(index, 0)).word.load();
+    if (state_of(word) == state) found.push_back(make_ticket(index, word));
+  }
+  return found;
+}
+
+Ticket Keeper::lend_block(uint32_t index, uint32_t board, uint64_t offset, uint64_t size) {
+  Block& block = control_.block(checked(make_ticket(index, 0)));
+  const Ticket ticket = next_ticket(index, block.word);
+  block.offset.store(offset, std::memory_order_relaxed);
+  block.size.store(size, std::memory_order_relaxed);
+  block.word.store(make_word(ticket, State::kLent, board));
+  blocks_used_ = std::max(blocks_used_, index + 1);
+  return ticket;
+}
+
+void Keeper::revoke_block(Ticket block) {
+  Word& word = control_.block(checked(block)).word;
+  uint64_t seen = word.load();
+  if (state_of(seen) == State::kLent && make_ticket(index_of(block), seen) == block) {
+    word.compare_exchange_strong(seen, make_word(block, State::kFree));
+  }
+}
+
+void Keeper::free_block(Ticket block) {
+  control_.block(checked(block)).word.store(make_word(block, State::kFree));
+}
+
+std::vector<Ticket> Keeper::unpinned(const std::vector<Ticket>& blocks) const {
+  std::atomic_thread_fence(std::memory_order_seq_cst);  // pairs with Attachment::mark
+  std::vector<Ticket> free;
+  for (const Ticket block : blocks) {
+    // A hold only ever moves forward in this order: from the loan to its client's board, and from
+    // a parent's board to its forked child's. Reading in the same order cannot miss it.
+    if (state_of(control_.block(checked(block)).word.load()) == State::kLent) continue;
+    const uint32_t index = index_of(block);
+    const auto pins_it = [&](uint32_t board) {
+      return (control_.pins(board, index).load() & Control::pin_bit(index)) != 0;
+    };
+    if (std::find_if(boards_.begin(), boards_.end(), pins_it) == boards_.end()) free.push_back(block);
+  }
+  return free;
+}
+
+std::vector<Ticket> Keeper::pinned_by(uint32_t board) const {
+  checked_board(board);
+  std::vector<Ticket> held;
+  for (uint32_t index = 0; index < blocks_used_; ++index) {
+    const uint64_t word = control_.block(make_ticket(index, 0)).word.load();
+    const Ticket block = make_ticket(index, word);
+    if (word == make_word(block, State::kLent, board) ||
+        (state_of(word) == State::kOpen && control_.pins(board, index).load() & Control::pin_bit(index))) {
+      held.push_back(block);
+    }
+  }
+  return held;
+}
+
+Drained Keeper::drain() {
+  Drained drained;
+  std::vector<Note> notes;
+  for (const uint32_t board : boards_) {
+    Word& word = control_.board(board).signals;
+    const uint64_t signals = word.load() ? word.exchange(0) : 0;
+    if (signals & Board::kRescan) drained.rescan = true;
+    if (signals & Board::kLeft) drained.left.push_back(board);
+  }
+  // A further pass picks up an export that was posted behind us while its import was posted ahead.
+  for (int pass = 0; pass < 3; ++pass) {
+    const size_t before = notes.size();
+    for (const uint32_t board : boards_) RingView(control_, board).read_all(notes);
+    if (notes.size() == before) break;
+  }
+  for (Note& note : notes) {
+    if (note.head.type == NoteType::kReleased) {
+      drained.released.push_back(note.head.ticket);
+    } else {
+      drained.notes.push_back(std::move(note));
+    }
+  }
+  std::stable_sort(drained.notes.begin(), drained.notes.end(), [](const Note& a, const Note& b) {
+    return a.head.started_ns < b.head.started_ns;
+  });
+  return drained;
+}
+
+bool Keeper::doze() {
+  control_.asleep().store(1);
+  const bool quiet = std::none_of(boards_.begin(), boards_.end(), [&](uint32_t board) {
+    return RingView(control_, board).used() || control_.board(board).signals.load();
+  });
+  if (!quiet) wake();
+  return quiet;
+}
+
+}  // namespace bridge

@@ -1,0 +1,67 @@
+// The worker's side of the table: it creates the segments, lends and frees slots and blocks, scans
+// the pin boards and drains the rings. It decides nothing. Use it from one thread.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "control.hpp"
+#include "ring.hpp"
+
+namespace bridge {
+
+struct Sealed {
+  bool closed;
+  SlotContent content;
+};
+
+struct Drained {
+  std::vector<Note> notes;     // transfers, by start time
+  std::vector<Ticket> released;  // blocks that lost a pin
+  std::vector<uint32_t> left;  // boards whose client has disconnected
+  bool rescan = false;
+};
+
+class Keeper {
+ public:
+  Keeper(const Geometry& geometry, uint64_t arena_bytes);
+
+  int control_fd() const { return control_fd_.get(); }
+  int arena_fd() const { return arena_fd_.get(); }
+
+  void open_board(uint32_t board);
+  void close_board(uint32_t board);  // drops its pins; its process must have let go of it
+  uint64_t board_pid(uint32_t board) const;
+
+  Ticket lend_slot(uint32_t index, uint32_t board);
+  void free_slot(Ticket slot);
+  std::optional<Sealed> inspect(Ticket slot) const;  // nothing unless it is open or closed
+  std::vector<Ticket> slots_in(State state) const;
+
+  Ticket lend_block(uint32_t index, uint32_t board, uint64_t offset, uint64_t size);
+  void revoke_block(Ticket block);  // unless it has been claimed
+  void free_block(Ticket block);
+
+  // Those of `blocks` that are neither on loan nor on any board.
+  std::vector<Ticket> unpinned(const std::vector<Ticket>& blocks) const;
+  std::vector<Ticket> pinned_by(uint32_t board) const;  // with its unclaimed loans
+
+  Drained drain();
+
+  // Asks clients to ring for their next note. False, and no such request, if one is waiting.
+  bool doze();
+  void wake() { control_.asleep().store(0); }
+
+ private:
+  uint32_t checked_board(uint32_t board) const;
+  Ticket checked(Ticket ticket) const;
+
+  UniqueFd control_fd_;
+  UniqueFd arena_fd_;
+  Control control_;
+  std::vector<uint32_t> boards_;  // oldest first
+  uint32_t slots_used_ = 0;       // high-water marks, which bound the scans
+  uint32_t blocks_used_ = 0;
+};
+
+}  // namespace bridge

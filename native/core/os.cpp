@@ -1,0 +1,126 @@
+#include "os.hpp"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <string>
+#include <system_error>
+#include <thread>
+
+namespace bridge {
+namespace {
+
+[[noreturn]] void fail(const char* call) {
+  throw std::system_error(errno, std::generic_category(), call);
+}
+
+}  // namespace
+
+UniqueFd UniqueFd::duplicate(int fd) {
+  UniqueFd copy(fcntl(fd, F_DUPFD_CLOEXEC, 3));
+  if (!copy) fail("dup");
+  return copy;
+}
+
+void UniqueFd::reset(int fd) {
+  if (fd_ >= 0) close(fd_);
+  fd_ = fd;
+}
+
+Mapping::Mapping(int fd, uint64_t offset, uint64_t size, Access access) : size_(size) {
+  const int protection = access == Access::kRead ? PROT_READ : PROT_READ | PROT_WRITE;
+  const int flags = (access == Access::kCopyOnWrite ? MAP_PRIVATE : MAP_SHARED) | MAP_NORESERVE;
+  void* address = mmap(nullptr, size, protection, flags, fd, static_cast<off_t>(offset));
+  if (address == MAP_FAILED) fail("mmap");
+  data_ = static_cast<std::byte*>(address);
+#ifdef MADV_DONTDUMP
+  // A core dump would read, and so allocate, every page of a sparse segment.
+  if (access != Access::kCopyOnWrite) madvise(address, size, MADV_DONTDUMP);
+#endif
+}
+
+Mapping::~Mapping() { munmap(data_, size_); }
+
+uint64_t page_size() {
+  static const auto size = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
+  return size;
+}
+
+uint64_t file_size(int fd) {
+  struct stat status {};
+  if (fstat(fd, &status) != 0) fail("fstat");
+  return static_cast<uint64_t>(status.st_size);
+}
+
+uint64_t now_ns() {
+  const auto since_boot = std::chrono::steady_clock::now().time_since_epoch();
+  return static_cast<uint64_t>(std::chrono::nanoseconds(since_boot).count());
+}
+
+unsigned usable_cpus() {
+#ifdef __linux__
+  cpu_set_t set;
+  if (sched_getaffinity(0, sizeof set, &set) == 0) return static_cast<unsigned>(CPU_COUNT(&set));
+#endif
+  return std::max(1u, std::thread::hardware_concurrency());
+}
+
+UniqueFd create_segment(const char* label, uint64_t size) {
+#ifdef __linux__
+  UniqueFd fd(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (!fd) fail("memfd_create");
+#else
+  (void)label;
+  const std::string name = "/b" + std::to_string(getpid()) + "-" + std::to_string(now_ns());
+  UniqueFd fd(shm_open(name.c_str(), O_RDWR | O_CREAT | O_EXCL, 0600));
+  if (!fd) fail("shm_open");
+  shm_unlink(name.c_str());
+#endif
+  if (ftruncate(fd.get(), static_cast<off_t>(size)) != 0) fail("ftruncate");
+#ifdef __linux__
+  // Shrinking would turn every reader's access into SIGBUS.
+  if (fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) fail("seal");
+#endif
+  return fd;
+}
+
+bool release_pages([[maybe_unused]] int fd, [[maybe_unused]] uint64_t offset,
+                   [[maybe_unused]] uint64_t size) {
+#ifdef __linux__
+  return fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
+                   static_cast<off_t>(size)) == 0;
+#else
+  return false;
+#endif
+}
+
+bool populate([[maybe_unused]] std::byte* data, [[maybe_unused]] uint64_t size) {
+#ifdef __linux__
+  constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE; kernels before 5.14 answer EINVAL
+  const uint64_t lead = reinterpret_cast<uintptr_t>(data) % page_size();
+  if (madvise(data - lead, size + lead, kPopulateWrite) != 0) {
+    return errno != ENOMEM && errno != EFAULT;
+  }
+#endif
+  return true;
+}
+
+void send_byte(int socket) {
+  const char byte = 0;
+  (void)send(socket, &byte, 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+bool peer_closed(int socket) {
+  char byte;
+  const ssize_t received = recv(socket, &byte, 1, MSG_PEEK | MSG_DONTWAIT);
+  return received == 0 || (received < 0 && errno != EAGAIN && errno != EINTR);
+}
+
+}  // namespace bridge

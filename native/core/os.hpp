@@ -1,0 +1,73 @@
+// Move-only owners of descriptors and mappings, and the system calls that differ by platform.
+// Failures throw std::system_error.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+namespace bridge {
+
+class UniqueFd {
+ public:
+  UniqueFd() = default;
+  explicit UniqueFd(int fd) : fd_(fd) {}
+  UniqueFd(UniqueFd&& other) noexcept : fd_(other.release()) {}
+  UniqueFd& operator=(UniqueFd&& other) noexcept {
+    reset(other.release());
+    return *this;
+  }
+  ~UniqueFd() { reset(); }
+
+  // The caller keeps `fd`. The duplicate closes on exec.
+  static UniqueFd duplicate(int fd);
+
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+  int release() { return std::exchange(fd_, -1); }
+  void reset(int fd = -1);
+
+ private:
+  int fd_ = -1;
+};
+
+enum class Access { kRead, kWrite, kCopyOnWrite };
+
+class Mapping {
+ public:
+  // `offset` is a multiple of the page size. The mapping does not need `fd` afterwards.
+  Mapping(int fd, uint64_t offset, uint64_t size, Access access);
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  ~Mapping();
+
+  std::byte* data() const { return data_; }
+  uint64_t size() const { return size_; }
+  bool contains(const std::byte* address) const {
+    return reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(data_) < size_;
+  }
+
+ private:
+  std::byte* data_;
+  uint64_t size_;
+};
+
+uint64_t page_size();
+uint64_t file_size(int fd);
+uint64_t now_ns();  // monotonic
+unsigned usable_cpus();
+
+// Anonymous shared memory of a fixed size. It has no name, so no crash can leave it behind.
+UniqueFd create_segment(const char* label, uint64_t size);
+
+// Gives the range's pages back to the system, after which it reads as zeros. False if unsupported.
+bool release_pages(int fd, uint64_t offset, uint64_t size);
+
+// Faults a writable range in with one call. False only when the system has no memory for it.
+bool populate(std::byte* data, uint64_t size);
+
+// Neither blocks nor raises SIGPIPE.
+void send_byte(int socket);
+bool peer_closed(int socket);
+
+}  // namespace bridge

@@ -1,0 +1,48 @@
+#include "ring.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+namespace bridge {
+
+uint64_t RingView::put(uint64_t position, const void* data, uint64_t size) {
+  if (size == 0) return position;
+  const uint64_t at = position % kRingBytes, first = std::min(size, kRingBytes - at);
+  std::memcpy(bytes_ + at, data, first);
+  std::memcpy(bytes_, static_cast<const std::byte*>(data) + first, size - first);
+  return position + size;
+}
+
+uint64_t RingView::get(uint64_t position, void* data, uint64_t size) const {
+  const uint64_t at = position % kRingBytes, first = std::min(size, kRingBytes - at);
+  std::memcpy(data, bytes_ + at, first);
+  std::memcpy(static_cast<std::byte*>(data) + first, bytes_, size - first);
+  return position + size;
+}
+
+void RingView::write(NoteHead head, std::string_view layout, std::string_view reason) {
+  head.layout_bytes = static_cast<uint16_t>(std::min<uint64_t>(layout.size(), kMaxLayoutBytes));
+  head.reason_bytes = static_cast<uint8_t>(std::min<uint64_t>(reason.size(), 255));
+  uint64_t position = put(board_.written.load(std::memory_order_relaxed), &head, sizeof head);
+  position = put(position, layout.data(), head.layout_bytes);
+  board_.written.store(put(position, reason.data(), head.reason_bytes));
+}
+
+void RingView::read_all(std::vector<Note>& notes) {
+  const uint64_t end = board_.written.load();
+  uint64_t position = board_.read.load(std::memory_order_relaxed);
+  if (position == end) return;
+  // The distance check also ends the loop if a client has scribbled on its ring.
+  while (position != end && end - position <= kRingBytes) {
+    Note& note = notes.emplace_back();
+    note.board = index_;
+    position = get(position, &note.head, sizeof note.head);
+    note.layout.resize(note.head.layout_bytes);
+    position = get(position, note.layout.data(), note.layout.size());
+    note.reason.resize(note.head.reason_bytes);
+    position = get(position, note.reason.data(), note.reason.size());
+  }
+  board_.read.store(end);
+}
+
+}  // namespace bridge

@@ -1,0 +1,30 @@
+// The parts of the `bridge._native` module. `bridge/_native.pyi` describes its Python face.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "copy.hpp"
+
+namespace bridge::python {
+
+namespace nb = nanobind;
+
+// A StridedView and the Python object whose memory it borrows.
+struct Strided {
+  StridedView view;
+  nb::object owner;
+};
+
+inline std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+inline nb::bytes bytes_of(std::string_view text) { return nb::bytes(text.data(), text.size()); }
+
+void bind_memory(nb::module_& module);
+void bind_capsules(nb::module_& module);
+void bind_table(nb::module_& module);
+
+}  // namespace bridge::python
