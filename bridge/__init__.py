@@ -1,0 +1,89 @@
+"""Hand tensors and Arrow tables between processes without copying them.
+
+The names in `__all__` are the public interface. The submodules are private.
+"""
+
+import pkgutil
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+if find_spec("bridge._native") is None:
+    # A source checkout shadows the installed package: take the compiled module from that.
+    __path__ = pkgutil.extend_path(__path__, __name__)
+
+from bridge.errors import (
+    BadRequest,
+    BridgeError,
+    CapacityExceeded,
+    FallbackWarning,
+    HandleNotFound,
+    InvalidKind,
+    NotAuthorized,
+    TooLarge,
+    UnsupportedType,
+    WorkerUnavailable,
+    ZeroCopyUnavailable,
+)
+from bridge.ref import Ref
+
+if TYPE_CHECKING:
+    from bridge.api import connect, serve, subscribe
+    from bridge.client.client import Client
+    from bridge.client.view import View
+    from bridge.launch import Worker
+    from bridge.telemetry.events import Event
+    from bridge.telemetry.subscriber import Subscriber
+    from bridge.wire.messages import Stats
+
+__all__ = [
+    "BadRequest",
+    "BridgeError",
+    "CapacityExceeded",
+    "Client",
+    "Event",
+    "FallbackWarning",
+    "HandleNotFound",
+    "InvalidKind",
+    "NotAuthorized",
+    "Ref",
+    "Stats",
+    "Subscriber",
+    "TooLarge",
+    "UnsupportedType",
+    "View",
+    "Worker",
+    "WorkerUnavailable",
+    "ZeroCopyUnavailable",
+    "connect",
+    "serve",
+    "subscribe",
+]
+
+# Loaded on first use, so that the worker process never imports NumPy.
+_LAZY = {
+    "connect": "api",
+    "serve": "api",
+    "subscribe": "api",
+    "Client": "client.client",
+    "View": "client.view",
+    "Worker": "launch",
+    "Event": "telemetry.events",
+    "Subscriber": "telemetry.subscriber",
+    "Stats": "wire.messages",
+}
+
+
+def _load(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'bridge' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"bridge.{_LAZY[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:  # so that type checkers still report a misspelt name
+    __getattr__ = _load

@@ -1,0 +1,54 @@
+"""The three ways in: `connect`, `serve` and `subscribe`."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from bridge import config, launch
+from bridge.config import Settings
+from bridge.endpoint import Endpoint
+from bridge.errors import WorkerTimeout, WorkerUnavailable
+from bridge.telemetry.subscriber import Subscriber
+
+if TYPE_CHECKING:
+    from bridge.client.client import Client
+
+T = TypeVar("T")
+
+
+def connect(endpoint: str | None = None, **settings: Any) -> "Client":
+    """Connect to a worker.
+
+    With no endpoint, uses `$BRIDGE_ENDPOINT`, or else this user's default worker, which is started
+    if it is not running.
+    """
+    from bridge.client.client import Client  # loads NumPy
+
+    return _reach(Client, endpoint, settings)
+
+
+def subscribe(endpoint: str | None = None, **settings: Any) -> Subscriber:
+    """Listen to a worker's events, finding it as `connect` does. No later event is missed."""
+    return _reach(lambda found, loaded: Subscriber(found, loaded.timeout_s), endpoint, settings)
+
+
+def serve(endpoint: str | None = None, **settings: Any) -> launch.Worker:
+    """Start a worker process, at a new private endpoint unless one is given."""
+    loaded = config.load("worker", {**settings, "endpoint": endpoint})
+    found = Endpoint.private() if endpoint is None else Endpoint.resolve(loaded.endpoint)
+    return launch.Worker(found, loaded)
+
+
+def _reach(
+    open_at: Callable[[Endpoint, Settings], T], endpoint: str | None, settings: dict[str, Any]
+) -> T:
+    loaded = config.load("client", {**settings, "endpoint": endpoint})
+    found = Endpoint.resolve(loaded.endpoint)
+    if loaded.endpoint is None:
+        launch.ensure_default(found, settings.get("config"))
+        try:
+            return open_at(found, loaded)
+        except WorkerTimeout:
+            raise
+        except WorkerUnavailable:  # it was just leaving
+            launch.ensure_default(found, settings.get("config"))
+    return open_at(found, loaded)

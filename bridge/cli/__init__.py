@@ -1,0 +1,28 @@
+"""The `bridge` command. Each subcommand has a module."""
+
+import os
+import sys
+
+import typer
+
+from bridge.cli import demo, ls, serve, stop, watch
+from bridge.cli.terminal import printable
+from bridge.errors import BridgeError
+
+app = typer.Typer(
+    help="Hand tensors and tables between processes without copying them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo.demo, serve.serve, stop.stop, ls.ls, watch.watch):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="bridge")
+    except BridgeError as error:
+        sys.exit(f"bridge: {printable(str(error))}")
+    except BrokenPipeError:  # as with `bridge watch | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,58 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bridge import config
+from bridge.cli.options import EndpointOption
+from bridge.cli.terminal import printable
+from bridge.endpoint import Endpoint
+from bridge.sizes import short_size
+from bridge.worker.loop import run
+
+
+def _value(metavar: str, text: str) -> object:
+    return typer.Option(metavar=metavar, help=text)
+
+
+def serve(
+    context: typer.Context,
+    endpoint: EndpointOption = None,
+    config_file: Annotated[
+        Path | None, typer.Option("--config", metavar="FILE", help="A TOML file of settings.")
+    ] = None,
+    capacity: Annotated[
+        str | None, _value("SIZE", "The arena's size, such as 2GiB. Default: half the memory.")
+    ] = None,
+    max_bytes: Annotated[
+        str | None, _value("SIZE", "The largest handle. Default: the capacity.")
+    ] = None,
+    max_frame_bytes: Annotated[
+        str | None, _value("SIZE", "The largest ZeroMQ frame. Default: 64MiB.")
+    ] = None,
+    orphan_ttl_s: Annotated[
+        str | None, _value("SECONDS", "How long a handle outlives its producer. Default: 300.")
+    ] = None,
+    lease_s: Annotated[
+        str | None, _value("SECONDS", "How long an unattached client may be silent. Default: 15.")
+    ] = None,
+    idle_exit_s: Annotated[
+        str | None, _value("SECONDS", "Exit after this long with no client and no handle.")
+    ] = None,
+    enabled: Annotated[bool | None, typer.Option(help="Zero-copy, overall.")] = None,
+    dlpack: Annotated[bool | None, typer.Option(help="Zero-copy for tensors.")] = None,
+    arrow: Annotated[bool | None, typer.Option(help="Zero-copy for Arrow data.")] = None,
+    allow_fallback: Annotated[bool | None, typer.Option(help="The inline route.")] = None,
+    strict: Annotated[bool | None, typer.Option(help="Refuse every copy, staging too.")] = None,
+) -> None:
+    """Run a worker in the foreground, until Ctrl-C, SIGTERM or `bridge stop`."""
+    flags = {name: value for name, value in context.params.items() if value is not None}
+    flags["config"] = flags.pop("config_file", None)
+    settings = config.load("worker", flags)
+    found = Endpoint.resolve(settings.endpoint)
+
+    def announce(capacity_bytes: int) -> None:
+        url = printable(found.url)
+        print(f"Serving at {url} with a capacity of {short_size(capacity_bytes)}", flush=True)
+
+    run(found, settings, announce)

@@ -1,0 +1,30 @@
+import time
+
+from bridge.cli.options import EndpointOption, reach
+from bridge.cli.terminal import printable
+from bridge.errors import WorkerTimeout
+from bridge.wire.messages import Done, Hello, Stop, Welcome
+
+_EXIT_S = 10.0
+
+
+def stop(endpoint: EndpointOption = None) -> None:
+    """Stop a worker. Its handles are lost; views that were already imported stay valid."""
+    with reach(endpoint) as transport:
+        pid = transport.call(Hello(), Welcome).pid
+        transport.call(Stop(), Done)
+        found = transport.endpoint
+    deadline = time.monotonic() + _EXIT_S
+    while _holder(found.lock_path) == str(pid):  # removing the lock is the worker's last act
+        if time.monotonic() > deadline:
+            raise WorkerTimeout(f"the worker (pid {pid}) agreed to stop, but is still there")
+        time.sleep(0.01)
+    print(f"Stopped the worker (pid {pid}) at {printable(found.url)}")
+
+
+def _holder(lock_path: str) -> str | None:
+    try:
+        with open(lock_path) as lock:
+            return lock.read().strip()
+    except OSError:
+        return None

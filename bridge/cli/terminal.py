@@ -1,0 +1,44 @@
+"""Showing things to people. Clients' text is never let through as markup or control codes."""
+
+import time
+from collections.abc import Iterable, Sequence
+
+from bridge.sizes import short_size
+from bridge.telemetry.events import Event
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def describe(dtype: str | None, shape: Sequence[int]) -> str:
+    return f"{dtype or 'table'}[{'x'.join(map(str, shape))}]"
+
+
+def short_time(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.0f} us"
+    return f"{seconds * 1e3:.1f} ms" if seconds < 1 else f"{seconds:.2f} s"
+
+
+def event_line(event: Event) -> str:
+    about, measured = event.metadata, event.measurements
+    clock = time.strftime("%H:%M:%S", time.localtime(event.time))
+    notes = " ".join(str(about[key]) for key in ("operation", "reason") if key in about)
+    return printable(
+        f"{clock}.{int(event.time % 1 * 1000):03d} {event.name.rpartition('.')[2]:<8} "
+        f"{about['route']:<6} {short_size(measured['bytes']):>9} "
+        f"{short_time(measured['duration_ms'] / 1000):>8}  {about['ref']} "
+        f"pid {about['pid'] or '-'} {describe(about['dtype'], about['shape'])} {notes}".rstrip()
+    )
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """One line a row and nothing cut short, so that ids can be copied and piped."""
+    from rich.cells import cell_len
+
+    lines = [list(map(printable, row)) for row in (headings, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = (c + " " * (width - cell_len(c)) for c, width in zip(line, widths, strict=True))
+        print("  ".join(cells).rstrip())

@@ -1,0 +1,30 @@
+import json
+import sys
+from contextlib import suppress
+from typing import Annotated
+
+import msgspec
+import typer
+
+import bridge
+from bridge.cli.options import EndpointOption
+from bridge.cli.terminal import event_line
+
+
+def watch(
+    endpoint: EndpointOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object a line.")] = False,
+) -> None:
+    """Print every export, import, fallback and close, until Ctrl-C or the worker stops."""
+    with bridge.subscribe(endpoint) as events:
+        with suppress(KeyboardInterrupt):
+            print("Watching for events", file=sys.stderr, flush=True)
+            reported = 0
+            for event in events:
+                if events.lost > reported:
+                    print(f"Fell behind and lost {events.lost - reported}", file=sys.stderr)
+                    reported = events.lost
+                line = json.dumps(msgspec.to_builtins(event)) if as_json else event_line(event)
+                print(line, flush=True)
+        if events.lost:
+            print(f"Lost {events.lost} events in all", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""The Python client: its connection, its routes and its views."""

@@ -1,0 +1,93 @@
+"""The attached routes: `shared` and `staged`. Only a loan waits for the worker."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from bridge import _native
+from bridge._native import Attachment, Detached, Region, RingFull
+from bridge.descriptor import Kind, Layout, encode
+from bridge.formats.payload import Payload
+from bridge.policy import Policy
+from bridge.wire.messages import Done, Lent, Loan, Ping, Reserve
+from bridge.wire.transport import Transport
+
+T = TypeVar("T")
+
+_SPARE_SLOTS = 16  # asked for with a loan, so that sealing needs no request of its own
+
+
+class Direct:
+    def __init__(self, attachment: Attachment, transport: Transport, policy: Policy) -> None:
+        self.attachment = attachment
+        self._transport = transport
+        self._policy = policy
+        self.reset()
+
+    def reset(self) -> None:
+        """Take on the attachment's seat. In a forked child that is a new one."""
+        self._slots: list[int] = []
+        self._session = self.attachment.session
+        self._transport.identity = {"token": self.attachment.token}
+
+    def run(self, step: Callable[..., T], *arguments: Any) -> T:
+        """Call one of the attachment's methods."""
+        while True:
+            try:
+                return step(*arguments)
+            except RingFull:
+                self._transport.call(Ping(), Done)
+            except Detached as error:
+                raise self._transport.gone(str(error)) from None
+
+    def borrow(self, kind: Kind, size_bytes: int, staged: bool, slots: int) -> tuple[Region, bool]:
+        """A block to fill, and whether it lacks pages."""
+        self.run(self.attachment.require_worker)
+        request = Loan(
+            kind,
+            size_bytes,
+            staged,
+            slots + _SPARE_SLOTS if len(self._slots) < slots else 0,
+            self._transport.timeout_s,
+        )
+        lent = self._transport.call(request, Lent)
+        block = self.attachment.claim(lent.block)
+        self._slots.extend(lent.slots)
+        if block is None:
+            raise self._transport.gone("took its loan back")
+        return block.slice(0, size_bytes), lent.cold
+
+    def export(
+        self, payload: Payload, details: bytes, ttl_s: float | None, started_ns: int
+    ) -> tuple[int, Layout]:
+        layout = payload.layout
+        in_place = payload.in_place()
+        region = self.attachment.locate(in_place[0]) if in_place else None
+        if in_place and region and (region.writable or not layout.mutable):
+            layout = replace(layout, route="shared", strides=in_place[1])
+        else:
+            self._policy.check_staging()
+            # Enough for the descriptor whatever strides staging gives it.
+            slots = _native.slots_for(len(details) + 256 + 18 * len(layout.shape))
+            region, cold = self.borrow(layout.kind, layout.size_bytes, True, slots)
+            layout = replace(layout, route="staged", strides=payload.stage(region, cold))
+        encoded = encode(layout)
+        taken = self._take_slots(_native.slots_for(len(encoded) + len(details)))
+        ttl = -1.0 if ttl_s is None else ttl_s
+        self.run(
+            self.attachment.seal, taken, region, encoded, details, ttl, self._session, started_ns
+        )
+        return taken[0], layout
+
+    def _take_slots(self, count: int) -> list[int]:
+        """One `pop` at a time, since other threads take from the same list."""
+        taken: list[int] = []
+        while len(taken) < count:
+            try:
+                taken.append(self._slots.pop())
+            except IndexError:
+                self._slots.extend(taken)
+                taken = []
+                self._slots.extend(self._transport.call(Reserve(count + _SPARE_SLOTS), Lent).slots)
+        return taken

@@ -1,0 +1,43 @@
+"""Keeps an unattached client's lease alive, so that being idle is not taken for being dead."""
+
+import os
+import threading
+from contextlib import suppress
+
+from bridge.errors import BridgeError
+from bridge.wire.messages import Bye, Done, Ping
+from bridge.wire.transport import Transport
+
+_BYE_WAIT_S = 0.0  # the transport's least
+
+
+class Lease:
+    def __init__(self, transport: Transport, lease_s: float) -> None:
+        self._transport = transport
+        self._interval_s = lease_s / 4
+        self.reset()
+
+    def reset(self) -> None:
+        """Become a new client. In a forked child, which has no thread, the lease starts on use."""
+        self._transport.identity = {"session": os.urandom(16).hex(), "pid": os.getpid()}
+        self._ended: threading.Event | None = None
+
+    def start(self) -> None:
+        if self._ended is None:
+            self._ended = threading.Event()
+            threading.Thread(
+                target=self._renew, args=(self._ended,), daemon=True, name="bridge-lease"
+            ).start()
+
+    def end(self) -> None:
+        if self._ended is None:
+            return
+        self._ended.set()
+        self._transport.timeout_s = _BYE_WAIT_S
+        with suppress(BridgeError):
+            self._transport.call(Bye(), Done)
+
+    def _renew(self, ended: threading.Event) -> None:
+        while not ended.wait(self._interval_s):
+            with suppress(BridgeError):
+                self._transport.call(Ping(), Done)

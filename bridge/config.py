@@ -1,0 +1,166 @@
+"""Settings, from keywords or flags, then `BRIDGE_*` variables, then a TOML file."""
+
+import codecs
+import difflib
+import math
+import os
+import tomllib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from bridge.errors import BadRequest
+from bridge.sizes import parse_size, short_size
+
+Side = Literal["client", "worker"]
+
+IDLE_EXIT_S = 60.0  # the `idle_exit_s` of a worker that nobody owns
+
+
+class Switches(msgspec.Struct, frozen=True, kw_only=True):
+    """The settings that both sides have. The stricter side wins."""
+
+    enabled: bool = True
+    dlpack: bool = True
+    arrow: bool = True
+    allow_fallback: bool = True
+    strict: bool = False
+
+
+class Settings(Switches, frozen=True, kw_only=True):
+    endpoint: str | None = None
+    timeout_s: float | None = 30.0
+    capacity: int | None = None  # half the memory that the cgroup or host allows
+    max_bytes: int | None = None  # the capacity
+    max_frame_bytes: int = 64 << 20
+    orphan_ttl_s: float | None = 300.0
+    lease_s: float = 15.0
+    idle_exit_s: float | None = None
+
+
+def _flag(value: Any) -> bool:
+    text = str(value).strip().lower()
+    if text in ("true", "1", "yes", "on"):
+        return True
+    if text in ("false", "0", "no", "off"):
+        return False
+    raise ValueError("true or false")
+
+
+def _seconds(value: Any) -> float | None:
+    if value is None or str(value).strip().lower() == "none":
+        return None
+    try:
+        seconds = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        seconds = math.nan
+    if not seconds >= 0:
+        raise ValueError("a number of seconds, zero or more, or 'none' for no limit")
+    return None if math.isinf(seconds) else seconds
+
+
+def _lease(value: Any) -> float:
+    seconds = _seconds(value)
+    if seconds is None or not 0.1 <= seconds <= 86400:
+        raise ValueError("from 0.1 to 86400 seconds")
+    return seconds
+
+
+def _size(least: int) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        size = parse_size(value)
+        if not least <= size <= 1 << 45:
+            raise ValueError(f"a size from {short_size(least)} to 32 TiB")
+        return size
+
+    return parse
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str | Path):
+        raise ValueError("a string")
+    return str(value)
+
+
+# Each setting's parser, and its side where it has only one.
+_SETTINGS: dict[str, tuple[Callable[[Any], Any], Side | None]] = {
+    **dict.fromkeys(Switches.__struct_fields__, (_flag, None)),
+    "endpoint": (_text, None),
+    "timeout_s": (_seconds, "client"),
+    "capacity": (_size(1), "worker"),
+    "max_bytes": (_size(1), "worker"),
+    "max_frame_bytes": (_size(1024), "worker"),
+    "orphan_ttl_s": (_seconds, "worker"),
+    "lease_s": (_lease, "worker"),
+    "idle_exit_s": (_seconds, "worker"),
+}
+
+
+def load(side: Side, given: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Settings:
+    """Merge the sources. `given` may name the file as `config`; so may `BRIDGE_CONFIG`."""
+    keywords = dict(given)
+    path = keywords.pop("config", None) or environ.get("BRIDGE_CONFIG")
+    values = _read_file(path) if path else {}
+    values.update(_read_environment(environ))
+    for key, value in keywords.items():
+        parse, owner = _lookup(key, "")
+        if owner not in (None, side):
+            call = "bridge.serve" if owner == "worker" else "bridge.connect"
+            raise BadRequest(f"{key} is a setting of the {owner}: pass it to {call}")
+        if value is not None or parse is _seconds:
+            values[key] = _parse(key, value, key)
+    return Settings(**values)
+
+
+def _lookup(key: str, where: str) -> tuple[Callable[[Any], Any], Side | None]:
+    if key not in _SETTINGS:
+        (nearest,) = difflib.get_close_matches(key.strip().lower(), _SETTINGS, n=1, cutoff=0)
+        raise BadRequest(f"{where}unknown setting {key!r}; the nearest valid one is {nearest!r}")
+    return _SETTINGS[key]
+
+
+def _parse(key: str, value: Any, label: str) -> Any:
+    try:
+        return _SETTINGS[key][0](value)
+    except ValueError as error:
+        raise BadRequest(f"{label}: expected {error}, got {value!r}") from None
+
+
+def _read_environment(environ: Mapping[str, str]) -> dict[str, Any]:
+    values = {}
+    for name, text in environ.items():
+        key = name.removeprefix("BRIDGE_").lower()
+        if not name.startswith("BRIDGE_") or not text.strip():
+            continue
+        if key in _SETTINGS:
+            values[key] = _parse(key, text, name)
+        # Other software uses this prefix too, so only a near miss counts as a mistake.
+        elif near := difflib.get_close_matches(key, _SETTINGS, n=1, cutoff=0.8):
+            raise BadRequest(
+                f"unknown setting {name}; the nearest valid one is BRIDGE_{near[0].upper()}"
+            )
+    return values
+
+
+def _read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(_decode(Path(path).expanduser().read_bytes()))
+    except OSError as error:
+        raise BadRequest(f"{path}: cannot read the config file: {error.strerror}") from None
+    except UnicodeError as error:
+        raise BadRequest(f"{path}: save the config file as UTF-8: {error}") from None
+    except tomllib.TOMLDecodeError as error:
+        raise BadRequest(f"{path}: not valid TOML: {error}") from None
+    for key, value in table.items():
+        if isinstance(value, dict):
+            raise BadRequest(f"{path}: settings go at the top level, not under [{key!r}]")
+        _lookup(key, f"{path}: ")
+    return {key: _parse(key, value, f"{path}: {key}") for key, value in table.items()}
+
+
+def _decode(data: bytes) -> str:
+    """Accept the byte-order marks and line endings that editors leave."""
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,140 @@
+"""What a handle says about its data: the two MessagePack maps stored in its slot."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import msgspec
+
+from bridge.dtypes import Field
+from bridge.errors import BadRequest
+from bridge.ref import Ref, Route
+
+Kind = Literal["dlpack", "arrow"]
+Form = Literal["table", "array", "chunked_array"]
+
+MAX_DIMENSIONS = 64
+MAX_DETAILS_BYTES = 1 << 20
+MAX_METADATA_DEPTH = 32
+
+
+class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How to read the bytes. An Arrow handle's bytes are one IPC stream."""
+
+    kind: Kind
+    dtype: str | None
+    shape: tuple[int, ...]
+    size_bytes: int
+    route: Route = "staged"
+    strides: tuple[int, ...] | None = None  # in bytes; None for row-major
+    form: Form = "table"
+    mutable: bool = False
+    device: str = "cpu"
+
+
+class Details(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The parts that may be long."""
+
+    owner: str = "python"
+    metadata: dict[str, Any] = {}
+    fields: tuple[Field, ...] | None = None
+
+
+encode = msgspec.msgpack.Encoder().encode
+decode_layout = msgspec.msgpack.Decoder(Layout).decode
+decode_details = msgspec.msgpack.Decoder(Details).decode
+
+
+def make_details(
+    owner: object, metadata: object, fields: tuple[Field, ...] | None
+) -> tuple[Details, bytes]:
+    """Check a caller's labels, and encode them."""
+    if not isinstance(owner, str):
+        raise BadRequest(f"owner: expected a string, got {type(owner).__name__}")
+    if metadata is not None and not isinstance(metadata, Mapping):
+        raise BadRequest(f"metadata: expected a dict, got {type(metadata).__name__}")
+    details = Details(str(owner), _plain(metadata, "metadata", 0) if metadata else {}, fields)
+    try:
+        encoded = encode(details)
+    except UnicodeError as error:
+        raise BadRequest(f"owner and metadata must be valid Unicode: {error}") from None
+    if len(encoded) > MAX_DETAILS_BYTES:
+        raise BadRequest(
+            f"metadata: takes {len(encoded)} bytes, and the limit is {MAX_DETAILS_BYTES}; "
+            "export large values as handles of their own"
+        )
+    return details, encoded
+
+
+def _plain(value: Any, path: str, depth: int) -> Any:
+    """A copy of `value` made of JSON types only."""
+    if depth > MAX_METADATA_DEPTH:
+        raise BadRequest(f"metadata: nested deeper than {MAX_METADATA_DEPTH} levels")
+    if getattr(value, "ndim", None) == 0 and hasattr(value, "item"):  # a framework's scalar
+        value = value.item()
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int) and -(1 << 63) <= value < 1 << 64:
+        return int(value)
+    if isinstance(value, float) and math.isfinite(value):
+        return float(value)
+    if isinstance(value, list | tuple):
+        return [_plain(item, f"{path}[{i}]", depth + 1) for i, item in enumerate(value)]
+    if isinstance(value, Mapping):
+        if not all(isinstance(key, str) for key in value):
+            raise BadRequest(f"{path}: keys must be strings")
+        return {
+            str.__str__(key): _plain(item, f"{path}[{key[:40]!r}]", depth + 1)
+            for key, item in value.items()
+        }
+    found = value if isinstance(value, float) else type(value).__name__
+    raise BadRequest(
+        f"{path}: expected a JSON value (string, finite number of up to 64 bits, bool, None, "
+        f"list or dict), got {found}"
+    )
+
+
+def check_ttl(ttl_s: float | None) -> float | None:
+    if ttl_s is None:
+        return None
+    if isinstance(ttl_s, bool) or not isinstance(ttl_s, numbers.Real) or not ttl_s >= 0:
+        raise BadRequest(f"ttl_s: expected seconds, zero or more, got {ttl_s!r}")
+    return None if math.isinf(ttl_s) else float(ttl_s)
+
+
+def tensor_bytes(shape: Sequence[int], item_bytes: int) -> int:
+    """The packed size of a tensor whose shape came from a caller or a peer."""
+    if len(shape) > MAX_DIMENSIONS:
+        raise BadRequest(f"shape: has {len(shape)} dimensions, and the limit is {MAX_DIMENSIONS}")
+    if min(shape, default=0) < 0:
+        raise BadRequest(f"shape: expected extents of zero or more, got {tuple(shape)}")
+    size = math.prod(shape) * item_bytes
+    if not size and (math.prod(filter(None, shape)) * max(item_bytes, 1)) >> 63:
+        raise BadRequest(f"shape: the strides of {tuple(shape)} overflow 64 bits")
+    return size
+
+
+def row_major(shape: Sequence[int], item_bytes: int) -> tuple[int, ...]:
+    strides = []
+    for extent in reversed(shape):
+        strides.append(item_bytes)
+        item_bytes *= extent or 1
+    return tuple(reversed(strides))
+
+
+def make_ref(ref_id: str, layout: Layout, details: Details) -> Ref:
+    return Ref(
+        kind=layout.kind,
+        device=layout.device,
+        dtype=layout.dtype,
+        shape=layout.shape,
+        owner=details.owner,
+        ref=ref_id,
+        copy=layout.route != "shared",
+        bytes=layout.size_bytes,
+        metadata=details.metadata,
+        route=layout.route,
+    )

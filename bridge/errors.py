@@ -1,0 +1,96 @@
+"""Every error that Bridge raises on purpose, each with its stable code on the wire."""
+
+from typing import ClassVar
+
+
+class BridgeError(Exception):
+    """The base of Bridge's errors."""
+
+    code: ClassVar[str] = "internal_error"
+
+
+class ZeroCopyUnavailable(BridgeError):
+    """The call needs a copy that the settings forbid, or sharing that is not possible."""
+
+    code = "zero_copy_unavailable"
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class InvalidKind(BridgeError):
+    """The handle holds another kind of data than the call imports."""
+
+    code = "invalid_zero_copy_kind"
+
+    def __init__(self, message: str, stored_kind: str = "") -> None:
+        super().__init__(message)
+        self.stored_kind = stored_kind
+
+
+class HandleNotFound(BridgeError):
+    """The handle is closed, or never was this worker's."""
+
+    code = "zero_copy_handle_not_found"
+
+
+class TooLarge(BridgeError):
+    """The data is larger than `max_bytes`."""
+
+    code = "max_bytes_exceeded"
+
+
+class CapacityExceeded(BridgeError):
+    """The arena or the table has no room."""
+
+    code = "capacity_exceeded"
+
+
+class UnsupportedType(BridgeError, TypeError):
+    """The object or its dtype cannot be handed over, or opened in that framework."""
+
+    code = "unsupported_type"
+
+
+class BadRequest(BridgeError, ValueError):
+    """An argument, a setting or a message is malformed."""
+
+    code = "bad_request"
+
+
+class WorkerUnavailable(BridgeError):
+    """The worker is missing, dead or not answering, or the client has disconnected."""
+
+    code = "worker_unavailable"
+
+
+class NotAuthorized(BridgeError):
+    """The worker refuses this peer."""
+
+    code = "not_authorized"
+
+
+class CapacityTimeout(CapacityExceeded, TimeoutError):
+    """An export waited for room until `timeout_s` ran out."""
+
+
+class WorkerTimeout(WorkerUnavailable, TimeoutError):
+    """The worker is there but did not answer within `timeout_s`."""
+
+
+class FallbackWarning(RuntimeWarning):
+    """A client copied data that it could not share. Given once for each reason."""
+
+
+def handle_not_found(ref_id: str) -> HandleNotFound:
+    return HandleNotFound(
+        f"no open handle {ref_id[:80]!r}: it was closed or taken, it expired, "
+        "or it belongs to another worker"
+    )
+
+
+def invalid_kind(ref_id: str, stored_kind: str) -> InvalidKind:
+    return InvalidKind(
+        f"handle {ref_id} holds {stored_kind} data: import it with from_{stored_kind}", stored_kind
+    )

@@ -1,0 +1,1 @@
+"""Tensors and Arrow data, to and from the bytes of a block."""

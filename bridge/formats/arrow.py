@@ -1,0 +1,138 @@
+"""Arrow data to and from the bytes of a block, which hold one IPC stream."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import pyarrow as pa
+
+from bridge import _native
+from bridge._native import Region, Strided
+from bridge.descriptor import Form, Layout
+from bridge.errors import BadRequest, BridgeError, UnsupportedType
+from bridge.formats import arrow_batches, arrow_trim
+from bridge.formats.payload import Admit, Strides
+
+_WRITE = pa.ipc.IpcWriteOptions(allow_64bit=True)  # and no options from the environment
+_READ = pa.ipc.IpcReadOptions(use_threads=False)
+_COPY_THREADS = 4
+_THREADED_COPY_BYTES = 4 << 20
+
+# Imports by id(), so that passing one on costs nothing. Arrow data is immutable.
+_imported: dict[int, tuple[Region, Layout, weakref.ref[Any]]] = {}
+
+
+class ArrowPayload:
+    fields = None
+
+    def __init__(self, x: Any, admit: Admit) -> None:
+        self._region: Region | None = None
+        if known := _imported.get(id(x)):
+            self._region, self.layout, _ = known
+            return
+        admit(0)
+        try:
+            form, self._schema, self._batches = _take(x, admit)
+            self._write(counter := pa.MockOutputStream())  # only measures
+        except BridgeError:
+            raise
+        except (pa.ArrowException, ValueError, TypeError) as error:
+            raise UnsupportedType(f"{type(x).__name__} gave no Arrow data: {error}") from error
+        rows = sum(batch.num_rows for batch in self._batches)
+        if form == "table":
+            self.layout = Layout("arrow", None, (rows, len(self._schema)), counter.size())
+        else:
+            dtype = str(self._schema.types[0])[:128]
+            self.layout = Layout("arrow", dtype, (rows,), counter.size(), form=form)
+
+    def in_place(self) -> tuple[Strided, Strides] | None:
+        return None if self._region is None else (self.packed(), None)
+
+    def stage(self, block: Region, cold: bool) -> Strides:
+        if self._region is not None:
+            self.packed().copy_to(block, 0, cold)
+            return None
+        if cold:
+            block.populate()
+        sink = pa.FixedSizeBufferWriter(pa.py_buffer(block))
+        sink.set_memcopy_threads(min(pa.cpu_count(), _COPY_THREADS))
+        sink.set_memcopy_threshold(_THREADED_COPY_BYTES)
+        self._write(sink)
+        return None
+
+    def packed(self) -> Strided:
+        region = self._region
+        if region is None:
+            self.stage(region := Region.allocate(self.layout.size_bytes), False)
+        return Strided.of_region(region, (region.size,), (1,), 1)
+
+    def _write(self, sink: Any) -> None:
+        with pa.ipc.new_stream(sink, self._schema, options=_WRITE) as writer:
+            for batch in self._batches:
+                writer.write_batch(batch)
+
+
+class _Exported:
+    """Offers capsules that were already taken from their producer."""
+
+    def __init__(self, method: str, capsules: object) -> None:
+        give: Callable[..., object] = lambda *_, **__: capsules  # noqa: E731
+        setattr(self, method, give)
+
+
+def _take(x: Any, admit: Admit) -> tuple[Form, Any, list[Any]]:
+    if not isinstance(x, pa.Table | pa.RecordBatch | pa.Array | pa.ChunkedArray):
+        x = _from_capsules(x)
+    if isinstance(x, pa.Array):
+        batch = _one_column(arrow_trim.trim(x))
+        return "array", batch.schema, [batch]
+    if isinstance(x, pa.ChunkedArray):
+        schema = pa.schema([("", x.type)])
+        chunks = map(_one_column, x.iterchunks())
+        return "chunked_array", schema, arrow_batches.prepare(schema, chunks, False, admit)
+    streaming = isinstance(x, pa.RecordBatchReader)
+    batches = x if streaming else x.to_batches() if isinstance(x, pa.Table) else [x]
+    return "table", x.schema, arrow_batches.prepare(x.schema, batches, streaming, admit)
+
+
+def _one_column(array: Any) -> Any:
+    return pa.RecordBatch.from_arrays([array], names=[""])
+
+
+def _from_capsules(x: Any) -> Any:
+    """The interface sends a table as a struct array, so the two must be told apart."""
+    if isinstance(x, pa.RecordBatchReader):
+        return x
+    if hasattr(x, "__arrow_c_stream__"):
+        capsule = x.__arrow_c_stream__()
+        exported = _Exported("__arrow_c_stream__", capsule)
+        is_struct, _ = _native.peek_arrow(capsule)
+        # By the type alone: `shape` on a lazy relation would run its query.
+        if is_struct and not (hasattr(type(x), "dtype") and not hasattr(type(x), "columns")):
+            return pa.RecordBatchReader.from_stream(exported)
+        return pa.chunked_array(exported)
+    if hasattr(x, "__arrow_c_array__"):
+        capsules = x.__arrow_c_array__()
+        exported = _Exported("__arrow_c_array__", capsules)
+        is_struct, nullable = _native.peek_arrow(capsules[0])
+        return pa.record_batch(exported) if is_struct and not nullable else pa.array(exported)
+    advice = "use to_dlpack" if hasattr(x, "__dlpack__") else "convert it with pyarrow.table"
+    raise UnsupportedType(f"{type(x).__name__} has no Arrow PyCapsule interface; {advice}")
+
+
+def read(region: Region, layout: Layout) -> Any:
+    """The table or array, over the region's memory, which it keeps alive."""
+    try:
+        data = pa.ipc.open_stream(pa.py_buffer(region), options=_READ).read_all()
+        if layout.route == "inline":  # any peer may have written it
+            data.validate(full=True)
+        if layout.form != "table":
+            data = data.column(0)
+        if layout.form == "array":
+            data = data.chunk(0)
+    except (pa.ArrowException, OSError, IndexError) as error:
+        raise BadRequest(f"the handle does not hold valid Arrow data: {error}") from None
+    if region.in_arena:
+        key, forget = id(data), _imported.pop
+        _imported[key] = region, layout, weakref.ref(data, lambda _: forget(key, None))
+    return data

@@ -1,0 +1,171 @@
+"""Whatever a caller exports, seen as a NumPy array over the same memory."""
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bridge import _native, dtypes
+from bridge.descriptor import MAX_DIMENSIONS, row_major
+from bridge.errors import BridgeError, UnsupportedType
+from bridge.formats import numpy_types
+from bridge.formats.payload import Admit
+
+Array = np.ndarray[Any, np.dtype[Any]]
+
+# `ndarray(shape, dtype, region, offset, strides)`. NumPy's stubs know only the standard buffers.
+array_over: Callable[..., Array] = np.ndarray
+
+_HOST_DEVICES = (1, 3, 11)  # DLPack's CPU, and the pinned host memory of CUDA and ROCm
+_SPARSE = "a sparse {} cannot be shared: export its {}, or its index and value arrays one by one"
+_MASKED = "a masked array would lose its mask: export x.filled(value), or data and mask separately"
+
+
+def as_array(x: Any, admit: Admit) -> tuple[Array, str | None]:
+    """The array, and the element type's name where the array's dtype may not tell it.
+
+    Copies only a source whose memory does not hold its values, and asks `admit` first.
+    """
+    if type(x) is np.ndarray:
+        return x, None
+    if (ma := sys.modules.get("numpy.ma")) and isinstance(x, ma.MaskedArray):
+        raise UnsupportedType(_MASKED)
+    if isinstance(x, np.ndarray | np.generic):
+        return np.asarray(x), None
+    if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
+        return _from_producer(_plain_torch(torch, x, admit), admit)
+    if (jax := sys.modules.get("jax")) and isinstance(x, jax.Array):
+        return _from_jax(x, admit)
+    if ".sparse" in f".{type(x).__module__}":
+        raise UnsupportedType(_SPARSE.format("array", "todense()"))
+    if type(x).__name__ == "PyCapsule":
+        return _from_capsule(x, admit)
+    if hasattr(x, "__bridge_array__"):
+        array, name = x.__bridge_array__()
+        return array, name
+    if hasattr(x, "__dlpack__"):
+        return _from_producer(x, admit)
+    return _from_buffer(x), None
+
+
+def _plain_torch(torch: Any, x: Any, admit: Admit) -> Any:
+    if isinstance(x, torch.masked.MaskedTensor):
+        raise UnsupportedType("a masked tensor would lose its mask: export x.to_tensor(value)")
+    if x.is_nested:
+        raise UnsupportedType("a nested tensor has no one shape: export x.to_padded_tensor(0)")
+    if x.layout != torch.strided:
+        raise UnsupportedType(_SPARSE.format("tensor", "to_dense()"))
+    if x.is_quantized:
+        raise UnsupportedType("a quantized tensor would lose its scale: export x.dequantize()")
+    if not x.is_cpu:
+        raise _not_on_host(x.device)
+    x = x.detach()
+    if x.is_conj() or x.is_neg():  # PyTorch's capsule refuses the first and ignores the second
+        admit(x.numel() * x.element_size())
+        x = x.resolve_conj().resolve_neg()
+    return x
+
+
+def _from_jax(x: Any, admit: Admit) -> tuple[Array, str | None]:
+    try:
+        devices = x.devices()
+        if away := [device for device in devices if device.platform != "cpu"]:
+            raise _not_on_host(away[0])
+        known = dtypes.DLPACK_TYPES.get(str(x.dtype))
+        if len(devices) == 1 and known and known.bits >= 8:
+            return _from_producer(x, admit)
+        # JAX has no capsule for shards, and its capsules do not say how narrow types are packed.
+        admit(x.nbytes)
+        return np.asarray(x), None
+    except BridgeError:
+        raise
+    except (TypeError, RuntimeError, AttributeError) as error:
+        raise UnsupportedType(f"this JAX array has no values to export: {error}") from error
+
+
+def _not_on_host(device: object) -> UnsupportedType:
+    return UnsupportedType(
+        f"only host memory can be exported: move the tensor from {device} to cpu"
+    )
+
+
+def _from_producer(x: Any, admit: Admit) -> tuple[Array, str]:
+    try:
+        try:
+            capsule = x.__dlpack__(max_version=(1, 1))
+        except TypeError:  # a producer from before DLPack 1.0
+            capsule = x.__dlpack__()
+    except (BufferError, TypeError, ValueError, RuntimeError) as error:
+        raise UnsupportedType(f"{type(x).__name__} gave no DLPack capsule: {error}") from error
+    return _from_capsule(capsule, admit)
+
+
+def _from_capsule(capsule: object, admit: Admit) -> tuple[Array, str]:
+    try:
+        return _read_tensor(_native.open_capsule(capsule), admit)
+    except BridgeError:
+        raise
+    except (ValueError, TypeError, OverflowError) as error:
+        raise UnsupportedType(f"cannot read the DLPack capsule: {error}") from None
+
+
+def _read_tensor(tensor: _native.Foreign, admit: Admit) -> tuple[Array, str]:
+    if tensor.device_type not in _HOST_DEVICES:
+        raise _not_on_host(f"DLPack device type {tensor.device_type}")
+    code, bits, lanes = tensor.dtype
+    shape = tensor.shape
+    if len(shape) > MAX_DIMENSIONS or min(shape, default=0) < 0:
+        raise ValueError(f"its shape is {shape[:8]}")
+    steps = tensor.strides or list(row_major(shape, 1))
+    name = dtypes.DLPACK_NAMES.get((code, bits, lanes))
+    if name is None:  # a vector type becomes one more axis
+        name = dtypes.DLPACK_NAMES.get((code, bits, 1))
+        if name is None or bits < 8:
+            raise ValueError(f"type code {code} with {bits} bits and {lanes} lanes is not known")
+        shape, steps, lanes = [*shape, lanes], [*(step * lanes for step in steps), 1], 1
+    dtype = numpy_types.resolve(name)
+    if bits * lanes < 8 and not tensor.flags & _native.PADDED:
+        return _unpack(tensor, shape, steps, bits, admit).view(dtype), name
+    strides = [step * dtype.itemsize for step in steps]
+    below, span = extent(shape, strides, dtype.itemsize)
+    return array_over(shape, dtype, tensor.region(below, span), below, strides), name
+
+
+def _unpack(
+    tensor: _native.Foreign, shape: list[int], steps: list[int], bits: int, admit: Admit
+) -> Array:
+    """Copies packed narrow elements into a byte each."""
+    if any(n > 1 and a != b for n, a, b in zip(shape, steps, row_major(shape, 1), strict=True)):
+        raise ValueError("a packed sub-byte tensor must be contiguous")
+    admit(count := math.prod(shape))
+    size = (count * bits + 7) // 8
+    packed = array_over(size, np.uint8, tensor.region(0, size))
+    spread = np.unpackbits(packed, count=count * bits, bitorder="little").reshape(count, bits)
+    return np.packbits(spread, axis=1, bitorder="little").reshape(shape)
+
+
+def _from_buffer(x: Any) -> Array:
+    try:
+        view = memoryview(x)
+    except TypeError:
+        table = hasattr(x, "__arrow_c_stream__") or hasattr(x, "__arrow_c_array__")
+        advice = "use to_arrow for it" if table else "convert it with numpy.asarray"
+        raise UnsupportedType(
+            f"{type(x).__name__} is no tensor: it has neither __dlpack__ nor a buffer; {advice}"
+        ) from None
+    try:
+        return np.asarray(view)
+    except (ValueError, TypeError, RuntimeError, BufferError) as error:
+        raise UnsupportedType(
+            f"cannot read a buffer of format {view.format!r} ({error}); export bytes(x) instead"
+        ) from None
+
+
+def extent(shape: Any, strides: Any, item_bytes: int) -> tuple[int, int]:
+    """The bytes below the first element, and those from the lowest to past the highest."""
+    if 0 in shape:
+        return 0, 0
+    reaches = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
+    return -sum(r for r in reaches if r < 0), sum(map(abs, reaches)) + item_bytes

@@ -1,0 +1,139 @@
+"""Starting worker processes: one that the caller owns, or this user's default worker."""
+
+import fcntl
+import os
+import selectors
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Self
+
+import msgspec
+
+from bridge import config
+from bridge.config import Settings
+from bridge.endpoint import Endpoint
+from bridge.errors import BadRequest, WorkerTimeout, WorkerUnavailable
+from bridge.wire import codec
+from bridge.wire.messages import Failure
+from bridge.worker.claim import EndpointInUse, clear
+
+_START_S = 60.0
+_STOP_S = 10.0
+
+
+class Worker:
+    """A worker process from `bridge.serve`. Leaving its `with` block stops it."""
+
+    def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
+        self._endpoint = endpoint
+        self._owner_pid = os.getpid()
+        self._process = _spawn(endpoint, settings, str(self._owner_pid))
+        # Reaps it however it ends, so that it never lingers as a zombie.
+        self._reaper = threading.Thread(target=self._process.wait, daemon=True, name="bridge-reap")
+        self._reaper.start()
+
+    @property
+    def endpoint(self) -> str:
+        return self._endpoint.url
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def stop(self) -> None:
+        """Stop the worker and wait for it. Views stay valid. In a forked child, does nothing."""
+        if os.getpid() != self._owner_pid:
+            return
+        self._process.terminate()
+        self._process.send_signal(signal.SIGCONT)
+        self._reaper.join(_STOP_S)
+        self._process.kill()
+        self._reaper.join()
+        if self._process.returncode and os.path.exists(self._endpoint.lock_path):
+            with suppress(BadRequest):  # another worker has taken its place
+                clear(self._endpoint)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"<bridge.Worker pid={self.pid} endpoint={self.endpoint!r}>"
+
+
+def ensure_default(endpoint: Endpoint, config_path: object) -> None:
+    """Start the default worker unless it runs. Of many callers at once, one does the starting."""
+    if endpoint.is_live():
+        return
+    # It serves all this user's programs, so the first one's switches must not become its own.
+    loaded = config.load("worker", {"config": config_path})
+    settings = msgspec.structs.replace(
+        loaded,
+        **msgspec.structs.asdict(config.Switches()),
+        idle_exit_s=config.IDLE_EXIT_S if loaded.idle_exit_s is None else loaded.idle_exit_s,
+    )
+    deadline = time.monotonic() + _START_S
+    directory = os.open(os.path.dirname(endpoint.path), os.O_RDONLY)
+    try:
+        while not endpoint.is_live():
+            try:
+                fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                clear(endpoint)
+                _spawn(endpoint, settings).wait()
+                return
+            except (BlockingIOError, EndpointInUse):
+                # Someone else is starting it, or the last worker is still on its way out.
+                if time.monotonic() > deadline:
+                    raise WorkerTimeout(f"no worker came up at {endpoint.url}") from None
+                time.sleep(0.02)
+    finally:
+        fcntl.flock(directory, fcntl.LOCK_UN)  # closing would leave it with a forked child
+        os.close(directory)
+
+
+def _spawn(endpoint: Endpoint, settings: Settings, *arguments: str) -> subprocess.Popen[bytes]:
+    """Start a worker in a session of its own, and wait until it serves."""
+    encoded = msgspec.json.encode(msgspec.structs.replace(settings, endpoint=endpoint.url))
+    search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", "bridge.worker", encoded.decode(), *arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        cwd="/",
+        env={**os.environ, "PYTHONPATH": search_path},
+        start_new_session=True,
+    )
+    try:
+        _await_report(process, endpoint)
+    except BaseException:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGTERM)
+        process.wait()
+        raise
+    return process
+
+
+def _await_report(process: subprocess.Popen[bytes], endpoint: Endpoint) -> None:
+    assert process.stdout is not None
+    output = b""
+    with process.stdout as pipe, selectors.DefaultSelector() as selector:
+        selector.register(pipe, selectors.EVENT_READ)
+        while selector.select(_START_S) and (more := os.read(pipe.fileno(), 65536)):
+            output += more
+            with suppress(msgspec.DecodeError):
+                failure = _decode_report(output.splitlines()[-1])
+                if failure is None:
+                    return
+                raise codec.to_error(failure)
+    text = output.decode(errors="replace").strip()[-2000:] or "it gave no reason"
+    raise WorkerUnavailable(f"the worker for {endpoint.url} did not start: {text}")
+
+
+_decode_report = msgspec.json.Decoder(Failure | None).decode

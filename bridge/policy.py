@@ -1,0 +1,57 @@
+"""Which routes and sizes the settings allow. Client and worker apply the same rules."""
+
+from bridge.config import Switches
+from bridge.descriptor import Kind
+from bridge.errors import TooLarge, ZeroCopyUnavailable
+from bridge.sizes import exact_size
+
+REASONS = {
+    "disabled": "zero-copy is switched off (enabled=false)",
+    "dlpack_disabled": "zero-copy is switched off for tensors (dlpack=false)",
+    "arrow_disabled": "zero-copy is switched off for Arrow data (arrow=false)",
+    "not_attached": "this client is not attached to the arena",
+    "layout": "the consumer cannot use this tensor's strides, alignment or dtype in place",
+    "mapping": "the system refused another memory mapping",
+}
+
+
+class Policy:
+    """The switches of one side or of both, given by the side's name."""
+
+    def __init__(self, max_bytes: int, **sides: Switches) -> None:
+        self.max_bytes = max_bytes
+        self._strict = [side for side, switches in sides.items() if switches.strict]
+        self._no_fallback = [side for side, s in sides.items() if not s.allow_fallback]
+        # Why each kind may not be shared, or None where it may.
+        self.obstacles: dict[Kind, str | None] = {"dlpack": None, "arrow": None}
+        for kind in self.obstacles:
+            if not all(switches.enabled for switches in sides.values()):
+                self.obstacles[kind] = "disabled"
+            elif not all(getattr(switches, kind) for switches in sides.values()):
+                self.obstacles[kind] = f"{kind}_disabled"
+
+    def check_size(self, size_bytes: int, exact: bool = True) -> None:
+        if size_bytes > self.max_bytes:
+            raise TooLarge(
+                f"the data takes {'' if exact else 'at least '}{exact_size(size_bytes)}, "
+                f"and max_bytes is {exact_size(self.max_bytes)}"
+            )
+
+    def check_staging(self) -> None:
+        if self._strict:
+            raise ZeroCopyUnavailable(
+                f"the data must be copied into the arena, and the {self._strict[0]} has "
+                "strict=true; write it into an array from client.empty instead",
+                "strict",
+            )
+
+    def check_fallback(self, reason: str) -> None:
+        if self._strict:
+            setting = f"the {self._strict[0]} has strict=true"
+        elif self._no_fallback:
+            setting = f"the {self._no_fallback[0]} has allow_fallback=false"
+        else:
+            return
+        raise ZeroCopyUnavailable(
+            f"a copy is needed because {REASONS.get(reason, reason)}, and {setting}", reason
+        )

@@ -1,0 +1,100 @@
+"""The small value that names a handle, and that travels between processes in its place."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import msgspec
+
+from bridge.errors import BadRequest
+
+Route = Literal["shared", "staged", "inline"]
+
+
+class Ref(msgspec.Struct, frozen=True, kw_only=True):
+    """Names a handle and describes its data. It holds nothing: only `close` frees the handle."""
+
+    kind: str
+    device: str = "cpu"
+    dtype: str | None = None
+    shape: tuple[int, ...] = ()
+    owner: str = "python"
+    ref: str
+    copy: bool = False
+    bytes: int = 0
+    metadata: dict[str, Any] = {}
+    route: Route = "shared"
+
+    def __hash__(self) -> int:
+        return hash(self.ref)
+
+    def to_map(self) -> dict[str, Any]:
+        """The ref as plain JSON values."""
+        values: dict[str, Any] = msgspec.to_builtins(self)
+        values["shape"] = list(self.shape)
+        return values
+
+    @classmethod
+    def from_map(cls, values: Mapping[str, Any]) -> "Ref":
+        """Reverse `to_map`. Unknown keys are ignored."""
+        try:
+            return msgspec.convert(values, cls)
+        except msgspec.ValidationError as error:
+            raise BadRequest(f"not a ref's map: {error}") from None
+
+    def pack(self) -> "_Bytes":
+        """The ref as compact bytes: a MessagePack array of its fields."""
+        return _encode(msgspec.structs.astuple(self))
+
+    @classmethod
+    def unpack(cls, data: "_Bytes | bytearray | memoryview") -> "Ref":
+        """Reverse `pack`."""
+        try:
+            packed = _decode(data)
+        except (msgspec.DecodeError, TypeError, UnicodeError, RecursionError) as error:
+            raise BadRequest(f"not a packed ref: {error}") from None
+        return cls(**msgspec.structs.asdict(packed))
+
+
+_Bytes = bytes  # inside `Ref`, `bytes` is the field
+
+# The same fields by position. Decoding ignores any that a later release appends.
+_Packed = msgspec.defstruct(
+    "PackedRef",
+    [(name, Ref.__annotations__[name]) for name in Ref.__struct_fields__],
+    array_like=True,
+)
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(_Packed).decode
+
+RefLike = Ref | Mapping[str, Any] | str
+
+
+def id_of(ref: RefLike) -> str:
+    """The id in a `Ref`, in its map, or given directly."""
+    if isinstance(ref, Ref):
+        return ref.ref
+    ref_id = ref.get("ref") if isinstance(ref, Mapping) else ref
+    if not isinstance(ref_id, str):
+        hint = " (Ref.unpack reads a packed one)" if isinstance(ref, bytes) else ""
+        raise BadRequest(f"ref: expected a Ref, its map or its id, got {type(ref).__name__}{hint}")
+    # Text that cannot be encoded names no handle, and must not fail on the wire instead.
+    return ref_id if ref_id.isascii() else ascii(ref_id)
+
+
+class RefIds:
+    """Converts between one arena's handles and ids: 16 hex digits of arena, then 16 of handle."""
+
+    def __init__(self, arena_id: int) -> None:
+        self.arena = f"{arena_id:016x}"
+
+    def format(self, handle: int) -> str:
+        return f"{self.arena}{handle:016x}"
+
+    def parse(self, ref_id: str) -> int:
+        """The handle, or 0, which is never one, for an id that is not this arena's."""
+        if len(ref_id) != 32 or not ref_id.startswith(self.arena):
+            return 0
+        try:
+            return int.from_bytes(bytes.fromhex(ref_id[16:]))
+        except ValueError:
+            return 0

@@ -1,0 +1,1 @@
+"""The worker's indexes over the shared handle table. No sockets, and no clock."""

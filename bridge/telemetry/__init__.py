@@ -1,0 +1,1 @@
+"""Events, and both ends of the socket that carries them."""

@@ -1,0 +1,31 @@
+"""What the worker publishes."""
+
+from typing import Any
+
+import msgspec
+
+PREFIX = "bridge."
+EXPORT = "bridge.zero_copy.export"
+IMPORT = "bridge.zero_copy.import"
+FALLBACK = "bridge.zero_copy.fallback"
+CLOSE = "bridge.zero_copy.close"
+
+# Subscribing to a topic that starts with this asks for `Position` messages on that topic.
+POSITION_PREFIX = b"sync."
+
+
+class Event(msgspec.Struct, frozen=True):
+    """One transfer or close. `seq` rises by one with each event, so a gap shows a loss."""
+
+    name: str
+    seq: int
+    time: float  # when the operation began, in seconds since the epoch
+    measurements: dict[str, Any]
+    metadata: dict[str, Any]
+
+
+class Position(msgspec.Struct, frozen=True):
+    """The last `seq` published: sent on subscribing, then every second."""
+
+    seq: int
+    stopping: bool = False

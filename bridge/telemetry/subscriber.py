@@ -1,0 +1,106 @@
+"""The listening end."""
+
+import math
+import os
+import time
+from collections.abc import Iterator
+from typing import Self
+
+import zmq
+
+from bridge.endpoint import Endpoint
+from bridge.errors import WorkerTimeout, WorkerUnavailable
+from bridge.telemetry.events import POSITION_PREFIX, PREFIX, Event, Position
+from bridge.wire import codec
+from bridge.wire.messages import Hello, Welcome
+from bridge.wire.sockets import open_socket
+from bridge.wire.transport import Transport
+
+QUEUED_EVENTS = 32_768
+_SLICE_S = 0.25  # how often a wait looks for a dead worker
+
+
+class Subscriber:
+    """A worker's events, from `bridge.subscribe`. Use it from one thread at a time.
+
+    `lost` counts the events that were dropped because this subscriber fell behind.
+    """
+
+    def __init__(self, endpoint: Endpoint, timeout_s: float | None) -> None:
+        self.lost = 0
+        self._stopped = False
+        self._transport = Transport(endpoint, timeout_s)
+        self._socket = open_socket(zmq.SUB)
+        try:
+            self._seq = self._join(endpoint, timeout_s)
+        except BaseException:
+            self.close()
+            raise
+
+    def _join(self, endpoint: Endpoint, timeout_s: float | None) -> int:
+        """The worker answers our second subscription, and so has the first in force."""
+        self._transport.call(Hello(), Welcome)
+        self._socket.setsockopt(zmq.RCVHWM, QUEUED_EVENTS)
+        self._socket.setsockopt(zmq.RECONNECT_IVL, -1)
+        self._socket.connect(f"ipc://{endpoint.telemetry_path}")
+        self._socket.subscribe(PREFIX)
+        self._socket.subscribe(POSITION_PREFIX + os.urandom(8).hex().encode())
+        deadline = _deadline(None if timeout_s is None else max(timeout_s, 2.0))
+        while (message := self._next(deadline)) is not None:
+            if isinstance(message, Position):
+                return message.seq
+        raise WorkerTimeout(f"the worker at {endpoint.url} did not accept the subscription")
+
+    def receive(self, timeout_s: float | None = None) -> Event:
+        """The next event. Raises `TimeoutError`, or `WorkerUnavailable` once no more can come."""
+        deadline = _deadline(timeout_s)
+        while (message := self._next(deadline)) is not None:
+            is_event = isinstance(message, Event)
+            self.lost += message.seq - self._seq - is_event
+            self._seq = message.seq
+            if isinstance(message, Event):
+                return message
+            self._stopped = message.stopping
+        raise TimeoutError(f"no event within {timeout_s} s")
+
+    def _next(self, deadline: float) -> Event | Position | None:
+        self._transport.check_open()
+        if self._stopped:
+            raise self._transport.gone("has stopped")
+        while not self._socket.poll(math.ceil(1000 * _slice(deadline))):
+            # The second poll is for a last message still on its way.
+            if not self._transport.is_connected() and not self._socket.poll(100):
+                raise self._transport.gone()
+            if time.monotonic() >= deadline:
+                return None
+        topic, body = self._socket.recv_multipart()
+        if topic.startswith(POSITION_PREFIX):
+            return codec.decode(body, Position)
+        return codec.decode(body, Event)
+
+    def __iter__(self) -> Iterator[Event]:
+        """Events until the worker stops or this is closed. A worker's death raises instead."""
+        try:
+            while True:
+                yield self.receive()
+        except WorkerUnavailable:
+            if not (self._stopped or self._transport.closed):
+                raise
+
+    def close(self) -> None:
+        self._transport.close()
+        self._socket.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _deadline(timeout_s: float | None) -> float:
+    return math.inf if timeout_s is None else time.monotonic() + timeout_s
+
+
+def _slice(deadline: float) -> float:
+    return min(max(deadline - time.monotonic(), 0), _SLICE_S)

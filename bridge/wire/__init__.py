@@ -1,0 +1,1 @@
+"""Message types, their codec, and the requesting end of a ZeroMQ connection."""

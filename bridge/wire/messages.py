@@ -1,0 +1,212 @@
+"""Every request and reply. `docs/wire.md` describes them for other languages.
+
+Unknown fields are ignored, so fields with defaults can be added without a new version.
+"""
+
+from typing import Annotated, Any
+
+import msgspec
+
+from bridge.config import Switches
+from bridge.descriptor import MAX_DETAILS_BYTES, Form, Kind
+from bridge.dtypes import Field
+from bridge.ref import Ref
+
+VERSION = 1
+MAX_HEADER_BYTES = MAX_DETAILS_BYTES + (64 << 10)
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
+Seconds = Annotated[float, msgspec.Meta(ge=0)]
+Name = Annotated[str, msgspec.Meta(max_length=128)]
+SlotCount = Annotated[int, msgspec.Meta(ge=0, le=8192)]
+
+
+class Request(msgspec.Struct, tag_field="op", tag=str.lower, kw_only=True, omit_defaults=True):
+    v: int = VERSION
+    id: Count = 0  # echoed in the reply
+    token: Name = ""  # an attached client's
+    session: Name = ""  # chosen by an unattached client, to keep one lease across sockets
+    pid: Count = 0  # an unattached client's, for display only
+
+
+class Hello(Request):
+    """Answered by `Welcome`."""
+
+
+class Ping(Request):
+    """Renews a lease. Like any request, it also empties the caller's ring."""
+
+
+class Bye(Request):
+    """Ends a lease at once."""
+
+
+class Stop(Request):
+    """Makes the worker exit."""
+
+
+class GetStats(Request, tag="stats"):
+    """Answered by `Stats`."""
+
+
+class List(Request):
+    """Answered by `Listing`: the open handles whose id sorts after `after`."""
+
+    after: Name = ""
+    limit: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 1000
+
+
+class Loan(Request):
+    """Attached clients only. Answered by `Lent`."""
+
+    kind: Kind
+    size_bytes: Count
+    staged: bool = False
+    slots: SlotCount = 0
+    wait_s: Seconds | None = 0
+
+
+class Reserve(Request):
+    """Attached clients only. Answered by `Lent`, with slots and no block."""
+
+    slots: SlotCount
+
+
+class Export(Request):
+    """Starts an inline export, with its first piece or none. Answered by `Written`."""
+
+    kind: Kind = "dlpack"
+    dtype: Name | None = None
+    shape: tuple[Count, ...] | None = None
+    size_bytes: Count | None = None
+    fields: tuple[Field, ...] | None = None
+    form: Form = "table"
+    owner: str = "external"
+    metadata: dict[str, Any] = {}
+    ttl_s: Seconds | None = None
+    wait_s: Seconds | None = 0
+    reason: Name = "not_attached"
+
+
+class Write(Request):
+    """The next piece of an export. Answered by `Written`."""
+
+    transfer: Count
+    offset: Count
+
+
+class Import(Request):
+    """Starts an inline import. Answered by `Opened` and the first piece."""
+
+    ref: str
+    kind: Kind | None = None
+    take: bool = False
+    piece_bytes: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    reason: Name = "not_attached"
+
+
+class Read(Request):
+    """Answered by the next piece of an import."""
+
+    transfer: Count
+    offset: Count
+
+
+class Close(Request):
+    ref: str
+
+
+class Cancel(Request):
+    """Undoes a request whose reply the caller will never read, or abandons a transfer."""
+
+    request: Count | None = None
+    transfer: Count | None = None
+
+
+AnyRequest = (
+    Hello
+    | Ping
+    | Bye
+    | Stop
+    | GetStats
+    | List
+    | Loan
+    | Reserve
+    | Export
+    | Write
+    | Import
+    | Read
+    | Close
+    | Cancel
+)
+
+
+class Done(msgspec.Struct):
+    """The result of a request that has nothing to tell."""
+
+
+class Welcome(msgspec.Struct):
+    version: int
+    pid: int
+    arena: str
+    capacity_bytes: int
+    max_bytes: int
+    max_frame_bytes: int
+    lease_s: float
+    switches: Switches
+    telemetry: str
+
+
+class Stats(msgspec.Struct, frozen=True):
+    """The worker's totals."""
+
+    handles: int
+    used_bytes: int
+    capacity_bytes: int
+    clients: int
+
+
+class Entry(msgspec.Struct):
+    ref: Ref
+    pid: int | None  # the producer's, while it is connected
+    expires_in_s: float | None
+
+
+class Listing(msgspec.Struct):
+    entries: list[Entry]
+    more: bool
+
+
+class Lent(msgspec.Struct, omit_defaults=True):
+    block: int = 0
+    cold: bool = False  # some of its pages are not resident
+    slots: list[int] = []
+
+
+class Written(msgspec.Struct, omit_defaults=True):
+    ref: Ref | None = None  # once the last byte has arrived
+    transfer: int = 0
+
+
+class Opened(msgspec.Struct, omit_defaults=True):
+    ref: Ref
+    form: Form = "table"
+    fields: tuple[Field, ...] | None = None
+    transfer: int = 0  # if there are more pieces
+
+
+class Failure(msgspec.Struct, omit_defaults=True):
+    code: str
+    message: str
+    reason: str = ""
+    stored_kind: str = ""
+    timed_out: bool = False
+
+
+class Seat(msgspec.Struct, omit_defaults=True):
+    """The one message on an attach socket. Unless it is an error, both segments come with it."""
+
+    board: int = 0
+    session: int = 0
+    token: str = ""
+    error: Failure | None = None

@@ -1,0 +1,1 @@
+"""The worker process: allocator, reclaiming and the ZeroMQ loop."""

@@ -1,0 +1,73 @@
+"""One worker to an endpoint. ZeroMQ would bind a live worker's path again without a word."""
+
+import fcntl
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from bridge.endpoint import Endpoint
+from bridge.errors import BadRequest
+
+
+class EndpointInUse(BadRequest):
+    pass
+
+
+@contextmanager
+def claim(endpoint: Endpoint) -> Iterator[None]:
+    """Hold the endpoint's lock, with a dead worker's sockets cleared before and ours after."""
+    lock = _lock(endpoint)
+    try:
+        if endpoint.is_live():
+            raise EndpointInUse(f"another program is listening at {endpoint.url}")
+        _remove_sockets(endpoint)
+        try:
+            yield
+        finally:
+            with suppress(BadRequest):
+                _remove_sockets(endpoint)
+            with suppress(OSError):
+                if os.path.getsize(endpoint.log_path) == 0:
+                    os.unlink(endpoint.log_path)
+    finally:
+        with suppress(OSError):
+            os.unlink(endpoint.lock_path)
+        os.close(lock)
+
+
+def clear(endpoint: Endpoint) -> None:
+    """Remove what a killed worker left behind. Raises `EndpointInUse` if one is alive."""
+    with claim(endpoint):
+        pass
+
+
+def _lock(endpoint: Endpoint) -> int:
+    """The kernel drops the lock with its holder, so a killed worker blocks nobody."""
+    while True:
+        try:
+            os.makedirs(os.path.dirname(endpoint.path), 0o700, exist_ok=True)
+            lock = os.open(endpoint.lock_path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        except OSError as error:
+            raise BadRequest(f"cannot serve at {endpoint.url}: {error}") from None
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            pid = os.read(lock, 32).decode(errors="replace").strip() or "not known yet"
+            os.close(lock)
+            raise EndpointInUse(
+                f"a worker (pid {pid}) is already running at {endpoint.url}"
+            ) from None
+        if os.fstat(lock).st_nlink:  # else its last holder removed the file as we opened it
+            os.ftruncate(lock, 0)
+            os.write(lock, b"%d\n" % os.getpid())
+            return lock
+        os.close(lock)
+
+
+def _remove_sockets(endpoint: Endpoint) -> None:
+    for path in (endpoint.path, endpoint.attach_path, endpoint.telemetry_path):
+        with suppress(FileNotFoundError):
+            if not stat.S_ISSOCK(os.lstat(path).st_mode):
+                raise BadRequest(f"cannot serve at {endpoint.url}: {path} is not a socket")
+            os.unlink(path)

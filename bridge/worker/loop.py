@@ -1,0 +1,195 @@
+"""The worker's sockets and its one thread."""
+
+import math
+import os
+import resource
+import selectors
+import signal
+import socket
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+import zmq
+
+from bridge._native import Region
+from bridge.config import IDLE_EXIT_S, Settings
+from bridge.endpoint import Endpoint
+from bridge.errors import BadRequest, WorkerUnavailable
+from bridge.sizes import short_size
+from bridge.telemetry.publisher import QUEUED_EVENTS, Publisher
+from bridge.wire import codec
+from bridge.wire.messages import MAX_HEADER_BYTES
+from bridge.worker.attach import AttachListener
+from bridge.worker.claim import claim
+from bridge.worker.host import HostMemory
+from bridge.worker.service import Route, Service
+from bridge.worker.store import Store
+
+_CHORES_S = 1.0
+# While clients are busy the rings are drained on a timer, so that they need not ring for each note.
+_BUSY_TICK_S = 0.005
+_BUSY_FOR_S = 0.05
+_MAX_FRAMES = 8
+_NO_PIECE = memoryview(b"")
+_MORE = int(zmq.SNDMORE)
+
+
+def run(
+    endpoint: Endpoint,
+    settings: Settings,
+    on_ready: Callable[[int], None],
+    owner_pid: int | None = None,
+) -> None:
+    """Serve until stopped. `on_ready` gets the capacity, once clients can connect."""
+    os.umask(0o077)
+    with suppress(ValueError, OSError):  # each client takes a few descriptors
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with ExitStack() as stack:
+        stack.enter_context(claim(endpoint))
+        host = HostMemory()
+        capacity = settings.capacity or host.limit() // 2
+        try:
+            store = Store(capacity, settings.orphan_ttl_s, host.headroom)
+            loop = _Loop(stack, endpoint, settings, store, owner_pid)
+        except (OSError, zmq.ZMQError) as error:
+            raise WorkerUnavailable(
+                f"cannot serve at {endpoint.url} with a capacity of {short_size(capacity)}: {error}"
+            ) from None
+        on_ready(capacity)
+        loop.run()
+
+
+class _Loop:
+    def __init__(
+        self,
+        stack: ExitStack,
+        endpoint: Endpoint,
+        settings: Settings,
+        store: Store,
+        owner_pid: int | None,
+    ) -> None:
+        self._store = store
+        self._owner_pid = owner_pid
+        self._idle_exit_s = settings.idle_exit_s
+        self._last_wanted = time.monotonic()
+
+        context = stack.enter_context(zmq.Context())
+        context.setsockopt(zmq.LINGER, 200)
+        self._events = stack.enter_context(context.socket(zmq.XPUB))
+        self._events.setsockopt(zmq.SNDHWM, QUEUED_EVENTS)
+        self._events.setsockopt(zmq.MAXMSGSIZE, 1024)
+        self._router = stack.enter_context(context.socket(zmq.ROUTER))
+        self._router.setsockopt(zmq.MAXMSGSIZE, max(settings.max_frame_bytes, MAX_HEADER_BYTES))
+        self._router.setsockopt(zmq.BACKLOG, socket.SOMAXCONN)
+
+        telemetry = f"ipc://{endpoint.telemetry_path}"
+        self._publisher = Publisher(self._events, store.ids)
+        self._service = Service(settings, store, self._publisher, telemetry, self._send)
+
+        # One descriptor stands for all the attach sockets, so their number does not slow a poll.
+        self._selector = stack.enter_context(selectors.DefaultSelector())
+        segments = [store.keeper.control_fd, store.keeper.arena_fd]
+        listener = AttachListener(endpoint.attach_path, self._selector, self._service, segments)
+        stack.callback(listener.close)
+        self._catch_signals(stack)
+        self._events.bind(telemetry)
+        self._router.bind(endpoint.url)  # last: clients take it to mean that all is ready
+
+    def _catch_signals(self, stack: ExitStack) -> None:
+        reader, writer = (stack.enter_context(end) for end in socket.socketpair())
+        writer.setblocking(False)
+        self._selector.register(reader, selectors.EVENT_READ, lambda: reader.recv(64))
+        stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
+
+        def stop(*_: object) -> None:
+            self._service.stopping = True
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, stop)
+        # A mask is inherited from whichever thread started us.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGINT, signal.SIGTERM))
+
+    def run(self) -> None:
+        service, keeper = self._service, self._store.keeper
+        selector_fd = self._selector.fileno()
+        sockets = [(item, zmq.POLLIN) for item in (selector_fd, self._events, self._router)]
+        busy_until = next_chores = 0.0
+        while not service.stopping:
+            now = time.monotonic()
+            if service.settle(now):
+                busy_until = now + _BUSY_FOR_S
+            if now >= next_chores:
+                next_chores = now + self._chores(now)
+            due = min(next_chores, service.next_due(now))
+            if now < busy_until and not service.has_waiters:
+                due = min(due, now + _BUSY_TICK_S)
+            elif not keeper.doze():
+                due = now
+            ready: list[tuple[object, int]] = zmq.zmq_poll(
+                sockets, max(math.ceil(1000 * (due - now)), 0)
+            )
+            keeper.wake()
+            now = time.monotonic()
+            # Deaths come first, so that a request sent after one sees its effect.
+            for item, _ in ready:
+                if item is self._router:
+                    self._receive(now)
+                    busy_until = now + _BUSY_FOR_S
+                    self._last_wanted = now
+                elif item is self._events:
+                    service.settle(now)  # what came before a subscription is not its business
+                    self._publisher.accept_subscriptions()
+                else:
+                    for key, _ in self._selector.select(0):
+                        key.data()
+        service.settle(time.monotonic())
+        self._publisher.send_position(stopping=True)
+
+    def _chores(self, now: float) -> float:
+        """Returns the time until the next round."""
+        self._service.expire_leases(now)
+        self._publisher.send_position()
+        if self._owner_pid is not None and os.getppid() != self._owner_pid:
+            self._owner_pid = None
+            if self._idle_exit_s is None:
+                self._idle_exit_s = IDLE_EXIT_S
+        if not self._service.is_idle():
+            self._last_wanted = now
+        elif self._idle_exit_s is not None and now - self._last_wanted > self._idle_exit_s:
+            self._service.stopping = True
+            return 0
+        return _BUSY_FOR_S if self._store.trim(now) else _CHORES_S
+
+    def _receive(self, now: float) -> None:
+        """Frames: the sender, a REQ socket's envelope up to an empty frame, a request, a piece."""
+        recv = self._router.recv
+        route = [recv()]
+        frames = [frame := recv(copy=False)]
+        count = 1
+        while frame.more:
+            frame = recv(copy=False)
+            if (count := count + 1) <= _MAX_FRAMES:
+                frames.append(frame)
+        for position, frame in enumerate(frames[:-1], start=1):
+            if not len(frame):
+                route += [frame.bytes for frame in frames[:position]]
+                del frames[:position]
+                break
+        header = frames[0].bytes
+        if len(frames) > 2 or count > _MAX_FRAMES:
+            error = BadRequest("a message is one request frame and at most one piece of data")
+            self._send(route, codec.encode_error(codec.request_id(header), error), None)
+        else:
+            self._service.receive(route, header, frames[1].buffer if frames[1:] else _NO_PIECE, now)
+
+    def _send(self, route: Route, reply: bytes, piece: Region | None) -> None:
+        send = self._router.send
+        for frame in route:
+            send(frame, _MORE)
+        if piece is None:
+            send(reply)
+        else:
+            send(reply, _MORE)
+            send(memoryview(piece))

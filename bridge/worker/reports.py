@@ -1,0 +1,59 @@
+"""What the worker tells people about its table."""
+
+import heapq
+import math
+from collections import Counter
+
+from bridge.descriptor import decode_details, decode_layout, make_ref
+from bridge.sizes import exact_size, short_size
+from bridge.wire.messages import Entry, List, Listing
+from bridge.worker.sessions import Sessions
+from bridge.worker.store import NoRoom, Store
+
+_LISTING_BYTES = 4 << 20  # of labels in one reply
+_HOLDERS_NAMED = 5
+
+
+def listing(store: Store, sessions: Sessions, request: List, now: float) -> Listing:
+    after = store.ids.parse(request.after)
+    handles = heapq.nsmallest(request.limit + 1, (h for h in store.table if h > after))
+    pids = {session.id: sessions.pid_of(session) for session in sessions if session.connected}
+    entries: list[Entry] = []
+    size = 0
+    for handle in handles:
+        if len(entries) == request.limit or size > _LISTING_BYTES:
+            return Listing(entries, more=True)
+        descriptor = store.keeper.descriptor(handle)
+        assert descriptor is not None
+        layout, details = descriptor
+        size += len(details)
+        ref = make_ref(store.ids.format(handle), decode_layout(layout), decode_details(details))
+        due = store.table.deadlines.when(handle)
+        expires_in_s = None if math.isinf(due) else max(due - now, 0.0)
+        entries.append(Entry(ref, pids.get(store.table.producer_of(handle)), expires_in_s))
+    return Listing(entries, more=False)
+
+
+def shortage(store: Store, sessions: Sessions, no_room: NoRoom) -> str:
+    """What was asked, what is free, and who holds the rest."""
+    allocator = store.allocator
+    free = max(store.capacity_bytes - allocator.used_bytes, 0)
+    text = (
+        f"{no_room}: asked for {exact_size(no_room.size_bytes)}, with {exact_size(free)} free "
+        f"of a capacity of {exact_size(store.capacity_bytes)}"
+    )
+    if allocator.largest_free < free:
+        text += f" (the largest free piece is {short_size(allocator.largest_free)})"
+    held: Counter[str] = Counter()
+    by_producer = store.table.bytes_by_producer()
+    for session in sessions:
+        pid = sessions.pid_of(session)
+        who = f"pid {pid}" if pid else "an unattached client"
+        held[f"open handles from {who}"] += by_producer.pop(session.id, 0)
+        held[f"transfers of {who}"] += sum(t.region.size for t in session.transfers.values())
+        if session.board is not None:
+            pinned = store.table.pinned_by(session.board)
+            held[f"views and arrays in {who}"] += sum(size for _, size in pinned)
+    held["open handles from producers that have gone"] = by_producer.total()
+    holders = [f"{who}: {short_size(n)}" for who, n in held.most_common(_HOLDERS_NAMED) if n]
+    return f"{text}. Held by {'; '.join(holders)}" if holders else text

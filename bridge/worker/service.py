@@ -1,0 +1,269 @@
+"""Answers requests and keeps the table moving. The loop gives it frames and the time."""
+
+import logging
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from bridge._native import Region
+from bridge.config import Settings, Switches
+from bridge.errors import (
+    BadRequest,
+    BridgeError,
+    CapacityExceeded,
+    CapacityTimeout,
+    NotAuthorized,
+    ZeroCopyUnavailable,
+)
+from bridge.policy import REASONS, Policy
+from bridge.telemetry.publisher import Publisher
+from bridge.wire import codec
+from bridge.wire import messages as m
+from bridge.worker import reports
+from bridge.worker.sessions import Session, Sessions
+from bridge.worker.store import NoRoom, Store
+from bridge.worker.transfers import Transfers
+
+log = logging.getLogger("bridge.worker")
+
+Route = list[bytes]  # the frames that lead a reply back
+Send = Callable[[Route, bytes, Region | None], None]
+
+MAX_WAITING = 1024  # requests, for each client
+_RESCAN_S = 0.05
+_SESSIONLESS = (m.Hello, m.Ping, m.Bye, m.Stop, m.GetStats, m.List, m.Close, m.Cancel)
+
+
+@dataclass(eq=False, slots=True)
+class _Call:
+    route: Route
+    request: Any
+    piece: memoryview
+    session: Any = None  # a Session, except for a sessionless request from a passing peer
+    deadline: float | None = None  # set once it waits for room
+
+
+class Service:
+    def __init__(
+        self, settings: Settings, store: Store, publisher: Publisher, telemetry: str, send: Send
+    ) -> None:
+        self.sessions = Sessions(store, settings.lease_s)
+        self.stopping = False
+        self._store = store
+        self._publisher = publisher
+        self._send = send
+        self._policy = Policy(settings.max_bytes or store.capacity_bytes, worker=settings)
+        self._transfers = Transfers(store, self._policy, publisher, settings.max_frame_bytes)
+        self._waiting: list[_Call] = []  # oldest first
+        self._next_rescan = 0.0
+        self._welcome = m.Welcome(
+            m.VERSION,
+            os.getpid(),
+            store.ids.arena,
+            store.capacity_bytes,
+            self._policy.max_bytes,
+            settings.max_frame_bytes,
+            settings.lease_s,
+            Switches(**{name: getattr(settings, name) for name in Switches.__struct_fields__}),
+            telemetry,
+        )
+
+    # From the loop
+
+    def receive(self, route: Route, header: bytes, piece: memoryview, now: float) -> None:
+        try:
+            call = _Call(route, codec.decode_request(header), piece)
+        except BadRequest as error:
+            self._send(route, codec.encode_error(codec.request_id(header), error), None)
+            return
+        self.settle(now)
+        self._attempt(call, now)
+
+    def attach(self, pid: int | None) -> Session:
+        if all(self._policy.obstacles.values()):
+            raise ZeroCopyUnavailable(f"on the worker, {REASONS['disabled']}", "disabled")
+        return self.sessions.attach(pid)
+
+    def remove(self, session: Session, now: float) -> None:
+        self.settle(now)  # its last notes
+        self.sessions.remove(session, now)
+
+    def settle(self, now: float) -> bool:
+        """Catch up with what clients did to the table. True if they had done anything."""
+        store = self._store
+        rescan = bool(self._waiting) and now >= self._next_rescan
+        if rescan:
+            self._next_rescan = now + _RESCAN_S
+            store.table.rescan(now)
+        settled = store.settle(now, self._publisher.wanted)
+        for note in settled.notes:
+            self._publisher.publish_note(
+                note, self.sessions.pid_of(self.sessions.on_board(note[1]))
+            )
+        for board in settled.left:
+            self.sessions.disconnect(self.sessions.on_board(board), now)
+        if store.table.deadlines.earliest() <= now:
+            for handle, reason in store.table.deadlines.pop_due(now):
+                self._transfers.close(handle, reason, None, now)
+        if self._waiting and (rescan or settled.freed):
+            waiting, self._waiting = self._waiting, []
+            for call in waiting:
+                if call.session.connected:
+                    self._attempt(call, now)
+        return settled.active
+
+    def expire_leases(self, now: float) -> None:
+        waiting = {call.session for call in self._waiting}
+        for session in self.sessions.lapsed(now):
+            if session in waiting:
+                self.sessions.renew(session.key, now)
+            else:
+                self.sessions.remove(session, now)
+
+    def next_due(self, now: float) -> float:
+        """When `settle` must next run, if no client does anything."""
+        if self._store.table.unsettled:
+            return now
+        rescan = self._next_rescan if self._waiting else math.inf
+        return min(rescan, self._store.table.deadlines.earliest())
+
+    @property
+    def has_waiters(self) -> bool:
+        return bool(self._waiting)
+
+    def is_idle(self) -> bool:
+        return not (len(self._store.table) or self.sessions.count() or self._publisher.wanted)
+
+    # Requests
+
+    def _attempt(self, call: _Call, now: float) -> None:
+        request = call.request
+        try:
+            call.session = call.session or self._session_of(call, now)
+            try:
+                result, piece = self._answer(call, now)
+            except NoRoom as no_room:
+                return self._wait(call, no_room, now)
+            reply = codec.encode_result(request.id, result)
+        except BridgeError as error:
+            reply, piece = codec.encode_error(request.id, error), None
+        except Exception as error:
+            log.exception("could not answer a request of type %s", type(request).__name__)
+            failure = BridgeError(f"the worker failed with {error!r}; its log has the details")
+            reply, piece = codec.encode_error(request.id, failure), None
+        return self._send(call.route, reply, piece)
+
+    def _session_of(self, call: _Call, now: float) -> Session | None:
+        request = call.request
+        if request.token:
+            return self.sessions.with_token(request.token)
+        key = request.session or call.route[0]
+        session = self.sessions.renew(key, now)
+        if session is None and (request.session or not isinstance(request, _SESSIONLESS)):
+            return self.sessions.lease(key, request.pid or None, now)
+        return session
+
+    def _answer(self, call: _Call, now: float) -> tuple[msgspec.Struct, Region | None]:
+        store, session = self._store, call.session
+        match request := call.request:
+            case m.Loan():
+                return self._lend(session, request, now), None
+            case m.Reserve():
+                return self._lend_slots(session, request, m.Lent()), None
+            case m.Export():
+                return self._transfers.export(session, request, call.piece, now), None
+            case m.Write():
+                return self._transfers.write(session, request, call.piece, now), None
+            case m.Import():
+                return self._transfers.open(session, request, now)
+            case m.Read():
+                return self._transfers.read(session, request, now)
+            case m.Hello():
+                return self._welcome, None
+            case m.GetStats():
+                if store.table.unsettled:
+                    self.settle(now)
+                totals = (len(store.table), store.allocator.used_bytes, store.capacity_bytes)
+                return m.Stats(*totals, self.sessions.count()), None
+            case m.List():
+                return reports.listing(store, self.sessions, request, now), None
+            case m.Close():
+                pid = session and self.sessions.pid_of(session)
+                self._transfers.close(store.ids.parse(request.ref), "closed", pid, now)
+            case m.Cancel() if session:
+                self._cancel(session, request, now)
+            case m.Bye() if session and session.board is None:
+                self.sessions.remove(session, now)
+            case m.Stop():
+                self.stopping = True
+        return m.Done(), None
+
+    def _lend(self, session: Session, request: m.Loan, now: float) -> m.Lent:
+        board = _board_of(session)
+        if reason := self._policy.obstacles[request.kind]:
+            raise ZeroCopyUnavailable(f"on the worker, {REASONS[reason]}", reason)
+        self._policy.check_size(request.size_bytes)
+        if request.staged:
+            self._policy.check_staging()
+        return self._lend_slots(
+            session, request, m.Lent(*self._store.lend(board, request.size_bytes, now))
+        )
+
+    def _lend_slots(self, session: Session, request: m.Loan | m.Reserve, lent: m.Lent) -> m.Lent:
+        table = self._store.table
+
+        def undo(_: float = 0.0) -> None:
+            table.revoke_slots(lent.slots)
+            if lent.block:
+                table.revoke_block(lent.block)
+
+        if request.slots:
+            try:
+                lent.slots = table.lend_slots(_board_of(session), request.slots)
+            except CapacityExceeded:
+                undo()
+                raise
+        session.remember(request.id, undo)
+        return lent
+
+    def _cancel(self, session: Session, request: m.Cancel, now: float) -> None:
+        session.transfers = {
+            key: transfer
+            for key, transfer in session.transfers.items()
+            if key != request.transfer and transfer.request != request.request
+        }
+        self._waiting = [
+            call
+            for call in self._waiting
+            if call.session is not session or call.request.id != request.request
+        ]
+        if request.request is not None and (undo := session.undo.pop(request.request, None)):
+            undo(now)
+
+    def _wait(self, call: _Call, no_room: NoRoom, now: float) -> None:
+        """Queue the call, or raise if waiting cannot help or has gone on long enough."""
+        store, session, wait_s = self._store, call.session, call.request.wait_s
+        if call.deadline is None:
+            own = [] if session.board is None else store.table.pinned_by(session.board)
+            if not store.allocator.fits_beside(no_room.size_bytes, own):
+                hint = ". Drop this client's own views and arrays to make room" if own else ""
+                raise CapacityExceeded(reports.shortage(store, self.sessions, no_room) + hint)
+            if sum(other.session is session for other in self._waiting) >= MAX_WAITING:
+                raise CapacityExceeded(f"a client may have {MAX_WAITING} exports waiting for room")
+            # Even `wait_s=0` gets one more attempt, after a rescan.
+            call.deadline = math.inf if wait_s is None else now + wait_s
+            self._next_rescan = now
+        elif now >= call.deadline:
+            report = reports.shortage(store, self.sessions, no_room)
+            raise CapacityTimeout(f"{report}. Waited {wait_s:g} s" if wait_s else report)
+        self._waiting.append(call)
+
+
+def _board_of(session: Session) -> int:
+    if session.board is None:
+        raise NotAuthorized("only an attached client may borrow memory; this request has no token")
+    return session.board

@@ -1,0 +1,102 @@
+"""The worker's clients. An attached one lives while its socket does, any other by a lease."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from bridge.errors import NotAuthorized
+from bridge.worker.store import Store
+
+if TYPE_CHECKING:
+    from bridge.worker.transfers import Transfer
+
+_UNDO_DEPTH = 256
+
+
+@dataclass(eq=False, slots=True)
+class Session:
+    id: int
+    key: str | bytes  # a token, a chosen name, or a plain peer's routing id
+    pid: int | None
+    board: int | None = None
+    lease_end: float = 0.0
+    connected: bool = True
+    transfers: "dict[int, Transfer]" = field(default_factory=dict)
+    undo: dict[int, Callable[[float], None]] = field(default_factory=dict)
+
+    def remember(self, request: int, undo: Callable[[float], None]) -> None:
+        """Keep the way to reverse a request, in case the client gave up before the reply came."""
+        self.undo[request] = undo
+        if len(self.undo) > _UNDO_DEPTH:
+            del self.undo[next(iter(self.undo))]
+
+
+class Sessions:
+    def __init__(self, store: Store, lease_s: float) -> None:
+        self._store = store
+        self._lease_s = lease_s
+        self._ids = itertools.count(1)
+        self._by_token: dict[str | bytes, Session] = {}
+        self._by_board: dict[int, Session] = {}
+        self._leased: dict[str | bytes, Session] = {}
+
+    def __iter__(self) -> Iterator[Session]:
+        return itertools.chain(self._by_board.values(), self._leased.values())
+
+    def count(self) -> int:
+        return sum(session.connected for session in self)
+
+    def attach(self, pid: int | None) -> Session:
+        board = self._store.table.open_board()
+        session = self._create(os.urandom(16).hex(), pid)
+        session.board = board
+        self._by_token[session.key] = self._by_board[board] = session
+        return session
+
+    def with_token(self, token: str) -> Session:
+        try:
+            return self._by_token[token]
+        except KeyError:
+            raise NotAuthorized("token: not one that this worker gave out") from None
+
+    def on_board(self, board: int) -> Session:
+        return self._by_board[board]
+
+    def renew(self, key: str | bytes, now: float) -> Session | None:
+        if session := self._leased.get(key):
+            session.lease_end = now + self._lease_s
+        return session
+
+    def lease(self, key: str | bytes, pid: int | None, now: float) -> Session:
+        session = self._leased[key] = self._create(key, pid)
+        session.lease_end = now + self._lease_s
+        return session
+
+    def lapsed(self, now: float) -> list[Session]:
+        return [session for session in self._leased.values() if session.lease_end <= now]
+
+    def pid_of(self, session: Session) -> int | None:
+        if session.board is None:
+            return session.pid
+        return self._store.keeper.board_pid(session.board) or session.pid
+
+    def disconnect(self, session: Session, now: float) -> None:
+        """It makes no more calls. An attached client's views keep their pins."""
+        session.connected = False
+        session.transfers.clear()
+        self._store.table.remove_producer(session.id, now)
+
+    def remove(self, session: Session, now: float) -> None:
+        if session.board is None:
+            del self._leased[session.key]
+        else:
+            del self._by_token[session.key], self._by_board[session.board]
+            self._store.table.close_board(session.board, now)
+        self.disconnect(session, now)
+
+    def _create(self, key: str | bytes, pid: int | None) -> Session:
+        session = Session(next(self._ids), key, pid)
+        self._store.table.add_producer(session.id)
+        return session

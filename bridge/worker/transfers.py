@@ -1,0 +1,221 @@
+"""The inline route: exports and imports whose bytes travel in ZeroMQ frames, piece by piece.
+
+Everything here copies tensor data.
+"""
+
+import itertools
+from dataclasses import dataclass
+from typing import TypeVar
+
+from bridge import dtypes
+from bridge._native import Region, Strided, now_ns
+from bridge.descriptor import (
+    Details,
+    Layout,
+    check_ttl,
+    decode_details,
+    decode_layout,
+    make_details,
+    make_ref,
+    tensor_bytes,
+)
+from bridge.errors import BadRequest, CapacityExceeded, handle_not_found, invalid_kind
+from bridge.policy import Policy
+from bridge.telemetry import events
+from bridge.telemetry.publisher import Publisher
+from bridge.wire.messages import Done, Export, Import, Opened, Read, Write, Written
+from bridge.worker.sessions import Session
+from bridge.worker.store import Store
+
+MAX_TRANSFERS = 1024  # in progress, for each client
+
+
+@dataclass(slots=True)
+class Transfer:
+    request: int  # the id of the request that began it
+    region: Region
+    layout: Layout
+    reason: str
+    started_ns: int
+    offset: int
+
+
+@dataclass(slots=True)
+class _Upload(Transfer):
+    details: Details
+    encoded_details: bytes
+    ttl_s: float | None
+
+
+@dataclass(slots=True)
+class _Download(Transfer):
+    handle: int
+    take: bool
+    piece_bytes: int
+
+
+T = TypeVar("T", bound=Transfer)
+
+
+class Transfers:
+    def __init__(
+        self, store: Store, policy: Policy, publisher: Publisher, max_frame_bytes: int
+    ) -> None:
+        self._store = store
+        self._policy = policy
+        self._publisher = publisher
+        self._max_frame_bytes = max_frame_bytes
+        self._ids = itertools.count(1)
+
+    def export(self, session: Session, request: Export, piece: memoryview, now: float) -> Written:
+        started_ns = now_ns()
+        self._policy.check_fallback(request.reason)
+        layout = _layout_of(request, len(piece))
+        self._policy.check_size(layout.size_bytes)
+        details, encoded = make_details(request.owner, request.metadata, request.fields)
+        ttl_s = check_ttl(request.ttl_s)
+        self._check_piece(piece, 0, layout)
+        region = self._store.borrow(layout.size_bytes, now)
+        upload = _Upload(
+            request.id, region, layout, request.reason, started_ns, 0, details, encoded, ttl_s
+        )
+        if written := self._accept(session, upload, request.id, piece, now):
+            return written
+        return Written(transfer=self._keep(session, upload))
+
+    def write(self, session: Session, request: Write, piece: memoryview, now: float) -> Written:
+        upload = _find(session, request, _Upload)
+        self._check_piece(piece, upload.offset, upload.layout)
+        if upload.offset + len(piece) == upload.layout.size_bytes:
+            del session.transfers[request.transfer]
+        written = self._accept(session, upload, request.id, piece, now)
+        return written or Written(transfer=request.transfer)
+
+    def open(self, session: Session, request: Import, now: float) -> tuple[Opened, Region]:
+        started_ns = now_ns()
+        self._policy.check_fallback(request.reason)
+        handle = self._store.ids.parse(request.ref)
+        if (opened := self._store.open(handle)) is None:
+            raise handle_not_found(request.ref)
+        region, layout, details = opened[0], decode_layout(opened[1]), decode_details(opened[2])
+        if request.kind not in (None, layout.kind):
+            raise invalid_kind(request.ref, layout.kind)
+        size = min(request.piece_bytes or self._max_frame_bytes, self._max_frame_bytes)
+        download = _Download(
+            request.id, region, layout, request.reason, started_ns, 0, handle, request.take, size
+        )
+        transfer = self._keep(session, download) if layout.size_bytes > size else 0
+        ref = make_ref(request.ref, layout, details)
+        piece = self._next_piece(session, download, now)
+        return Opened(ref, layout.form, details.fields, transfer), piece
+
+    def read(self, session: Session, request: Read, now: float) -> tuple[Done, Region]:
+        download = _find(session, request, _Download)
+        if download.offset + download.piece_bytes >= download.layout.size_bytes:
+            del session.transfers[request.transfer]
+        return Done(), self._next_piece(session, download, now)
+
+    def close(self, handle: int, reason: str, pid: int | None, now: float) -> bool:
+        started_ns = now_ns()
+        if (layout := self._store.close(handle, now)) is None:
+            return False
+        self._publisher.publish(events.CLOSE, handle, layout, pid, started_ns, reason=reason)
+        return True
+
+    def _check_piece(self, piece: memoryview, offset: int, layout: Layout) -> None:
+        if len(piece) > self._max_frame_bytes:
+            raise BadRequest(
+                f"the piece has {len(piece)} bytes, and max_frame_bytes is {self._max_frame_bytes}"
+            )
+        if (end := offset + len(piece)) > layout.size_bytes:
+            raise BadRequest(f"the piece ends at byte {end}, and the data has {layout.size_bytes}")
+
+    def _keep(self, session: Session, transfer: Transfer) -> int:
+        if len(session.transfers) >= MAX_TRANSFERS:
+            raise CapacityExceeded(f"a client may have {MAX_TRANSFERS} transfers in progress")
+        session.transfers[transfer_id := next(self._ids)] = transfer
+        return transfer_id
+
+    def _accept(
+        self, session: Session, upload: _Upload, request: int, piece: memoryview, now: float
+    ) -> Written | None:
+        """Sealing waits for the last byte, so a handle never shows a block's earlier contents."""
+        memoryview(upload.region.slice(upload.offset, len(piece)))[:] = piece
+        upload.offset += len(piece)
+        if upload.offset < upload.layout.size_bytes:
+            return None
+        handle = self._store.seal(
+            upload.region, upload.layout, upload.encoded_details, upload.ttl_s, session.id, now
+        )
+
+        def undo(now: float) -> None:
+            self.close(handle, "cancelled", session.pid, now)
+
+        session.remember(request, undo)
+        self._publish(session, upload, handle, "export")
+        return Written(make_ref(self._store.ids.format(handle), upload.layout, upload.details))
+
+    def _next_piece(self, session: Session, download: _Download, now: float) -> Region:
+        layout, start = download.layout, download.offset
+        size = min(download.piece_bytes, layout.size_bytes - start)
+        if layout.strides is None:
+            piece = download.region.slice(start, size)
+        else:
+            piece = Region.allocate(size)
+            item_bytes = dtypes.item_bytes(layout.dtype or "")
+            source = Strided.of_region(download.region, layout.shape, layout.strides, item_bytes)
+            source.copy_to(piece, start, False)
+        download.offset += size
+        if download.offset == layout.size_bytes:
+            self._finish(session, download, now)
+        return piece
+
+    def _finish(self, session: Session, download: _Download, now: float) -> None:
+        """A take closes only now, so a reader that dies half way loses nothing."""
+        handle, started_ns = download.handle, now_ns()
+        if download.take and self._store.close(handle, now) is None:
+            raise handle_not_found(self._store.ids.format(handle))
+        self._publish(session, download, handle, "import")
+        if download.take:
+            self._publisher.publish(
+                events.CLOSE, handle, download.layout, session.pid, started_ns, reason="taken"
+            )
+
+    def _publish(self, session: Session, transfer: Transfer, handle: int, operation: str) -> None:
+        self._publisher.publish(
+            events.FALLBACK,
+            handle,
+            transfer.layout,
+            session.pid,
+            transfer.started_ns,
+            route="inline",
+            operation=operation,
+            reason=transfer.reason,
+        )
+
+
+def _find(session: Session, request: Read | Write, expected: type[T]) -> T:
+    transfer = session.transfers.get(request.transfer)
+    if not isinstance(transfer, expected):
+        raise BadRequest(
+            f"transfer: {request.transfer} is not in progress; it may have outlasted its lease"
+        )
+    if request.offset != transfer.offset:
+        raise BadRequest(f"offset: expected {transfer.offset}, got {request.offset}")
+    return transfer
+
+
+def _layout_of(request: Export, piece_bytes: int) -> Layout:
+    """Check a peer's description. What it leaves out follows from the piece that came with it."""
+    size = piece_bytes if request.size_bytes is None else request.size_bytes
+    if request.kind == "arrow":
+        tensor_bytes(shape := request.shape or (), 0)
+        return Layout("arrow", request.dtype, shape, size, "inline", form=request.form)
+    dtype = request.dtype or "uint8"
+    item_bytes = dtypes.item_bytes(dtype)
+    if request.fields is not None:
+        dtypes.check_fields(dtype, request.fields)
+    shape = (size // max(item_bytes, 1),) if request.shape is None else request.shape
+    if (needed := tensor_bytes(shape, item_bytes)) != size:
+        raise BadRequest(f"shape: {list(shape)} of {dtype} takes {needed} bytes, not {size}")
+    return Layout("dlpack", dtype, shape, size, "inline")
