@@ -10,19 +10,19 @@ from bridge.errors import BadRequest
 Route = Literal["shared", "staged", "inline"]
 
 
-class Ref(msgspec.Struct, frozen=True, kw_only=True):
+class Ref(msgspec.Struct, frozen=True):
     """Names a handle and describes its data. It holds nothing: only `close` frees the handle."""
 
     kind: str
-    device: str = "cpu"
-    dtype: str | None = None
-    shape: tuple[int, ...] = ()
-    owner: str = "python"
+    device: str
+    dtype: str | None
+    shape: tuple[int, ...]
+    owner: str
     ref: str
-    copy: bool = False
-    bytes: int = 0
-    metadata: dict[str, Any] = {}
-    route: Route = "shared"
+    copy: bool
+    bytes: int
+    metadata: dict[str, Any]
+    route: Route
 
     def __hash__(self) -> int:
         return hash(self.ref)
@@ -52,7 +52,7 @@ class Ref(msgspec.Struct, frozen=True, kw_only=True):
             packed = _decode(data)
         except (msgspec.DecodeError, TypeError, UnicodeError, RecursionError) as error:
             raise BadRequest(f"not a packed ref: {error}") from None
-        return cls(**msgspec.structs.asdict(packed))
+        return cls(*msgspec.structs.astuple(packed))
 
 
 _Bytes = bytes  # inside `Ref`, `bytes` is the field

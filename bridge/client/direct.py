@@ -1,6 +1,7 @@
 """The attached routes: `shared` and `staged`. Only a loan waits for the worker."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -10,12 +11,16 @@ from bridge._native import Attachment, Detached, Region, RingFull
 from bridge.descriptor import Kind, Layout, encode
 from bridge.formats.payload import Payload
 from bridge.policy import Policy
-from bridge.wire.messages import Done, Lent, Loan, Ping, Reserve
+from bridge.wire.messages import SMALL_LOAN_BYTES, Done, Lent, Loan, Ping, Reserve
 from bridge.wire.transport import Transport
 
 T = TypeVar("T")
 
 _SPARE_SLOTS = 16  # asked for with a loan, so that sealing needs no request of its own
+# A round trip costs a small export more than all the rest of it. So after this many loans of one
+# size, each request also asks for a batch in advance.
+_STEADY_AFTER = 16
+_AHEAD = 32
 
 
 class Direct:
@@ -28,6 +33,8 @@ class Direct:
     def reset(self) -> None:
         """Take on the attachment's seat. In a forked child that is a new one."""
         self._slots: list[int] = []
+        self._ahead: tuple[int, list[int]] = -1, []  # the last size asked for, and blocks of it
+        self._streak = 0
         self._session = self.attachment.session
         self._transport.identity = {"token": self.attachment.token}
 
@@ -44,16 +51,21 @@ class Direct:
     def borrow(self, kind: Kind, size_bytes: int, staged: bool, slots: int) -> tuple[Region, bool]:
         """A block to fill, and whether it lacks pages."""
         self.run(self.attachment.require_worker)
-        request = Loan(
-            kind,
-            size_bytes,
-            staged,
-            slots + _SPARE_SLOTS if len(self._slots) < slots else 0,
-            self._transport.timeout_s,
+        size, ahead = self._ahead
+        if size == size_bytes and ahead:
+            with suppress(IndexError):  # another thread took the last
+                if block := self.attachment.claim(ahead.pop()):
+                    return block.slice(0, size_bytes), False
+        self._streak = self._streak + 1 if size == size_bytes else 0
+        steady = self._streak >= _STEADY_AFTER and size_bytes <= SMALL_LOAN_BYTES
+        wanted = _AHEAD if steady else 0
+        slots = slots + wanted + _SPARE_SLOTS if len(self._slots) < slots + wanted else 0
+        lent = self._transport.call(
+            Loan(kind, size_bytes, staged, slots, self._transport.timeout_s, wanted), Lent
         )
-        lent = self._transport.call(request, Lent)
         block = self.attachment.claim(lent.block)
         self._slots.extend(lent.slots)
+        self._ahead = size_bytes, lent.ahead
         if block is None:
             raise self._transport.gone("took its loan back")
         return block.slice(0, size_bytes), lent.cold

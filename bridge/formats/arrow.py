@@ -1,7 +1,6 @@
 """Arrow data to and from the bytes of a block, which hold one IPC stream."""
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
@@ -76,8 +75,7 @@ class _Exported:
     """Offers capsules that were already taken from their producer."""
 
     def __init__(self, method: str, capsules: object) -> None:
-        give: Callable[..., object] = lambda *_, **__: capsules  # noqa: E731
-        setattr(self, method, give)
+        setattr(self, method, lambda *_, **__: capsules)
 
 
 def _take(x: Any, admit: Admit) -> tuple[Form, Any, list[Any]]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import msgpack
 import msgspec
 
 PREFIX = "bridge."
@@ -29,3 +30,15 @@ class Position(msgspec.Struct, frozen=True):
 
     seq: int
     stopping: bool = False
+
+
+def pack(message: Event | Position) -> bytes:
+    data: bytes = msgpack.packb(msgspec.structs.asdict(message))
+    return data
+
+
+def unpack(topic: bytes, data: bytes) -> Event | Position:
+    values = msgpack.unpackb(data)
+    if topic.startswith(POSITION_PREFIX):
+        return msgspec.convert(values, Position)
+    return msgspec.convert(values, Event)

@@ -9,7 +9,7 @@ from bridge import _native
 from bridge.descriptor import Layout, decode_layout
 from bridge.ref import RefIds
 from bridge.telemetry import events
-from bridge.wire import codec
+from bridge.wire.sockets import has_message
 
 if TYPE_CHECKING:
     from bridge._native import Note
@@ -36,7 +36,8 @@ class Publisher:
         self._topics: set[bytes] = set()
 
     def accept_subscriptions(self) -> None:
-        while self._socket.poll(0):
+        before = set(self._topics)
+        while has_message(self._socket):
             message = self._socket.recv()
             action, topic = message[:1], message[1:]
             if action == b"\0":
@@ -44,13 +45,14 @@ class Publisher:
             elif action == b"\1":
                 self._topics.add(topic)
         self.wanted = bool(self._topics)
-        self.send_position()
+        if self._topics - before:
+            self.send_position()
 
     def send_position(self, stopping: bool = False) -> None:
         for topic in self._topics:
             if topic.startswith(events.POSITION_PREFIX):
                 position = events.Position(self._seq, stopping)
-                self._socket.send_multipart([topic, codec.encode(position)])
+                self._socket.send_multipart([topic, events.pack(position)])
 
     def publish_note(self, note: "Note", pid: int | None) -> None:
         kind, _, handle, started_ns, duration_ns, layout, reason = note
@@ -95,4 +97,4 @@ class Publisher:
             name, self._seq, time.time() - elapsed_ns / 1e9, measurements, metadata
         )
         self._socket.send(name.encode(), _MORE)
-        self._socket.send(codec.encode(event))
+        self._socket.send(events.pack(event))

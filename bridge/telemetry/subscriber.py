@@ -10,8 +10,7 @@ import zmq
 
 from bridge.endpoint import Endpoint
 from bridge.errors import WorkerTimeout, WorkerUnavailable
-from bridge.telemetry.events import POSITION_PREFIX, PREFIX, Event, Position
-from bridge.wire import codec
+from bridge.telemetry.events import POSITION_PREFIX, PREFIX, Event, Position, unpack
 from bridge.wire.messages import Hello, Welcome
 from bridge.wire.sockets import open_socket
 from bridge.wire.transport import Transport
@@ -73,10 +72,7 @@ class Subscriber:
                 raise self._transport.gone()
             if time.monotonic() >= deadline:
                 return None
-        topic, body = self._socket.recv_multipart()
-        if topic.startswith(POSITION_PREFIX):
-            return codec.decode(body, Position)
-        return codec.decode(body, Event)
+        return unpack(*self._socket.recv_multipart())
 
     def __iter__(self) -> Iterator[Event]:
         """Events until the worker stops or this is closed. A worker's death raises instead."""

@@ -1,67 +1,77 @@
-"""Messages to and from MessagePack, and errors to and from their codes."""
+"""Messages to and from MessagePack, and errors to and from their codes.
 
-from typing import Any, NamedTuple, TypeVar
+Requests and replies go through msgspec's own MessagePack reader, which validates as it parses:
+unpacking first and validating afterwards takes fifty times as long for a request.
+"""
 
-import msgpack
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
 import msgspec
 
 from bridge import errors
 from bridge.errors import BadRequest, BridgeError
-from bridge.wire.messages import MAX_HEADER_BYTES, VERSION, AnyRequest, Failure, Request
+from bridge.wire.messages import MAX_HEADER_BYTES, VERSION, AnyRequest, Failure, Reply, Request
 
 T = TypeVar("T")
 
 _BY_CODE = {error.code: error for error in BridgeError.__subclasses__()}
 
-
-class Reply(NamedTuple):
-    id: int
-    result: Any
-    error: Failure | None
+encode = msgspec.msgpack.Encoder().encode
 
 
-def encode(message: object) -> bytes:
-    data: bytes = msgpack.packb(msgspec.to_builtins(message))
-    return data
+class _Envelope(msgspec.Struct):
+    """What can still be read of a request that was refused."""
+
+    id: int = 0
+    v: Any = VERSION
 
 
-def _unpack(data: bytes) -> Any:
+def _make_decoder(message_type: Any) -> Callable[[Any], Any]:
+    return msgspec.msgpack.Decoder(message_type).decode
+
+
+_decoder: Callable[[Any], Callable[[Any], Any]] = cache(_make_decoder)
+_decode_request = _decoder(AnyRequest)
+_MALFORMED = (msgspec.DecodeError, RecursionError, ValueError, TypeError, MemoryError)
+
+
+def decode(data: bytes | msgspec.Raw, message_type: type[T]) -> T:
     try:
-        return msgpack.unpackb(data)
-    except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise BadRequest(f"not valid MessagePack: {error or type(error).__name__}") from None
-
-
-def convert(values: Any, message_type: type[T]) -> T:
-    try:
-        return msgspec.convert(values, message_type)
-    except (msgspec.ValidationError, RecursionError) as error:
-        raise BadRequest(f"malformed message: {str(error)[:300]}") from None
-
-
-def decode(data: bytes, message_type: type[T]) -> T:
-    return convert(_unpack(data), message_type)
+        message: T = _decoder(message_type)(data)
+    except _MALFORMED as error:
+        raise _malformed(error) from None
+    return message
 
 
 def decode_request(data: bytes) -> Request:
     if len(data) > MAX_HEADER_BYTES:
         raise BadRequest(f"the request has {len(data)} bytes, and the limit is {MAX_HEADER_BYTES}")
-    values = _unpack(data)
-    if isinstance(values, dict) and values.get("v", VERSION) != VERSION:
-        raise BadRequest(f"v: this worker speaks version {VERSION} of the protocol only")
-    return convert(values, AnyRequest)  # type: ignore[arg-type]
+    try:
+        request: Request = _decode_request(data)
+        if request.v == VERSION:
+            return request
+    except _MALFORMED as error:
+        if _envelope(data).v == VERSION:
+            raise _malformed(error) from None
+    raise BadRequest(f"v: this worker speaks version {VERSION} of the protocol only")
 
 
 def request_id(data: bytes) -> int:
-    """The id of a request that `decode_request` refused, so that its sender can match the error."""
+    """The id of a request that was refused, so that its sender can match the error."""
+    return _envelope(data).id
+
+
+def _envelope(data: bytes) -> _Envelope:
     try:
-        return decode(data, _Addressed).id
+        return decode(data, _Envelope)
     except BadRequest:
-        return 0
+        return _Envelope()
 
 
-class _Addressed(msgspec.Struct):
-    id: int = 0
+def _malformed(error: Exception) -> BadRequest:
+    return BadRequest(f"malformed message: {str(error)[:300] or type(error).__name__}")
 
 
 def encode_result(request: int, result: msgspec.Struct) -> bytes:
@@ -69,13 +79,7 @@ def encode_result(request: int, result: msgspec.Struct) -> bytes:
 
 
 def encode_error(request: int, error: BridgeError) -> bytes:
-    return encode({"id": request, "ok": False, "error": to_failure(error)})
-
-
-def decode_reply(data: bytes) -> Reply:
-    values = _unpack(data)
-    error = None if values["ok"] else convert(values["error"], Failure)
-    return Reply(values["id"], values.get("result"), error)
+    return encode(Reply(request, False, error=to_failure(error)))
 
 
 def to_failure(error: BridgeError) -> Failure:

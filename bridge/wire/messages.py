@@ -14,6 +14,7 @@ from bridge.ref import Ref
 
 VERSION = 1
 MAX_HEADER_BYTES = MAX_DETAILS_BYTES + (64 << 10)
+SMALL_LOAN_BYTES = 64 << 10
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
@@ -64,6 +65,7 @@ class Loan(Request):
     staged: bool = False
     slots: SlotCount = 0
     wait_s: Seconds | None = 0
+    ahead: Annotated[int, msgspec.Meta(ge=0, le=256)] = 0  # more blocks like it, if it is small
 
 
 class Reserve(Request):
@@ -181,6 +183,7 @@ class Lent(msgspec.Struct, omit_defaults=True):
     block: int = 0
     cold: bool = False  # some of its pages are not resident
     slots: list[int] = []
+    ahead: list[int] = []  # revocable until claimed
 
 
 class Written(msgspec.Struct, omit_defaults=True):
@@ -201,6 +204,13 @@ class Failure(msgspec.Struct, omit_defaults=True):
     reason: str = ""
     stored_kind: str = ""
     timed_out: bool = False
+
+
+class Reply(msgspec.Struct, omit_defaults=True):
+    id: int
+    ok: bool
+    result: msgspec.Raw = msgspec.Raw()  # of the type that answers the request
+    error: Failure | None = None
 
 
 class Seat(msgspec.Struct, omit_defaults=True):

@@ -1,8 +1,11 @@
-"""This process's ZeroMQ context, which a forked child does not inherit."""
+"""ZeroMQ sockets, in a context of this process's own that a forked child does not inherit."""
 
 import os
+from typing import cast
 
 import zmq
+
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # enums are slow to combine
 
 
 class Socket(zmq.Socket[bytes]):
@@ -21,3 +24,7 @@ def open_socket(socket_type: int) -> Socket:
     socket = Socket(_contexts[pid], socket_type)
     socket.setsockopt(zmq.LINGER, 0)
     return socket
+
+
+def has_message(socket: zmq.Socket[bytes]) -> bool:
+    return bool(cast(int, socket.get(_EVENTS)) & _POLLIN)

@@ -12,7 +12,7 @@ import zmq
 from bridge.endpoint import Endpoint
 from bridge.errors import NotAuthorized, WorkerTimeout, WorkerUnavailable
 from bridge.wire import codec
-from bridge.wire.messages import Cancel, Request
+from bridge.wire.messages import Cancel, Reply, Request
 from bridge.wire.sockets import Socket, open_socket
 
 if TYPE_CHECKING:
@@ -50,12 +50,12 @@ class Transport:
     def call(
         self, request: Request, result_type: type[T], payload: "ReadableBuffer | None" = None
     ) -> T:
-        return codec.convert(self._exchange(request, payload, False)[0], result_type)
+        return codec.decode(self._exchange(request, payload, False)[0], result_type)
 
     def fetch(self, request: Request, result_type: type[T]) -> tuple[T, memoryview]:
         """Make a request whose reply carries a piece of data."""
         result, piece = self._exchange(request, None, True)
-        return codec.convert(result, result_type), piece
+        return codec.decode(result, result_type), piece
 
     def tell(self, request: Request) -> None:
         """Send a request if that is possible at once, and leave its reply unread."""
@@ -135,10 +135,10 @@ class Transport:
             raise self.gone("has exited, and another has its place: connect again")
         raise codec.to_error(reply.error)
 
-    def _receive(self, socket: Socket, request: int, started: float) -> codec.Reply:
+    def _receive(self, socket: Socket, request: int, started: float) -> Reply:
         while True:
             try:
-                reply = codec.decode_reply(socket.recv())
+                reply = codec.decode(socket.recv(), Reply)
             except zmq.Again:
                 if not _has_peer(socket):
                     raise self.gone() from None

@@ -4,9 +4,9 @@ Its last line of output is JSON: null once it is serving, or else a `Failure`. I
 that pipe, and writes anything further to the log beside its sockets.
 """
 
-import json
 import os
 import sys
+from contextlib import suppress
 
 import msgspec
 
@@ -26,17 +26,16 @@ def main(settings_json: str, owner_pid: str | None = None) -> None:
     def on_ready(_: int) -> None:
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
         log = os.open(endpoint.log_path, flags, 0o600)
-        try:
-            print("null", flush=True)
-        finally:
-            os.dup2(log, 1)
-            os.dup2(log, 2)
-            os.close(log)
+        with suppress(BrokenPipeError):  # whoever started us has died; others may want us
+            os.write(1, b"null\n")
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.close(log)
 
     try:
         run(endpoint, settings, on_ready, None if owner_pid is None else int(owner_pid))
     except BridgeError as error:
-        print(json.dumps(msgspec.to_builtins(codec.to_failure(error))))
+        os.write(1, msgspec.json.encode(codec.to_failure(error)) + b"\n")
         sys.exit(1)
 
 

@@ -1,6 +1,5 @@
 """The worker's sockets and its one thread."""
 
-import math
 import os
 import resource
 import selectors
@@ -20,10 +19,11 @@ from bridge.sizes import short_size
 from bridge.telemetry.publisher import QUEUED_EVENTS, Publisher
 from bridge.wire import codec
 from bridge.wire.messages import MAX_HEADER_BYTES
+from bridge.wire.sockets import has_message
 from bridge.worker.attach import AttachListener
 from bridge.worker.claim import claim
 from bridge.worker.host import HostMemory
-from bridge.worker.service import Route, Service
+from bridge.worker.service import Route, Service, log
 from bridge.worker.store import Store
 
 _CHORES_S = 1.0
@@ -32,7 +32,7 @@ _BUSY_TICK_S = 0.005
 _BUSY_FOR_S = 0.05
 _MAX_FRAMES = 8
 _NO_PIECE = memoryview(b"")
-_MORE = int(zmq.SNDMORE)
+_MORE, _NOBLOCK = int(zmq.SNDMORE), int(zmq.NOBLOCK)
 
 
 def run(
@@ -58,7 +58,11 @@ def run(
                 f"cannot serve at {endpoint.url} with a capacity of {short_size(capacity)}: {error}"
             ) from None
         on_ready(capacity)
-        loop.run()
+        try:
+            loop.run()
+        except Exception:
+            log.exception("the worker failed")  # now, while the endpoint and its log are ours
+            raise SystemExit(1) from None
 
 
 class _Loop:
@@ -88,8 +92,9 @@ class _Loop:
         self._publisher = Publisher(self._events, store.ids)
         self._service = Service(settings, store, self._publisher, telemetry, self._send)
 
-        # One descriptor stands for all the attach sockets, so their number does not slow a poll.
         self._selector = stack.enter_context(selectors.DefaultSelector())
+        self._selector.register(self._router.fileno(), selectors.EVENT_READ)
+        self._selector.register(self._events.fileno(), selectors.EVENT_READ, self._subscribe)
         segments = [store.keeper.control_fd, store.keeper.arena_fd]
         listener = AttachListener(endpoint.attach_path, self._selector, self._service, segments)
         stack.callback(listener.close)
@@ -113,8 +118,6 @@ class _Loop:
 
     def run(self) -> None:
         service, keeper = self._service, self._store.keeper
-        selector_fd = self._selector.fileno()
-        sockets = [(item, zmq.POLLIN) for item in (selector_fd, self._events, self._router)]
         busy_until = next_chores = 0.0
         while not service.stopping:
             now = time.monotonic()
@@ -127,29 +130,44 @@ class _Loop:
                 due = min(due, now + _BUSY_TICK_S)
             elif not keeper.doze():
                 due = now
-            ready: list[tuple[object, int]] = zmq.zmq_poll(
-                sockets, max(math.ceil(1000 * (due - now)), 0)
-            )
+            if self._serve(now, due, now < busy_until and not service.has_waiters):
+                self._last_wanted = now = time.monotonic()
+                busy_until = now + _BUSY_FOR_S
             keeper.wake()
-            now = time.monotonic()
-            # Deaths come first, so that a request sent after one sees its effect.
-            for item, _ in ready:
-                if item is self._router:
-                    self._receive(now)
-                    busy_until = now + _BUSY_FOR_S
-                    self._last_wanted = now
-                elif item is self._events:
-                    service.settle(now)  # what came before a subscription is not its business
-                    self._publisher.accept_subscriptions()
-                else:
-                    for key, _ in self._selector.select(0):
-                        key.data()
         service.settle(time.monotonic())
         self._publisher.send_position(stopping=True)
 
+    def _serve(self, now: float, due: float, whole_tick: bool) -> bool:
+        """Wait for the sockets once, or until `due`. True if there was a request.
+
+        A ZeroMQ descriptor signals only changes, and a send may use the signal up. So each socket
+        is asked for its state after its last use and before any wait.
+        """
+        service = self._service
+        while has_message(self._events):
+            self._subscribe()
+        served = False
+        while True:
+            pending = has_message(self._router)
+            for key, _ in self._selector.select(0 if pending else due - now):
+                if key.data:
+                    key.data()
+                    whole_tick = False
+                else:
+                    pending = True
+            now = time.monotonic()
+            # Requests come last, so that one sent after a death sees its effect.
+            served |= pending and self._receive(now)
+            if not whole_tick or now >= due or service.has_waiters or service.stopping:
+                return served
+
+    def _subscribe(self) -> None:
+        self._service.settle(time.monotonic())  # what came before is not the subscriber's business
+        self._publisher.accept_subscriptions()
+
     def _chores(self, now: float) -> float:
         """Returns the time until the next round."""
-        self._service.expire_leases(now)
+        self._service.tidy(now)
         self._publisher.send_position()
         if self._owner_pid is not None and os.getppid() != self._owner_pid:
             self._owner_pid = None
@@ -162,10 +180,13 @@ class _Loop:
             return 0
         return _BUSY_FOR_S if self._store.trim(now) else _CHORES_S
 
-    def _receive(self, now: float) -> None:
+    def _receive(self, now: float) -> bool:
         """Frames: the sender, a REQ socket's envelope up to an empty frame, a request, a piece."""
         recv = self._router.recv
-        route = [recv()]
+        try:
+            route = [recv(_NOBLOCK)]
+        except zmq.Again:  # the signal was for something else, such as a new peer
+            return False
         frames = [frame := recv(copy=False)]
         count = 1
         while frame.more:
@@ -183,6 +204,7 @@ class _Loop:
             self._send(route, codec.encode_error(codec.request_id(header), error), None)
         else:
             self._service.receive(route, header, frames[1].buffer if frames[1:] else _NO_PIECE, now)
+        return True
 
     def _send(self, route: Route, reply: bytes, piece: Region | None) -> None:
         send = self._router.send

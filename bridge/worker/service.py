@@ -16,7 +16,6 @@ from bridge.errors import (
     BridgeError,
     CapacityExceeded,
     CapacityTimeout,
-    NotAuthorized,
     ZeroCopyUnavailable,
 )
 from bridge.policy import REASONS, Policy
@@ -24,6 +23,7 @@ from bridge.telemetry.publisher import Publisher
 from bridge.wire import codec
 from bridge.wire import messages as m
 from bridge.worker import reports
+from bridge.worker.loans import Loans
 from bridge.worker.sessions import Session, Sessions
 from bridge.worker.store import NoRoom, Store
 from bridge.worker.transfers import Transfers
@@ -58,6 +58,7 @@ class Service:
         self._send = send
         self._policy = Policy(settings.max_bytes or store.capacity_bytes, worker=settings)
         self._transfers = Transfers(store, self._policy, publisher, settings.max_frame_bytes)
+        self._loans = Loans(store, self._policy)
         self._waiting: list[_Call] = []  # oldest first
         self._next_rescan = 0.0
         self._welcome = m.Welcome(
@@ -76,12 +77,15 @@ class Service:
 
     def receive(self, route: Route, header: bytes, piece: memoryview, now: float) -> None:
         try:
-            call = _Call(route, codec.decode_request(header), piece)
+            request = codec.decode_request(header)
         except BadRequest as error:
             self._send(route, codec.encode_error(codec.request_id(header), error), None)
             return
-        self.settle(now)
-        self._attempt(call, now)
+        # A small loan gains nothing from reusing the block that was freed last, so it leaves the
+        # rings to the next tick, which drains them in one batch. If there is no room, it waits.
+        if type(request) is not m.Loan or request.size_bytes > m.SMALL_LOAN_BYTES:
+            self.settle(now)
+        self._attempt(_Call(route, request, piece), now)
 
     def attach(self, pid: int | None) -> Session:
         if all(self._policy.obstacles.values()):
@@ -116,7 +120,9 @@ class Service:
                     self._attempt(call, now)
         return settled.active
 
-    def expire_leases(self, now: float) -> None:
+    def tidy(self, now: float) -> None:
+        """End the leases that have lapsed, and the advance loans that lie unused."""
+        self._loans.recall()
         waiting = {call.session for call in self._waiting}
         for session in self.sessions.lapsed(now):
             if session in waiting:
@@ -171,9 +177,9 @@ class Service:
         store, session = self._store, call.session
         match request := call.request:
             case m.Loan():
-                return self._lend(session, request, now), None
+                return self._loans.lend(session, request, not self._waiting, now), None
             case m.Reserve():
-                return self._lend_slots(session, request, m.Lent()), None
+                return self._loans.reserve(session, request), None
             case m.Export():
                 return self._transfers.export(session, request, call.piece, now), None
             case m.Write():
@@ -185,7 +191,7 @@ class Service:
             case m.Hello():
                 return self._welcome, None
             case m.GetStats():
-                if store.table.unsettled:
+                if self._loans.recall() or store.table.unsettled:  # neither counts as used
                     self.settle(now)
                 totals = (len(store.table), store.allocator.used_bytes, store.capacity_bytes)
                 return m.Stats(*totals, self.sessions.count()), None
@@ -201,34 +207,6 @@ class Service:
             case m.Stop():
                 self.stopping = True
         return m.Done(), None
-
-    def _lend(self, session: Session, request: m.Loan, now: float) -> m.Lent:
-        board = _board_of(session)
-        if reason := self._policy.obstacles[request.kind]:
-            raise ZeroCopyUnavailable(f"on the worker, {REASONS[reason]}", reason)
-        self._policy.check_size(request.size_bytes)
-        if request.staged:
-            self._policy.check_staging()
-        return self._lend_slots(
-            session, request, m.Lent(*self._store.lend(board, request.size_bytes, now))
-        )
-
-    def _lend_slots(self, session: Session, request: m.Loan | m.Reserve, lent: m.Lent) -> m.Lent:
-        table = self._store.table
-
-        def undo(_: float = 0.0) -> None:
-            table.revoke_slots(lent.slots)
-            if lent.block:
-                table.revoke_block(lent.block)
-
-        if request.slots:
-            try:
-                lent.slots = table.lend_slots(_board_of(session), request.slots)
-            except CapacityExceeded:
-                undo()
-                raise
-        session.remember(request.id, undo)
-        return lent
 
     def _cancel(self, session: Session, request: m.Cancel, now: float) -> None:
         session.transfers = {
@@ -247,6 +225,10 @@ class Service:
     def _wait(self, call: _Call, no_room: NoRoom, now: float) -> None:
         """Queue the call, or raise if waiting cannot help or has gone on long enough."""
         store, session, wait_s = self._store, call.session, call.request.wait_s
+        if self._loans.recall():
+            self._next_rescan = now
+            self._waiting.append(call)
+            return
         if call.deadline is None:
             own = [] if session.board is None else store.table.pinned_by(session.board)
             if not store.allocator.fits_beside(no_room.size_bytes, own):
@@ -261,9 +243,3 @@ class Service:
             report = reports.shortage(store, self.sessions, no_room)
             raise CapacityTimeout(f"{report}. Waited {wait_s:g} s" if wait_s else report)
         self._waiting.append(call)
-
-
-def _board_of(session: Session) -> int:
-    if session.board is None:
-        raise NotAuthorized("only an attached client may borrow memory; this request has no token")
-    return session.board
