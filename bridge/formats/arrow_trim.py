@@ -39,19 +39,34 @@ def trim(array: Any) -> Any:
             return array.cast(plain).cast(kind)
         except pa.ArrowCapacityError:  # one data buffer holds 2 GiB at most
             half = len(array) // 2
-            return pa.concat_arrays([trim(array[:half].cast(kind)), trim(array[half:])])
+            return pa.concat_arrays([trim(array[:half]), trim(array[half:])])
     if _is_list_view(kind):
         sizes = _list_sizes(array).astype(array.sizes.type.to_pandas_dtype())
         offsets = np.cumsum(sizes, dtype=sizes.dtype) - sizes
         values = trim(array.flatten())
         return type(array).from_arrays(offsets, sizes, values, type=kind, mask=array.is_null())
-    # Both of these give an array at offset zero, whose children are cut to fit.
-    array = array.take(np.arange(len(array))) if _is_dense(kind) else pa.concat_arrays([array])
+    if _is_dense(kind):
+        return _trim_dense_union(array)
+    array = pa.concat_arrays([array])  # at offset zero, with its children cut to fit
     if not kind.num_fields:
         return array
     children = [trim(child) for child in _children(array)]
     buffers = array.buffers()[: kind.num_buffers]
     return pa.Array.from_buffers(kind, len(array), buffers, children=children)
+
+
+def _trim_dense_union(array: Any) -> Any:
+    _, code_buffer, offset_buffer = array.buffers()[:3]
+    codes = np.frombuffer(code_buffer or b"", np.int8, len(array), array.offset)
+    offsets = np.frombuffer(offset_buffer or b"", np.int32, len(array), 4 * array.offset).copy()
+    children = []
+    for code, child in zip(array.type.type_codes, _children(array), strict=True):
+        used = offsets[codes == code]
+        start, end = (int(used.min()), int(used.max()) + 1) if used.size else (0, 0)
+        offsets[codes == code] -= start
+        children.append(trim(child[start:end]))
+    buffers = [None, pa.py_buffer(codes), pa.py_buffer(offsets)]
+    return pa.Array.from_buffers(array.type, len(array), buffers, children=children)
 
 
 def dictionaries(array: Any) -> Iterator[Any]:

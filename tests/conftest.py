@@ -1,0 +1,101 @@
+import os
+import shutil
+import tempfile
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import settings
+
+import bridge
+from tests.support import ROOT, Peer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# How a client is connected: attached to the arena, or by plain ZeroMQ requests alone.
+MODES = {"attached": {}, "plain": {"enabled": False}}
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _isolated_environment():
+    """Keeps the tests away from the user's settings and default worker."""
+    directory = tempfile.mkdtemp(dir="/tmp")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("BRIDGE_")]:
+            patch.delenv(name)
+        patch.setenv("XDG_RUNTIME_DIR", directory)
+        patch.setenv("PYTHONPATH", str(ROOT))
+        yield
+    shutil.rmtree(directory)
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def short_dir(stack):
+    """pytest's own directories can be too long for a socket."""
+    return stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
+
+
+@pytest.fixture
+def serve(stack):
+    def start(endpoint=None, **settings):
+        return stack.enter_context(bridge.serve(endpoint, **{"capacity": "256MiB", **settings}))
+
+    return start
+
+
+@pytest.fixture
+def worker(serve):
+    return serve(lease_s=1)
+
+
+@pytest.fixture(params=MODES)
+def mode(request):
+    return request.param
+
+
+@pytest.fixture
+def connect(stack, mode):
+    """Connects in each of the modes in turn."""
+    return lambda worker, **settings: stack.enter_context(
+        bridge.connect(worker.endpoint, **MODES[mode], **settings)
+    )
+
+
+@pytest.fixture
+def client(connect, worker):
+    return connect(worker)
+
+
+@pytest.fixture
+def attached(stack, worker):
+    return stack.enter_context(bridge.connect(worker.endpoint))
+
+
+@pytest.fixture
+def peer(stack):
+    """Starts another process, with a `client` of its own."""
+
+    def start(worker, mode="attached", **settings):
+        process = stack.enter_context(Peer())
+        process(f"client = bridge.connect({worker.endpoint!r}, **{MODES[mode] | settings})")
+        return process
+
+    return start
+
+
+@pytest.fixture(scope="module")
+def module_worker():
+    with bridge.serve(capacity="1GiB") as worker:
+        yield worker
+
+
+@pytest.fixture
+def any_client(connect, module_worker):
+    """For tests that need no worker to themselves."""
+    return connect(module_worker)

@@ -1,0 +1,143 @@
+import ast
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+ROOT = Path(__file__).parent.parent
+MiB = 1 << 20
+
+_PEER = """
+import ast, os, sys, threading, time, warnings
+import numpy as np
+import bridge
+warnings.simplefilter("ignore", bridge.FallbackWarning)
+warnings.filterwarnings("ignore", ".*fork")
+for line in sys.stdin:
+    code = ast.parse(ast.literal_eval(line))
+    last = code.body.pop().value if isinstance(code.body[-1], ast.Expr) else ast.Constant(None)
+    exec(compile(code, "<test>", "exec"))
+    last = ast.fix_missing_locations(ast.Expression(last))
+    print(repr(eval(compile(last, "<test>", "eval"))), flush=True)
+"""
+
+
+class Peer:
+    """A Python process that runs the test's code, and returns the last expression's value."""
+
+    def __init__(self, **options):
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", _PEER],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            **options,
+        )
+        self.pid = self.process.pid
+
+    def send(self, code):
+        print(repr(textwrap.dedent(code)), file=self.process.stdin, flush=True)
+
+    def receive(self):
+        line = self.process.stdout.readline()
+        assert line, f"the peer exited with {self.process.wait()}"
+        return ast.literal_eval(line)
+
+    def __call__(self, code):
+        self.send(code)
+        return self.receive()
+
+    def exit(self):
+        self.process.stdin.close()
+        assert self.process.wait(30) == 0
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self.process.stdin.close()
+        self.process.stdout.close()
+
+
+def python(code, *arguments, **options):
+    command = [sys.executable, *arguments, "-c", textwrap.dedent(code)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+BRIDGE = [sys.executable, "-m", "bridge"]
+
+
+def cli(*arguments, **options):
+    return subprocess.run(
+        [*BRIDGE, *arguments], capture_output=True, text=True, timeout=120, **options
+    )
+
+
+def eventually(condition, timeout_s=20):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def suspend(pid):
+    process = psutil.Process(pid)
+    process.suspend()
+    eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+    return process
+
+
+def kill(pid):
+    """Returns once all its threads have gone, and with them its sockets."""
+    process = psutil.Process(pid)
+    process.kill()
+
+    def gone():
+        try:
+            return not is_running(pid) and process.num_threads() <= 1
+        except psutil.NoSuchProcess:
+            return True
+
+    eventually(gone)
+
+
+def address(array):
+    return array.__array_interface__["data"][0]
+
+
+def in_arena(pointer):
+    """Whether the address lies in one of this process's mappings of an arena."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(part, 16) for part in line.split()[0].split("-"))
+        if start <= pointer < end:
+            return "bridge-arena" in line
+    return False
+
+
+def churn(client, size_bytes=MiB):
+    """Overwrites whatever blocks have been freed."""
+    client.stats()
+    refs = [client.to_dlpack(np.full(size_bytes, 0xEE, np.uint8)) for _ in range(4)]
+    for ref in refs:
+        client.close(ref)
+
+
+def is_empty(client):
+    stats = client.stats()
+    return (stats.handles, stats.used_bytes) == (0, 0)
