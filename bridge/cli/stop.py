@@ -2,7 +2,7 @@ import time
 
 from bridge.cli.options import EndpointOption, reach
 from bridge.cli.terminal import printable
-from bridge.errors import WorkerTimeout
+from bridge.errors import WorkerTimeout, WorkerUnavailable
 from bridge.wire.messages import Done, Hello, Stop, Welcome
 
 _EXIT_S = 10.0
@@ -12,7 +12,12 @@ def stop(endpoint: EndpointOption = None) -> None:
     """Stop a worker. Its handles are lost; views that were already imported stay valid."""
     with reach(endpoint) as transport:
         pid = transport.call(Hello(), Welcome).pid
-        transport.call(Stop(), Done)
+        try:
+            transport.call(Stop(), Done)
+        except WorkerTimeout:
+            raise
+        except WorkerUnavailable:
+            pass  # ZeroMQ saw it exit before we had read its answer
         found = transport.endpoint
     deadline = time.monotonic() + _EXIT_S
     while _holder(found.lock_path) == str(pid):  # removing the lock is the worker's last act

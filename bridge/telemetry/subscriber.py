@@ -40,7 +40,8 @@ class Subscriber:
         """The worker answers our second subscription, and so has the first in force."""
         self._transport.call(Hello(), Welcome)
         self._socket.setsockopt(zmq.RCVHWM, QUEUED_EVENTS)
-        self._socket.setsockopt(zmq.RECONNECT_IVL, -1)
+        # Never join a later worker. With -1, ZeroMQ would drop unread events when this one exits.
+        self._socket.setsockopt(zmq.RECONNECT_IVL, 1 << 30)
         self._socket.connect(f"ipc://{endpoint.telemetry_path}")
         self._socket.subscribe(PREFIX)
         self._socket.subscribe(POSITION_PREFIX + os.urandom(8).hex().encode())

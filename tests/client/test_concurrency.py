@@ -77,7 +77,8 @@ def test_both_sides_of_a_fork_keep_working(worker, peer, mode, attached):
     parent = peer(worker, mode)
     parent("for _ in range(40): client.close(client.to_dlpack(np.arange(9)))")
     parent(FORK)
-    loop = "[int(client.from_dlpack(client.to_dlpack(np.full(9, i)), take=True).numpy()[8]) for i in range({}, {})]"
+    echo = "int(client.from_dlpack(client.to_dlpack(np.full(9, i)), take=True).numpy()[8])"
+    loop = "[" + echo + " for i in range({}, {})]"
     parent(f"here.send('result = {loop.format(1000, 1300)}')")
     assert parent(loop.format(0, 300)) == list(range(300))
     assert parent("here.recv()") == list(range(1000, 1300))

@@ -1,0 +1,82 @@
+"""Warm blocks, idle pages, and what the host allows."""
+
+import os
+
+import pytest
+
+from bridge.worker.allocator import Allocator
+from bridge.worker.host import HostMemory
+from bridge.worker.store import IDLE_PAGES_S, NoRoom, Store
+from tests.support import MiB
+
+
+def allocate(allocator, size):
+    start, block = allocator.find(size)
+    allocator.take(start, block)
+    return block
+
+
+def test_a_warm_extent_is_preferred_to_a_cold_one_that_fits_better():
+    allocator = Allocator(64 * MiB)
+    cold, _, warm, _ = (allocate(allocator, size * MiB) for size in (4, 2, 8, 2))
+    allocator.free(cold, now=0)
+    allocator.free(warm, now=100)
+    assert sum(size for _, size in allocator.trim(50, 64 * MiB)) == 4 * MiB
+    assert (allocator.cold_bytes(cold), allocator.cold_bytes(warm)) == (4 * MiB, 0)
+    assert allocate(allocator, 4 * MiB)[0] == warm[0]
+
+
+def resident_bytes(store):
+    return os.fstat(store.keeper.arena_fd).st_blocks * 512
+
+
+def test_idle_pages_go_back_and_their_neighbours_are_untouched():
+    store = Store(64 * MiB, None, lambda: 1 << 40, entries=16, boards=1)
+    regions = [store.borrow(size, 0) for size in (100, 30 * MiB + 1, 100)]
+    for region in regions:
+        memoryview(region)[:] = b"\7" * region.size
+    del regions[1]
+    store.settle(0, False)
+    assert not store.trim(IDLE_PAGES_S - 1)
+    assert resident_bytes(store) > 30 * MiB
+    assert store.trim(IDLE_PAGES_S + 1)
+    assert resident_bytes(store) < MiB
+    assert [bytes(region) for region in regions] == [b"\7" * 100] * 2
+
+
+def test_new_pages_need_headroom_and_warm_ones_do_not():
+    headroom = [64 * MiB]
+    store = Store(256 * MiB, None, lambda: headroom[0], entries=16, boards=1)
+    with pytest.raises(NoRoom, match="cgroup has only 67108864 bytes"):
+        store.borrow(100 * MiB, 0)
+    store.borrow(32 * MiB, 0)
+    store.settle(0, False)
+    headroom[0] = 0
+    assert store.borrow(32 * MiB, 0).size == 32 * MiB
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/pod/app",
+            "sys/fs/cgroup/pod/app/memory.max": "max",
+            "sys/fs/cgroup/pod/memory.max": "1000",
+            "sys/fs/cgroup/pod/memory.current": "700",
+            "sys/fs/cgroup/pod/memory.stat": "anon 600\ninactive_file 60\nactive_file 40",
+        },
+        {
+            "proc/self/cgroup": "5:cpu:/x\n4:memory:/docker/not-visible-inside",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000",
+            "sys/fs/cgroup/memory/memory.usage_in_bytes": "700",
+            "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 100",
+        },
+    ],
+    ids=["v2", "v1"],
+)
+def test_cgroup_limits(tmp_path, files):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    host = HostMemory(tmp_path)
+    assert (host.limit(), host.headroom()) == (1000, 400)
