@@ -21,24 +21,26 @@ namespace {
 constexpr uint64_t kBytesPerThread = 2 << 20;
 constexpr uint64_t kStreamingBytes = 8 << 20;
 constexpr uint64_t kStreamingRunBytes = 4096;
-constexpr uint64_t kPartBytes = 1 << 20;  // threads take parts in turn, so a slow one delays little
-constexpr unsigned kMaxThreads = 4;       // memory bandwidth runs out about here
+constexpr unsigned kMaxThreads = 4;  // memory bandwidth runs out about here
 
 #ifdef __x86_64__
 // Non-temporal stores skip reading the destination into the cache first.
 __attribute__((target("avx2"))) void stream_avx2(std::byte* to, const std::byte* from, uint64_t size) {
   const uint64_t lead = std::min<uint64_t>(size, -reinterpret_cast<uintptr_t>(to) % 64);
   std::memcpy(to, from, lead);
-  uint64_t at = lead;
-  for (; at + 128 <= size; at += 128) {
-    const auto* source = reinterpret_cast<const __m256i*>(from + at);
-    auto* target = reinterpret_cast<__m256i*>(to + at);
-    const __m256i a = _mm256_loadu_si256(source), b = _mm256_loadu_si256(source + 1);
-    const __m256i c = _mm256_loadu_si256(source + 2), d = _mm256_loadu_si256(source + 3);
-    _mm256_stream_si256(target, a);
-    _mm256_stream_si256(target + 1, b);
-    _mm256_stream_si256(target + 2, c);
-    _mm256_stream_si256(target + 3, d);
+  // Four places at once keep more reads in flight than the prefetcher does for one.
+  const uint64_t quarter = (size - lead) / 512 * 128, at = lead + 4 * quarter;
+  for (uint64_t step = lead; step < lead + quarter; step += 128) {
+    for (uint64_t place = step; place < at; place += quarter) {
+      const auto* source = reinterpret_cast<const __m256i*>(from + place);
+      auto* target = reinterpret_cast<__m256i*>(to + place);
+      const __m256i a = _mm256_loadu_si256(source), b = _mm256_loadu_si256(source + 1);
+      const __m256i c = _mm256_loadu_si256(source + 2), d = _mm256_loadu_si256(source + 3);
+      _mm256_stream_si256(target, a);
+      _mm256_stream_si256(target + 1, b);
+      _mm256_stream_si256(target + 2, c);
+      _mm256_stream_si256(target + 3, d);
+    }
   }
   _mm_sfence();  // these stores are not ordered by the seal that follows
   std::memcpy(to + at, from + at, size - at);
@@ -143,9 +145,12 @@ void StridedView::copy_to(std::byte* destination, uint64_t from, uint64_t count,
   std::atomic<uint64_t> next{0};
   std::atomic<bool> exhausted{false};
   const bool streaming = count >= kStreamingBytes && !cold;  // fresh pages are already in cache
+  // Threads take the destination's huge pages in turn, so a slow thread delays little.
+  const uint64_t lead = reinterpret_cast<uintptr_t>(destination) % kHugePageBytes;
   const auto work = [&] {
-    for (uint64_t at; !exhausted && (at = next.fetch_add(kPartBytes)) < count;) {
-      const uint64_t part = std::min(kPartBytes, count - at);
+    for (uint64_t page; !exhausted && (page = next.fetch_add(kHugePageBytes)) < lead + count;) {
+      const uint64_t at = std::max(page, lead) - lead;
+      const uint64_t part = std::min(page + kHugePageBytes - lead, count) - at;
       if (cold && !populate(destination + at, part)) {
         exhausted = true;
       } else {

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <chrono>
 #include <string>
@@ -20,6 +21,32 @@ namespace {
 [[noreturn]] void fail(const char* call) {
   throw std::system_error(errno, std::generic_category(), call);
 }
+
+std::byte* map(void* at, uint64_t size, int protection, int flags, int fd, off_t offset) {
+  void* address = mmap(at, size, protection, flags, fd, offset);
+  if (address == MAP_FAILED) fail("mmap");
+  return static_cast<std::byte*>(address);
+}
+
+#ifdef __linux__
+// Older headers lack these, and older kernels answer EINVAL.
+constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, from 5.14
+constexpr int kCollapse = 25;       // MADV_COLLAPSE, from 6.1
+
+// Backs the whole huge pages inside the range with huge pages, where the system has them to give.
+// They are quicker to fault in, to fill and to read.
+void prefer_huge_pages(std::byte* data, uint64_t size) {
+  constexpr uint64_t kPauseNs = 10'000'000'000;  // a failure may have been a slow compaction
+  static std::atomic<uint64_t> resume_ns{0};
+  uint64_t at = -reinterpret_cast<uintptr_t>(data) % kHugePageBytes;
+  for (; at + kHugePageBytes <= size && now_ns() >= resume_ns; at += kHugePageBytes) {
+    madvise(data + at, page_size(), kPopulateWrite);  // a range with no page at all is refused
+    if (madvise(data + at, kHugePageBytes, kCollapse) != 0 && errno != EAGAIN) {
+      resume_ns = now_ns() + kPauseNs;
+    }
+  }
+}
+#endif
 
 }  // namespace
 
@@ -37,16 +64,28 @@ void UniqueFd::reset(int fd) {
 Mapping::Mapping(int fd, uint64_t offset, uint64_t size, Access access) : size_(size) {
   const int protection = access == Access::kRead ? PROT_READ : PROT_READ | PROT_WRITE;
   const int flags = (access == Access::kCopyOnWrite ? MAP_PRIVATE : MAP_SHARED) | MAP_NORESERVE;
-  void* address = mmap(nullptr, size, protection, flags, fd, static_cast<off_t>(offset));
-  if (address == MAP_FAILED) fail("mmap");
-  data_ = static_cast<std::byte*>(address);
+  const auto file_offset = static_cast<off_t>(offset);
+  if (access == Access::kCopyOnWrite) {
+    start_ = data_ = map(nullptr, reserved_ = size, protection, flags, fd, file_offset);
+    return;
+  }
+  // Huge pages are only used where address and offset agree, so place the mapping by hand.
+  reserved_ = size + kHugePageBytes;
+  start_ = map(nullptr, reserved_, PROT_NONE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
+  data_ = start_ + (offset - reinterpret_cast<uintptr_t>(start_)) % kHugePageBytes;
+  try {
+    map(data_, size, protection, flags | MAP_FIXED, fd, file_offset);
+  } catch (...) {
+    munmap(start_, reserved_);
+    throw;
+  }
 #ifdef MADV_DONTDUMP
   // A core dump would read, and so allocate, every page of a sparse segment.
-  if (access != Access::kCopyOnWrite) madvise(address, size, MADV_DONTDUMP);
+  madvise(data_, size, MADV_DONTDUMP);
 #endif
 }
 
-Mapping::~Mapping() { munmap(data_, size_); }
+Mapping::~Mapping() { munmap(start_, reserved_); }
 
 uint64_t page_size() {
   static const auto size = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
@@ -103,7 +142,7 @@ bool release_pages([[maybe_unused]] int fd, [[maybe_unused]] uint64_t offset,
 
 bool populate([[maybe_unused]] std::byte* data, [[maybe_unused]] uint64_t size) {
 #ifdef __linux__
-  constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE; kernels before 5.14 answer EINVAL
+  prefer_huge_pages(data, size);
   const uint64_t lead = reinterpret_cast<uintptr_t>(data) % page_size();
   if (madvise(data - lead, size + lead, kPopulateWrite) != 0) {
     return errno != ENOMEM && errno != EFAULT;

@@ -31,6 +31,8 @@ class UniqueFd {
   int fd_ = -1;
 };
 
+constexpr uint64_t kHugePageBytes = 2 << 20;
+
 enum class Access { kRead, kWrite, kCopyOnWrite };
 
 class Mapping {
@@ -50,6 +52,8 @@ class Mapping {
  private:
   std::byte* data_;
   uint64_t size_;
+  std::byte* start_;  // of the address range that is reserved for it
+  uint64_t reserved_;
 };
 
 uint64_t page_size();
@@ -63,7 +67,7 @@ UniqueFd create_segment(const char* label, uint64_t size);
 // Gives the range's pages back to the system, after which it reads as zeros. False if unsupported.
 bool release_pages(int fd, uint64_t offset, uint64_t size);
 
-// Faults a writable range in with one call. False only when the system has no memory for it.
+// Faults a writable range in, in bulk. False only when the system has no memory for it.
 bool populate(std::byte* data, uint64_t size);
 
 // Neither blocks nor raises SIGPIPE.

@@ -7,13 +7,14 @@
 #include <new>
 #include <stdexcept>
 
+#include "os.hpp"
+
 namespace bridge {
 
 Region Region::allocate(uint64_t size) {
-  constexpr uint64_t kHugePage = 2 << 20;
-  const bool huge = size >= 2 * kHugePage;
+  const bool huge = size >= 2 * kHugePageBytes;
   void* memory = nullptr;
-  if (posix_memalign(&memory, huge ? kHugePage : 64, std::max<uint64_t>(size, 1)) != 0) {
+  if (posix_memalign(&memory, huge ? kHugePageBytes : 64, std::max<uint64_t>(size, 1)) != 0) {
     throw std::bad_alloc();
   }
 #ifdef MADV_HUGEPAGE
