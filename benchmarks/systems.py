@@ -141,7 +141,7 @@ class Pyzmq(System):
     def open(self) -> None:
         import zmq
 
-        self.socket: Any = zmq.Context.instance().socket(zmq.PAIR)
+        self.socket: zmq.Socket[bytes] = zmq.Context().socket(zmq.PAIR)
         self.socket.linger = 0
         join = self.socket.bind if self.producer else self.socket.connect
         join(f"ipc://{self.directory}/zmq")

@@ -4,6 +4,7 @@ import codecs
 import difflib
 import math
 import os
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -146,13 +147,15 @@ def _read_environment(environ: Mapping[str, str]) -> dict[str, Any]:
 
 def _read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        table = tomllib.loads(_decode(Path(path).expanduser().read_bytes()))
+        table = tomllib.loads(text := _decode(Path(path).expanduser().read_bytes()))
     except OSError as error:
         raise BadRequest(f"{path}: cannot read the config file: {error.strerror}") from None
     except UnicodeError as error:
         raise BadRequest(f"{path}: save the config file as UTF-8: {error}") from None
     except tomllib.TOMLDecodeError as error:
-        raise BadRequest(f"{path}: not valid TOML: {error}") from None
+        number = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(number[1]) - 1 if number else -1]
+        raise BadRequest(f"{path}: not valid TOML: {error}: {line[:200]!r}") from None
     for key, value in table.items():
         if isinstance(value, dict):
             raise BadRequest(f"{path}: settings go at the top level, not under [{key!r}]")

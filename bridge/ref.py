@@ -77,8 +77,8 @@ def id_of(ref: RefLike) -> str:
     if not isinstance(ref_id, str):
         hint = " (Ref.unpack reads a packed one)" if isinstance(ref, bytes) else ""
         raise BadRequest(f"ref: expected a Ref, its map or its id, got {type(ref).__name__}{hint}")
-    # Text that cannot be encoded names no handle, and must not fail on the wire instead.
-    return ref_id if ref_id.isascii() else ascii(ref_id)
+    # Text that is too long or cannot be encoded names no handle, and must not fail on the wire.
+    return (ref_id if ref_id.isascii() else ascii(ref_id))[:256]
 
 
 class RefIds:

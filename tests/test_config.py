@@ -71,7 +71,7 @@ def test_files_as_editors_save_them(tmp_path, encoding, newline):
     ("text", "message"),
     [
         (None, "cannot read"),
-        ("capacity = 1GiB", "line 1"),
+        ("capacity = 1GiB", "line 1.*capacity = 1GiB"),
         ("[bridge]\nstrict = true", "top level"),
     ],
 )

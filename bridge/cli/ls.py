@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from bridge.cli.options import EndpointOption, reach
+from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, reach
 from bridge.cli.terminal import describe, print_table
 from bridge.sizes import short_size
 from bridge.wire.messages import Entry, GetStats, List, Listing, Stats
@@ -13,11 +13,14 @@ _LABEL_CHARACTERS = 60
 
 
 def ls(
+    context: typer.Context,
     endpoint: EndpointOption = None,
+    config_file: ConfigOption = None,
+    timeout_s: TimeoutOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON array.")] = False,
 ) -> None:
     """List the open handles."""
-    with reach(endpoint) as transport:
+    with reach(context) as transport:
         page = transport.call(List(), Listing)
         entries = page.entries
         while page.more:

@@ -1,6 +1,7 @@
 """What the subcommands have in common."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -16,9 +17,22 @@ EndpointOption = Annotated[
         help="The worker. Default: $BRIDGE_ENDPOINT, else this user's default worker.",
     ),
 ]
+ConfigOption = Annotated[
+    Path | None, typer.Option("--config", metavar="FILE", help="A TOML file of settings.")
+]
+TimeoutOption = Annotated[
+    str | None, typer.Option(metavar="SECONDS", help="How long to wait for it. Default: 30.")
+]
 
 
-def reach(endpoint: str | None) -> Transport:
+def given(context: typer.Context) -> dict[str, Any]:
+    """The settings among the flags that were given."""
+    names = {name: name for name in config.Settings.__struct_fields__} | {"config_file": "config"}
+    flags = context.params.items()
+    return {names[flag]: value for flag, value in flags if flag in names and value is not None}
+
+
+def reach(context: typer.Context) -> Transport:
     """A way to ask a worker something, without starting one or counting as its client."""
-    settings = config.load("client", {"endpoint": endpoint})
+    settings = config.load("client", given(context))
     return Transport(Endpoint.resolve(settings.endpoint), settings.timeout_s)

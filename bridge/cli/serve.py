@@ -1,10 +1,9 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from bridge import config
-from bridge.cli.options import EndpointOption
+from bridge.cli.options import ConfigOption, EndpointOption, given
 from bridge.cli.terminal import printable
 from bridge.endpoint import Endpoint
 from bridge.sizes import short_size
@@ -18,9 +17,7 @@ def _value(metavar: str, text: str) -> object:
 def serve(
     context: typer.Context,
     endpoint: EndpointOption = None,
-    config_file: Annotated[
-        Path | None, typer.Option("--config", metavar="FILE", help="A TOML file of settings.")
-    ] = None,
+    config_file: ConfigOption = None,
     capacity: Annotated[
         str | None, _value("SIZE", "The arena's size, such as 2GiB. Default: half the memory.")
     ] = None,
@@ -46,9 +43,7 @@ def serve(
     strict: Annotated[bool | None, typer.Option(help="Refuse every copy, staging too.")] = None,
 ) -> None:
     """Run a worker in the foreground, until Ctrl-C, SIGTERM or `bridge stop`."""
-    flags = {name: value for name, value in context.params.items() if value is not None}
-    flags["config"] = flags.pop("config_file", None)
-    settings = config.load("worker", flags)
+    settings = config.load("worker", given(context))
     found = Endpoint.resolve(settings.endpoint)
 
     def announce(capacity_bytes: int) -> None:

@@ -1,6 +1,8 @@
 import time
 
-from bridge.cli.options import EndpointOption, reach
+import typer
+
+from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, reach
 from bridge.cli.terminal import printable
 from bridge.errors import WorkerTimeout, WorkerUnavailable
 from bridge.wire.messages import Done, Hello, Stop, Welcome
@@ -8,9 +10,14 @@ from bridge.wire.messages import Done, Hello, Stop, Welcome
 _EXIT_S = 10.0
 
 
-def stop(endpoint: EndpointOption = None) -> None:
+def stop(
+    context: typer.Context,
+    endpoint: EndpointOption = None,
+    config_file: ConfigOption = None,
+    timeout_s: TimeoutOption = None,
+) -> None:
     """Stop a worker. Its handles are lost; views that were already imported stay valid."""
-    with reach(endpoint) as transport:
+    with reach(context) as transport:
         pid = transport.call(Hello(), Welcome).pid
         try:
             transport.call(Stop(), Done)

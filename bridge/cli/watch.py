@@ -7,16 +7,19 @@ import msgspec
 import typer
 
 import bridge
-from bridge.cli.options import EndpointOption
+from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, given
 from bridge.cli.terminal import event_line
 
 
 def watch(
+    context: typer.Context,
     endpoint: EndpointOption = None,
+    config_file: ConfigOption = None,
+    timeout_s: TimeoutOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object a line.")] = False,
 ) -> None:
     """Print every export, import, fallback and close, until Ctrl-C or the worker stops."""
-    with bridge.subscribe(endpoint) as events:
+    with bridge.subscribe(**given(context)) as events:
         with suppress(KeyboardInterrupt):
             print("Watching for events", file=sys.stderr, flush=True)
             reported = 0

@@ -11,6 +11,7 @@ from bridge.wire import codec
 from bridge.wire.messages import Seat
 
 _WAIT_S = 5.0
+_opening: set[socket.socket] = set()  # not yet in the hands of the native fork handlers
 
 
 def attach(path: str) -> _native.Attachment:
@@ -25,6 +26,8 @@ def attach(path: str) -> _native.Attachment:
 @contextmanager
 def _seat(path: bytes) -> Iterator[tuple[socket.socket, Seat, list[int]]]:
     with socket.socket(socket.AF_UNIX) as peer, ExitStack() as descriptors:
+        _opening.add(peer)
+        descriptors.callback(_opening.discard, peer)
         peer.settimeout(_WAIT_S)
         peer.connect(path)
         data, segments, _, _ = socket.recv_fds(peer, 4096, 2)
@@ -57,4 +60,9 @@ def _before_fork() -> None:
             continue
 
 
-os.register_at_fork(before=_before_fork)
+def _after_fork_in_child() -> None:
+    while _opening:
+        _opening.pop().close()  # another thread's, whose closing we must not hide
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

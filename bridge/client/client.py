@@ -171,10 +171,12 @@ class Client:
             raise handle_not_found(ref_id)
         region, encoded, details = opened
         if (layout := decode_layout(encoded)).kind != kind:
+            del opened, region  # or the traceback would keep the block pinned
             raise invalid_kind(ref_id, layout.kind)
         # Built before a take closes the handle, so that a failure loses nothing.
         result = build(ref_id, region, layout, decode_details(details), connection, attachment)
         if not direct.run(attachment.finish_import, handle, encoded, take, started_ns):
+            del opened, region, result
             raise handle_not_found(ref_id)
         return result
 

@@ -33,7 +33,10 @@ class Direct:
     def reset(self) -> None:
         """Take on the attachment's seat. In a forked child that is a new one."""
         self._slots: list[int] = []
-        self._ahead: tuple[int, list[int]] = -1, []  # the last size asked for, and blocks of it
+        self._ahead: tuple[object, list[int]] = (
+            None,
+            [],
+        )  # the last loan asked for, and more like it
         self._streak = 0
         self._session = self.attachment.session
         self._transport.identity = {"token": self.attachment.token}
@@ -51,12 +54,12 @@ class Direct:
     def borrow(self, kind: Kind, size_bytes: int, staged: bool, slots: int) -> tuple[Region, bool]:
         """A block to fill, and whether it lacks pages."""
         self.run(self.attachment.require_worker)
-        size, ahead = self._ahead
-        if size == size_bytes and ahead:
+        last, ahead = self._ahead
+        if (again := last == (size_bytes, staged)) and ahead:
             with suppress(IndexError):  # another thread took the last
                 if block := self.attachment.claim(ahead.pop()):
                     return block.slice(0, size_bytes), False
-        self._streak = self._streak + 1 if size == size_bytes else 0
+        self._streak = self._streak + 1 if again else 0
         steady = self._streak >= _STEADY_AFTER and size_bytes <= SMALL_LOAN_BYTES
         wanted = _AHEAD if steady else 0
         slots = slots + wanted + _SPARE_SLOTS if len(self._slots) < slots + wanted else 0
@@ -65,7 +68,7 @@ class Direct:
         )
         block = self.attachment.claim(lent.block)
         self._slots.extend(lent.slots)
-        self._ahead = size_bytes, lent.ahead
+        self._ahead = (size_bytes, staged), lent.ahead
         if block is None:
             raise self._transport.gone("took its loan back")
         return block.slice(0, size_bytes), lent.cold

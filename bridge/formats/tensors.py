@@ -73,13 +73,11 @@ def _reinterpret(
     size = dtypes.item_bytes(wanted[0])
     if not size or array.size % size:
         raise BadRequest(f"dtype: {array.size} bytes are no whole number of {wanted[0]} elements")
-    return np.ascontiguousarray(_reshape(array, (-1,), admit, True)).view(
-        numpy_types.resolve(*wanted)
-    )
+    return np.ascontiguousarray(_reshape(array, (-1,), admit)).view(numpy_types.resolve(*wanted))
 
 
-def _reshape(array: Array, shape: tuple[int, ...], admit: Admit, always: bool = False) -> Array:
-    if shape == array.shape and not always:
+def _reshape(array: Array, shape: tuple[int, ...], admit: Admit) -> Array:
+    if shape == array.shape:
         return array
     if not array.flags.c_contiguous:
         admit(array.nbytes)  # NumPy may have to copy

@@ -55,6 +55,7 @@ class HandleTable:
         self._produced: dict[int, set[int]] = {}  # live producer -> its open handles
         self._blocks: dict[int, _Block] = {}  # by index, as pins are
         self._bare: set[int] = set()  # indexes of blocks with no handle
+        self._staging: set[int] = set()  # blocks that an export is still copying into
         self._suspects: set[int] = set()  # bare blocks that may have lost their last hold
 
     def __len__(self) -> int:
@@ -103,8 +104,10 @@ class HandleTable:
             if self._lent.pop(slot, None) is not None:
                 self._free_slot(slot)
 
-    def lend_block(self, board: int, extent: Extent) -> int:
+    def lend_block(self, board: int, extent: Extent, staged: bool) -> int:
         index = self._block_pool.take()
+        if staged:
+            self._staging.add(index)
         ticket = self._keeper.lend_block(index, board, *extent)
         self._blocks[index] = _Block(ticket, extent)
         self._bare.add(index)
@@ -155,6 +158,7 @@ class HandleTable:
                 index = ticket >> GENERATION_BITS
                 if index in self._bare and index not in self._suspects:
                     self._bare.remove(index)
+                    self._staging.discard(index)
                     self._keeper.free_block(ticket)
                     self._block_pool.give(index)
                     settled.freed.append(self._blocks.pop(index).extent)
@@ -179,7 +183,8 @@ class HandleTable:
 
     def _suspect(self, block: int) -> None:
         # By index alone: an import that lost a race pins and releases a block under an old ticket.
-        if (index := block >> GENERATION_BITS) in self._bare:
+        self._staging.discard(index := block >> GENERATION_BITS)
+        if index in self._bare:
             self._suspects.add(index)
 
     def _adopt(self, handle: int, index: int, producer: int, extensions: list[int]) -> None:
@@ -221,8 +226,9 @@ class HandleTable:
         return self._open[handle][1]
 
     def pinned_by(self, board: int) -> list[Extent]:
-        blocks = (self._blocks.get(t >> GENERATION_BITS) for t in self._keeper.pinned_by(board))
-        return [block.extent for block in blocks if block]
+        """The blocks of that client's views and arrays. An export in progress is neither."""
+        indexes = {ticket >> GENERATION_BITS for ticket in self._keeper.pinned_by(board)}
+        return [self._blocks[index].extent for index in indexes - self._staging]
 
     def bytes_by_producer(self) -> Counter[int]:
         totals: Counter[int] = Counter()
@@ -245,7 +251,7 @@ class HandleTable:
         counts = Counter(block for _, block, *_ in sealed.values())
         assert counts == {b.ticket: b.handles for b in self._blocks.values() if b.handles}
         assert self._bare == {index for index, b in self._blocks.items() if not b.handles}
-        assert self._suspects <= self._bare
+        assert self._suspects <= self._bare and self._staging <= self._blocks.keys()
         assert not keeper.unpinned([self._blocks[i].ticket for i in self._bare - self._suspects])
         assert self._block_pool.in_use == len(self._blocks)
         for producer, handles in self._produced.items():

@@ -23,7 +23,9 @@ class Loans:
         if request.staged:
             self._policy.check_staging()
         lent = self._with_slots(
-            session, request, Lent(*self._store.lend(board, request.size_bytes, now))
+            session,
+            request,
+            Lent(*self._store.lend(board, request.size_bytes, now, request.staged)),
         )
         if request.ahead and may_advance and request.size_bytes <= SMALL_LOAN_BYTES:
             self._revoke(self._ahead.pop(session.id, []))
@@ -47,7 +49,7 @@ class Loans:
         blocks = []
         with suppress(NoRoom, CapacityExceeded):
             for _ in range(min(request.ahead, room // max(request.size_bytes, 64))):
-                blocks.append(store.lend(board, request.size_bytes, now)[0])
+                blocks.append(store.lend(board, request.size_bytes, now, request.staged)[0])
         return blocks
 
     def _revoke(self, blocks: list[int]) -> None:

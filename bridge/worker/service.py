@@ -45,6 +45,7 @@ class _Call:
     piece: memoryview
     session: Any = None  # a Session, except for a sessionless request from a passing peer
     deadline: float | None = None  # set once it waits for room
+    refusals: int = 0
 
 
 class Service:
@@ -225,21 +226,25 @@ class Service:
     def _wait(self, call: _Call, no_room: NoRoom, now: float) -> None:
         """Queue the call, or raise if waiting cannot help or has gone on long enough."""
         store, session, wait_s = self._store, call.session, call.request.wait_s
-        if self._loans.recall():
-            self._next_rescan = now
-            self._waiting.append(call)
-            return
         if call.deadline is None:
-            own = [] if session.board is None else store.table.pinned_by(session.board)
-            if not store.allocator.fits_beside(no_room.size_bytes, own):
-                hint = ". Drop this client's own views and arrays to make room" if own else ""
-                raise CapacityExceeded(reports.shortage(store, self.sessions, no_room) + hint)
             if sum(other.session is session for other in self._waiting) >= MAX_WAITING:
                 raise CapacityExceeded(f"a client may have {MAX_WAITING} exports waiting for room")
-            # Even `wait_s=0` gets one more attempt, after a rescan.
             call.deadline = math.inf if wait_s is None else now + wait_s
-            self._next_rescan = now
+        if self._loans.recall() or not call.refusals:
+            self._next_rescan = now  # even `wait_s=0` gets another attempt, with all reclaimed
+            call.refusals = 0
+        elif call.refusals == 1 and not self._could_fit(session, no_room.size_bytes):
+            hint = ". Only this client can make room, by dropping its own views and arrays"
+            too_large = no_room.size_bytes > store.capacity_bytes
+            report = reports.shortage(store, self.sessions, no_room)
+            raise CapacityExceeded(report if too_large else report + hint)
         elif now >= call.deadline:
             report = reports.shortage(store, self.sessions, no_room)
             raise CapacityTimeout(f"{report}. Waited {wait_s:g} s" if wait_s else report)
+        call.refusals += 1
         self._waiting.append(call)
+
+    def _could_fit(self, session: Session, size_bytes: int) -> bool:
+        """Whether there would be room if every other client let go of everything."""
+        own = [] if session.board is None else self._store.table.pinned_by(session.board)
+        return self._store.allocator.fits_beside(size_bytes, own)

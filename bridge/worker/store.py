@@ -51,7 +51,9 @@ class Store:
             self.keeper.control_fd, self.keeper.arena_fd, -1, self._board, 0, "", b""
         )
 
-    def lend(self, board: int, size_bytes: int, now: float) -> tuple[int, bool]:
+    def lend(
+        self, board: int, size_bytes: int, now: float, staged: bool = False
+    ) -> tuple[int, bool]:
         """A block for that board's client, and whether it lacks pages."""
         found = self.allocator.find(size_bytes)
         if found is None:
@@ -67,7 +69,7 @@ class Store:
                 )
         self.allocator.take(start, extent)
         try:
-            return self.table.lend_block(board, extent), bool(cold_bytes)
+            return self.table.lend_block(board, extent, staged), bool(cold_bytes)
         except CapacityExceeded:
             self.allocator.free(extent, now)
             raise

@@ -103,7 +103,7 @@ def test_serve_takes_flags_then_variables_then_the_file(short_dir, tmp_path, sta
         assert client.to_arrow(pa.array([1])).route == "inline"
         with pytest.raises(bridge.TooLarge):
             client.to_dlpack(bytes(4097))
-    assert cli("stop", "--endpoint", endpoint).returncode == 0
+    assert cli("stop", "--config", file, "--timeout-s", "20").returncode == 0
     assert os.listdir(short_dir) == []
     assert worker.wait(20) == 0
 

@@ -106,6 +106,9 @@ def test_the_wrong_kind_is_named_and_takes_nothing(client):
             wrong(ref, take=True)
         assert (caught.value.stored_kind, caught.value.code) == (ref.kind, "invalid_zero_copy_kind")
     assert client.stats().handles == 2
+    client.close(tensor)
+    client.close(table)
+    assert is_empty(client)  # although `caught` still holds the traceback
 
 
 def test_of_many_takers_one_succeeds(client):

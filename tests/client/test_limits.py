@@ -104,6 +104,24 @@ def test_own_holdings_fail_at_once(serve):
         assert client.empty(3 * MiB, "uint8").size == 3 * MiB
 
 
+def test_another_threads_export_is_no_holding(serve, connect):
+    client = connect(serve(capacity="32MiB"))
+    data = zeros(32 * MiB)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: client.close(client.to_dlpack(data)), range(16)))
+    assert is_empty(client)
+
+
+@pytest.mark.parametrize("size", [4096, MiB])
+def test_own_views_fail_at_once(serve, size):
+    with bridge.connect(serve(capacity=40 * size).endpoint, timeout_s=None) as client:
+        views = [client.from_dlpack(client.to_dlpack(zeros(size)), take=True) for _ in range(40)]
+        with pytest.raises(bridge.CapacityExceeded, match="own views"):
+            client.to_dlpack(zeros(size))
+        views.pop()
+        assert client.to_dlpack(zeros(size)).bytes == size
+
+
 def test_blocks_lent_in_advance_never_stand_in_the_way(serve, connect, peer):
     worker = serve(capacity="1MiB")
     client, steady = connect(worker, timeout_s=0), peer(worker)

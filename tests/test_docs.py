@@ -1,0 +1,48 @@
+"""The examples, the manual's Python snippets and the benchmark all run."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT, cli, python
+
+PAGES = {
+    page.name: "\n".join(snippets)
+    for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
+    if (
+        snippets := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    )
+}
+
+
+def run(*arguments):
+    return subprocess.check_output([sys.executable, *arguments], text=True, cwd=ROOT)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_pages_snippets_run_in_order(page, short_dir):
+    environment = os.environ | {"XDG_RUNTIME_DIR": short_dir}
+    result = python(PAGES[page], env=environment)
+    cli("stop", env=environment)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("example", "output"),
+    [
+        ("tensor/batches.py", "0 shared 0.0\n1 shared 786432.0\n2 shared 1572864.0\n"),
+        ("table/later_reader.py", "{'city': ['Oslo', 'Lima'], 'rain_mm': [763, 16]}\n"),
+    ],
+)
+def test_examples(example, output):
+    assert run(ROOT / "examples" / example) == output
+
+
+def test_the_benchmark_reports_every_system():
+    report = run("-m", "benchmarks", "--rounds", "1", "--seconds", "0.01")
+    for system in ("Floor", "Bridge", "BridgeWatched", "SharedMemory", "Torch", "Pyzmq", "Pickle"):
+        assert re.search(rf"^\| {system} \| [\d,]+ \|", report, re.MULTILINE)
+    assert len(re.findall(r"\| (met|missed) \|", report)) == 6
