@@ -150,7 +150,7 @@ class Pyzmq(System):
         self.socket.send(source, copy=False)
 
     def receive(self) -> int:
-        return touch(np.frombuffer(self.socket.recv(copy=False), np.uint8))
+        return touch(np.frombuffer(self.socket.recv(copy=False).buffer, np.uint8))
 
 
 class Plasma(System):

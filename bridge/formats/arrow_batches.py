@@ -32,7 +32,7 @@ def prepare(schema: Any, batches: Iterable[Any], streaming: bool, admit: Admit) 
     groups = list(_group(weighed, special, _SMALL_COLUMN_BYTES * max(len(schema), 1)))
     if len(groups) < len(weighed):
         admit(least_bytes, exact=False)
-    return [batch for group in groups for batch in _join(group)]
+    return [batch for group in groups for batch in _join(group, special)]
 
 
 def _trim(batch: Any, columns: list[int]) -> Any:
@@ -66,10 +66,10 @@ def _group(weighed: list[tuple[Any, int]], special: list[int], small: int) -> It
         yield group
 
 
-def _join(group: list[Any]) -> list[Any]:
+def _join(group: list[Any], special: list[int]) -> list[Any]:
     if len(group) == 1 or not group[0].num_columns:
         return group
     try:
-        return [pa.concat_batches(group)]
+        return [_trim(pa.concat_batches(group), special)]  # views still have a buffer a chunk
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowCapacityError):
         return group  # for instance, narrow run ends would overflow

@@ -14,6 +14,7 @@ from pyarrow import types
 
 _SLACK_BYTES = 1024  # waste below this is not worth a copy
 _SLACK_ITEMS = 64
+_BUFFER_COST_BYTES = 1024  # what each of a view's data buffers costs a reader, as bytes copied
 _INLINE_BYTES = 12  # a view this short holds its own data
 
 
@@ -86,7 +87,8 @@ def _wasteful(array: Any) -> bool:
         views, *data = array.buffers()[1:]
         lengths = np.frombuffer(views, np.int32, 4 * len(array), 16 * array.offset)[::4]
         needed = int(lengths.sum(where=lengths > _INLINE_BYTES, dtype=np.int64))
-        return bool(sum(buffer.size for buffer in data if buffer) > 2 * needed + _SLACK_BYTES)
+        cost = sum(_BUFFER_COST_BYTES + (buffer.size if buffer else 0) for buffer in data)
+        return bool(cost > 2 * needed + _BUFFER_COST_BYTES + _SLACK_BYTES)
     children = _children(array)
     if _is_list_view(kind) or _is_dense(kind):
         needed = len(array) if _is_dense(kind) else int(_list_sizes(array).sum())

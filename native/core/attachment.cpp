@@ -131,7 +131,8 @@ std::optional<Region> Attachment::locate(const std::byte* data, uint64_t size) {
   if (severed_) return std::nullopt;
   for (const Attachment* holder : registry().attachments) {
     const bool writable = holder->writable_.contains(data);
-    if (holder->arena_id() != arena_id() || !(writable || holder->readable_.contains(data))) continue;
+    if (holder->arena_id() != arena_id() || !(writable || holder->readable_.contains(data)))
+      continue;
     const uint64_t start = holder->offset_of(data);
     auto held = holder->held_.upper_bound(start);
     if (held == holder->held_.begin()) break;
@@ -147,16 +148,17 @@ std::optional<Region> Attachment::locate(const std::byte* data, uint64_t size) {
 Region Attachment::writable(const Region& region) {
   if (!region.pin) throw std::invalid_argument("not arena memory");
   const Attachment& self = *region.pin->attachment_;
-  return {self.writable_.data() + self.offset_of(region.data), region.size, true, region.pin, nullptr};
+  return {self.writable_.data() + self.offset_of(region.data), region.size, true, region.pin,
+          nullptr};
 }
 
 Region Attachment::copy_on_write(const Region& region) {
   if (!region.pin) throw std::invalid_argument("not arena memory");
   const Attachment& self = *region.pin->attachment_;
   const uint64_t start = self.offset_of(region.data), lead = start % page_size();
-  auto mapping = std::make_shared<Mapping>(self.arena_fd_.get(), start - lead,
-                                           std::max<uint64_t>(lead + region.size, 1),
-                                           Access::kCopyOnWrite);
+  auto mapping =
+      std::make_shared<Mapping>(self.arena_fd_.get(), start - lead,
+                                std::max<uint64_t>(lead + region.size, 1), Access::kCopyOnWrite);
   return {mapping->data() + lead, region.size, true, region.pin, mapping};
 }
 
@@ -173,9 +175,15 @@ void Attachment::seal(const std::vector<Ticket>& slots, const Region& region,
     throw std::invalid_argument("only memory pinned through this attachment can be sealed");
   }
   require_worker();
-  SlotBody body{region.pin->block_, 0, offset_of(region.data), region.size, producer, ttl_s,
+  SlotBody body{region.pin->block_,
+                0,
+                offset_of(region.data),
+                region.size,
+                producer,
+                ttl_s,
                 static_cast<uint32_t>(descriptor.layout.size()),
-                static_cast<uint32_t>(descriptor.details.size()), {}};
+                static_cast<uint32_t>(descriptor.details.size()),
+                {}};
   const Lock lock(registry().mutex);
   // The note must be in the ring before the pin goes: that is how a worker that has just scanned
   // the boards learns of a handle sealed meanwhile.
@@ -196,11 +204,13 @@ void Attachment::seal(const std::vector<Ticket>& slots, const Region& region,
 std::optional<Opened> Attachment::open(Ticket handle) {
   require_worker();
   const uint64_t is_open = make_word(handle, State::kOpen);
-  if (!control_.in_range(handle) || control_.slot(handle).word.load() != is_open) return std::nullopt;
+  if (!control_.in_range(handle) || control_.slot(handle).word.load() != is_open)
+    return std::nullopt;
   auto content = control_.read(handle);
   if (!content) return std::nullopt;
   const SlotBody& head = content->head;
-  if (head.start >= readable_.size() || head.span > readable_.size() - head.start) return std::nullopt;
+  if (head.start >= readable_.size() || head.span > readable_.size() - head.start)
+    return std::nullopt;
 
   auto pin = std::make_shared<Pin>(shared_from_this());
   const Lock lock(registry().mutex);
@@ -216,7 +226,8 @@ std::optional<Opened> Attachment::open(Ticket handle) {
 
 bool Attachment::swap_to_closed(Ticket handle) {
   uint64_t is_open = make_word(handle, State::kOpen);
-  return control_.slot(handle).word.compare_exchange_strong(is_open, make_word(handle, State::kClosed));
+  return control_.slot(handle).word.compare_exchange_strong(is_open,
+                                                            make_word(handle, State::kClosed));
 }
 
 bool Attachment::finish_import(Ticket handle, std::string_view layout, bool take,

@@ -35,7 +35,9 @@ static_assert(Word::is_always_lock_free, "words are shared between processes");
 using Ticket = uint64_t;
 constexpr int kGenerationBits = 40;
 constexpr uint64_t kGenerationMask = (uint64_t{1} << kGenerationBits) - 1;
-constexpr uint32_t index_of(Ticket ticket) { return static_cast<uint32_t>(ticket >> kGenerationBits); }
+constexpr uint32_t index_of(Ticket ticket) {
+  return static_cast<uint32_t>(ticket >> kGenerationBits);
+}
 constexpr Ticket make_ticket(uint32_t index, uint64_t generation) {
   return uint64_t{index} << kGenerationBits | (generation & kGenerationMask);
 }
@@ -88,8 +90,8 @@ struct Board {
   };
   alignas(64) Word written;  // ring position, moved by the client
   Word signals;
-  Word pid;                // set by a forked child, whose socket was opened by its parent
-  alignas(64) Word read;   // ring position, moved by the worker
+  Word pid;               // set by a forked child, whose socket was opened by its parent
+  alignas(64) Word read;  // ring position, moved by the worker
 };
 
 struct Geometry {

@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <system_error>
 #include <thread>
+#include <type_traits>
 
 #include "os.hpp"
 
@@ -25,7 +26,8 @@ constexpr unsigned kMaxThreads = 4;  // memory bandwidth runs out about here
 
 #ifdef __x86_64__
 // Non-temporal stores skip reading the destination into the cache first.
-__attribute__((target("avx2"))) void stream_avx2(std::byte* to, const std::byte* from, uint64_t size) {
+__attribute__((target("avx2"))) void stream_avx2(std::byte* to, const std::byte* from,
+                                                 uint64_t size) {
   const uint64_t lead = std::min<uint64_t>(size, -reinterpret_cast<uintptr_t>(to) % 64);
   std::memcpy(to, from, lead);
   // Four places at once keep more reads in flight than the prefetcher does for one.
@@ -47,7 +49,8 @@ __attribute__((target("avx2"))) void stream_avx2(std::byte* to, const std::byte*
 }
 #endif
 
-void copy_run(std::byte* to, const std::byte* from, uint64_t size, [[maybe_unused]] bool streaming) {
+inline void copy_run(std::byte* to, const std::byte* from, uint64_t size,
+                     [[maybe_unused]] bool streaming) {
 #ifdef __x86_64__
   if (streaming && size >= kStreamingRunBytes && __builtin_cpu_supports("avx2")) {
     return stream_avx2(to, from, size);
@@ -56,21 +59,29 @@ void copy_run(std::byte* to, const std::byte* from, uint64_t size, [[maybe_unuse
   std::memcpy(to, from, size);
 }
 
-template <uint64_t kRun>
-void copy_items(std::byte* to, const std::byte* from, int64_t count, int64_t stride) {
-  for (int64_t i = 0; i < count; ++i, to += kRun) std::memcpy(to, from + i * stride, kRun);
+using Axis = std::pair<int64_t, int64_t>;  // extent and stride
+
+// `run` is a std::integral_constant for the common sizes, which makes each copy one instruction.
+template <typename Size>
+void copy_plane_of(std::byte* to, const std::byte* from, Axis rows, Axis columns, Size run,
+                   bool streaming) {
+  for (int64_t row = 0; row < rows.first; ++row) {
+    for (int64_t column = 0; column < columns.first; ++column, to += run) {
+      copy_run(to, from + row * rows.second + column * columns.second, run, streaming);
+    }
+  }
 }
 
-void copy_runs(std::byte* to, const std::byte* from, int64_t count, int64_t stride, uint64_t run,
-               bool streaming) {
+void copy_plane(std::byte* to, const std::byte* from, Axis rows, Axis columns, uint64_t run,
+                bool streaming) {
+  const auto of = [&](auto size) { copy_plane_of(to, from, rows, columns, size, streaming); };
   switch (run) {
-    case 1: return copy_items<1>(to, from, count, stride);
-    case 2: return copy_items<2>(to, from, count, stride);
-    case 4: return copy_items<4>(to, from, count, stride);
-    case 8: return copy_items<8>(to, from, count, stride);
-    case 16: return copy_items<16>(to, from, count, stride);
-    default:
-      for (int64_t i = 0; i < count; ++i, to += run) copy_run(to, from + i * stride, run, streaming);
+    case 1: return of(std::integral_constant<uint64_t, 1>());
+    case 2: return of(std::integral_constant<uint64_t, 2>());
+    case 4: return of(std::integral_constant<uint64_t, 4>());
+    case 8: return of(std::integral_constant<uint64_t, 8>());
+    case 16: return of(std::integral_constant<uint64_t, 16>());
+    default: return of(run);
   }
 }
 
@@ -113,26 +124,31 @@ StridedView::StridedView(const std::byte* first, std::vector<int64_t> shape,
   span_ = static_cast<uint64_t>(span);
 }
 
-void StridedView::gather(std::byte* destination, uint64_t from, uint64_t count, bool streaming) const {
+void StridedView::gather(std::byte* destination, uint64_t from, uint64_t count,
+                         bool streaming) const {
   if (axes_.empty()) return copy_run(destination, first_ + from, count, streaming);
-  const auto [row_extent, row_stride] = axes_.front();
+  // As many whole rows at a time as there are, so that short rows need no division each.
+  const Axis columns = axes_[0], rows = axes_.size() > 1 ? axes_[1] : Axis{1, 0};
   while (count > 0) {
     const uint64_t inside = from % run_;
-    auto rest = static_cast<int64_t>(from / run_);
-    const int64_t row_left = row_extent - rest % row_extent;
+    const auto first = static_cast<int64_t>(from / run_), runs = static_cast<int64_t>(count / run_);
     const std::byte* source = first_;
+    int64_t rest = first;
     for (const auto& [extent, stride] : axes_) {
       source += rest % extent * stride;
       rest /= extent;
     }
     uint64_t copied;
-    if (inside > 0 || count < run_) {
+    if (inside > 0 || runs == 0) {
       copied = std::min(count, run_ - inside);
       copy_run(destination, source + inside, copied, streaming);
     } else {
-      const int64_t runs = std::min(row_left, static_cast<int64_t>(count / run_));
-      copy_runs(destination, source, runs, row_stride, run_, streaming);
-      copied = static_cast<uint64_t>(runs) * run_;
+      const int64_t width = std::min(columns.first - first % columns.first, runs);
+      const int64_t rows_left = rows.first - first / columns.first % rows.first;
+      const int64_t height = width < columns.first ? 1 : std::min(rows_left, runs / width);
+      copy_plane(destination, source, {height, rows.second}, {width, columns.second}, run_,
+                 streaming);
+      copied = static_cast<uint64_t>(height * width) * run_;
     }
     destination += copied;
     from += copied;

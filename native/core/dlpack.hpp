@@ -51,15 +51,22 @@ struct Versioned {
 // A host tensor that starts at the region's first byte. The caller frees it through its deleter,
 // once, from any thread.
 template <typename Managed>
-Managed* manage(Region region, DataType dtype, std::vector<int64_t> shape, std::vector<int64_t> strides) {
+Managed* manage(Region region, DataType dtype, std::vector<int64_t> shape,
+                std::vector<int64_t> strides) {
   struct Context {
     Managed managed;
     Region region;
     std::vector<int64_t> shape, strides;
   };
   auto* context = new Context{{}, std::move(region), std::move(shape), std::move(strides)};
-  context->managed.tensor = {context->region.data, kCpu, 0, static_cast<int32_t>(context->shape.size()),
-                             dtype, context->shape.data(), context->strides.data(), 0};
+  context->managed.tensor = {context->region.data,
+                             kCpu,
+                             0,
+                             static_cast<int32_t>(context->shape.size()),
+                             dtype,
+                             context->shape.data(),
+                             context->strides.data(),
+                             0};
   context->managed.context = context;
   context->managed.deleter = [](Managed* self) { delete static_cast<Context*>(self->context); };
   return &context->managed;

@@ -106,7 +106,8 @@ std::vector<Ticket> Keeper::unpinned(const std::vector<Ticket>& blocks) const {
     const auto pins_it = [&](uint32_t board) {
       return (control_.pins(board, index).load() & Control::pin_bit(index)) != 0;
     };
-    if (std::find_if(boards_.begin(), boards_.end(), pins_it) == boards_.end()) free.push_back(block);
+    if (std::find_if(boards_.begin(), boards_.end(), pins_it) == boards_.end())
+      free.push_back(block);
   }
   return free;
 }
@@ -118,7 +119,8 @@ std::vector<Ticket> Keeper::pinned_by(uint32_t board) const {
     const uint64_t word = control_.block(make_ticket(index, 0)).word.load();
     const Ticket block = make_ticket(index, word);
     if (word == make_word(block, State::kLent, board) ||
-        (state_of(word) == State::kOpen && control_.pins(board, index).load() & Control::pin_bit(index))) {
+        (state_of(word) == State::kOpen &&
+         control_.pins(board, index).load() & Control::pin_bit(index))) {
       held.push_back(block);
     }
   }

@@ -16,9 +16,9 @@ struct Sealed {
 };
 
 struct Drained {
-  std::vector<Note> notes;     // transfers, by start time
+  std::vector<Note> notes;       // transfers, by start time
   std::vector<Ticket> released;  // blocks that lost a pin
-  std::vector<uint32_t> left;  // boards whose client has disconnected
+  std::vector<uint32_t> left;    // boards whose client has disconnected
   bool rescan = false;
 };
 

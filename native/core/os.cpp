@@ -93,7 +93,7 @@ uint64_t page_size() {
 }
 
 uint64_t file_size(int fd) {
-  struct stat status {};
+  struct stat status{};
   if (fstat(fd, &status) != 0) fail("fstat");
   return static_cast<uint64_t>(status.st_size);
 }

@@ -28,7 +28,8 @@ nb::object make_capsule(const Region& region, uint8_t code, uint8_t bits, uint16
                         const std::vector<int64_t>& shape, const std::vector<int64_t>& strides,
                         std::optional<uint64_t> flags) {
   if (shape.size() != strides.size()) throw std::invalid_argument("one stride for each axis");
-  if (!flags) return wrap(dlpack::manage<dlpack::Legacy>(region, {code, bits, lanes}, shape, strides));
+  if (!flags)
+    return wrap(dlpack::manage<dlpack::Legacy>(region, {code, bits, lanes}, shape, strides));
   auto* managed = dlpack::manage<dlpack::Versioned>(region, {code, bits, lanes}, shape, strides);
   managed->major = dlpack::kMajor;
   managed->minor = dlpack::kMinor;
@@ -108,9 +109,11 @@ nb::tuple peek_arrow(nb::handle capsule) {
     return nb::make_tuple(std::strcmp(schema.format, "+s") == 0, (schema.flags & kNullable) != 0);
   };
   if (PyCapsule_IsValid(capsule.ptr(), "arrow_schema")) {
-    return describe(*static_cast<ArrowSchema*>(PyCapsule_GetPointer(capsule.ptr(), "arrow_schema")));
+    return describe(
+        *static_cast<ArrowSchema*>(PyCapsule_GetPointer(capsule.ptr(), "arrow_schema")));
   }
-  auto* stream = static_cast<ArrowArrayStream*>(PyCapsule_GetPointer(capsule.ptr(), "arrow_array_stream"));
+  auto* stream =
+      static_cast<ArrowArrayStream*>(PyCapsule_GetPointer(capsule.ptr(), "arrow_array_stream"));
   if (!stream) throw nb::python_error();
   ArrowSchema schema{};
   if (!stream->release || stream->get_schema(stream, &schema) != 0) {
@@ -142,7 +145,8 @@ void bind_capsules(nb::module_& module) {
                      return nb::make_tuple(dtype.code, dtype.bits, dtype.lanes);
                    })
       .def_prop_ro("shape", [](const Foreign& self) { return axes_of(self, self.tensor->shape); })
-      .def_prop_ro("strides", [](const Foreign& self) { return axes_of(self, self.tensor->strides); })
+      .def_prop_ro("strides",
+                   [](const Foreign& self) { return axes_of(self, self.tensor->strides); })
       .def("region", &region_of);
 }
 

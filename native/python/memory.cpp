@@ -20,7 +20,8 @@ int get_buffer(PyObject* self, Py_buffer* buffer, int flags) {
 
 PyType_Slot region_slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}, {0, nullptr}};
 
-// What NumPy's `__array_struct__` capsule points to. Unlike the buffer protocol it covers every dtype.
+// What NumPy's `__array_struct__` capsule points to. Unlike the buffer protocol it covers every
+// dtype.
 struct ArrayInterface {
   int two;
   int ndim;
@@ -45,7 +46,8 @@ Strided of_region(nb::handle_t<Region> owner, const std::vector<int64_t>& shape,
                   const std::vector<int64_t>& strides, int64_t item_bytes) {
   const Region& region = nb::cast<const Region&>(owner);
   const StridedView extent(region.data, shape, strides, item_bytes);
-  if (extent.span() > region.size) throw std::invalid_argument("the tensor passes its region's end");
+  if (extent.span() > region.size)
+    throw std::invalid_argument("the tensor passes its region's end");
   return {StridedView(region.data + extent.below(), shape, strides, item_bytes), nb::borrow(owner)};
 }
 
@@ -61,7 +63,8 @@ void copy_to(const Strided& source, const Region& destination, uint64_t from, bo
 void bind_memory(nb::module_& module) {
   nb::class_<Region>(module, "Region", nb::type_slots(region_slots))
       .def_static("allocate", &Region::allocate)
-      .def_prop_ro("address", [](const Region& self) { return reinterpret_cast<uintptr_t>(self.data); })
+      .def_prop_ro("address",
+                   [](const Region& self) { return reinterpret_cast<uintptr_t>(self.data); })
       .def_ro("size", &Region::size)
       .def_ro("writable", &Region::writable)
       .def_prop_ro("in_arena", [](const Region& self) { return self.pin != nullptr; })

@@ -11,15 +11,16 @@ void bind_attachment(nb::module_& module) {
   nb::exception<Detached>(module, "Detached");
   module.def("slots_for", &slots_for);
   module.def("attachments", &Attachment::all);
-  module.def("attach", [](int control_fd, int arena_fd, int socket_fd, uint32_t board, uint64_t session,
-                          std::string token, const nb::bytes& path) {
+  module.def("attach", [](int control_fd, int arena_fd, int socket_fd, uint32_t board,
+                          uint64_t session, std::string token, const nb::bytes& path) {
     Seat seat{socket_fd < 0 ? UniqueFd() : UniqueFd::duplicate(socket_fd), board, session, token};
     return Attachment::create(control_fd, arena_fd, std::move(seat), std::string(view_of(path)));
   });
 
   nb::class_<Attachment>(module, "Attachment")
       .def_prop_ro("arena_id", &Attachment::arena_id)
-      .def_prop_ro("socket_path", [](const Attachment& self) { return bytes_of(self.socket_path()); })
+      .def_prop_ro("socket_path",
+                   [](const Attachment& self) { return bytes_of(self.socket_path()); })
       .def_prop_ro("session", [](const Attachment& self) { return self.seat().session; })
       .def_prop_ro("token", [](const Attachment& self) { return self.seat().token; })
       .def("require_worker", &Attachment::require_worker)
@@ -32,7 +33,8 @@ void bind_attachment(nb::module_& module) {
            [](Attachment& self, const std::vector<Ticket>& slots, const Region& region,
               const nb::bytes& layout, const nb::bytes& details, double ttl_s, uint64_t producer,
               uint64_t started_ns) {
-             const Descriptor descriptor{std::string(view_of(layout)), std::string(view_of(details))};
+             const Descriptor descriptor{std::string(view_of(layout)),
+                                         std::string(view_of(details))};
              self.seal(slots, region, descriptor, ttl_s, producer, started_ns);
            })
       .def("open",
@@ -43,18 +45,22 @@ void bind_attachment(nb::module_& module) {
                                    bytes_of(opened->descriptor.details));
            })
       .def("finish_import",
-           [](Attachment& self, Ticket handle, const nb::bytes& layout, bool take, uint64_t started_ns) {
+           [](Attachment& self, Ticket handle, const nb::bytes& layout, bool take,
+              uint64_t started_ns) {
              return self.finish_import(handle, view_of(layout), take, started_ns);
            })
       .def("report_copy",
            [](Attachment& self, Ticket handle, const nb::bytes& layout, std::string_view reason,
-              uint64_t started_ns) { self.report_copy(handle, view_of(layout), reason, started_ns); })
+              uint64_t started_ns) {
+             self.report_copy(handle, view_of(layout), reason, started_ns);
+           })
       .def("close", &Attachment::close)
       .def("leave", &Attachment::leave)
-      .def("prepare_fork",
-           [](Attachment& self, int socket_fd, uint32_t board, uint64_t session, std::string token) {
-             self.prepare_fork(Seat{UniqueFd::duplicate(socket_fd), board, session, token});
-           })
+      .def(
+          "prepare_fork",
+          [](Attachment& self, int socket_fd, uint32_t board, uint64_t session, std::string token) {
+            self.prepare_fork(Seat{UniqueFd::duplicate(socket_fd), board, session, token});
+          })
       .def("prepare_fork_without_seat", [](Attachment& self) { self.prepare_fork(std::nullopt); });
 }
 
@@ -63,7 +69,8 @@ nb::tuple drain(Keeper& keeper, bool with_notes) {
   std::vector<Ticket> changed;
   nb::list notes;
   for (const auto& [head, board, layout, reason] : drained.notes) {
-    if (head.type == NoteType::kExported || head.type == NoteType::kClosed) changed.push_back(head.ticket);
+    if (head.type == NoteType::kExported || head.type == NoteType::kClosed)
+      changed.push_back(head.ticket);
     if (with_notes) {
       notes.append(nb::make_tuple(static_cast<int>(head.type), board, head.ticket, head.started_ns,
                                   head.duration_ns, bytes_of(layout), bytes_of(reason)));
@@ -80,10 +87,10 @@ void bind_keeper(nb::module_& module) {
   module.attr("CLOSED") = static_cast<int>(NoteType::kClosed);
 
   nb::class_<Keeper>(module, "Keeper")
-      .def("__init__",
-           [](Keeper* self, uint64_t arena_id, uint64_t entries, uint64_t boards, uint64_t arena_bytes) {
-             new (self) Keeper({arena_id, entries, boards}, arena_bytes);
-           })
+      .def(
+          "__init__",
+          [](Keeper* self, uint64_t arena_id, uint64_t entries, uint64_t boards,
+             uint64_t arena_bytes) { new (self) Keeper({arena_id, entries, boards}, arena_bytes); })
       .def_prop_ro("control_fd", &Keeper::control_fd)
       .def_prop_ro("arena_fd", &Keeper::arena_fd)
       .def("open_board", &Keeper::open_board)

@@ -212,6 +212,13 @@ def test_small_chunks_are_joined(any_client):
     assert {column.num_chunks for column in back.columns} == {1}
 
 
+def test_joined_views_share_one_buffer(any_client):
+    column = pa.chunked_array([pa.array([f"{i:020}"], pa.string_view()) for i in range(500)])
+    back = round_trip(any_client, column)
+    assert back.equals(column)
+    assert len(back.chunk(0).buffers()) == 3
+
+
 def test_chunks_that_cannot_be_joined_are_kept(any_client):
     chunk = pa.RunEndEncodedArray.from_arrays(pa.array([30000], pa.int16()), pa.array([1]))
     column = pa.chunked_array([chunk, chunk])
