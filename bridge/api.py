@@ -1,5 +1,6 @@
 """The three ways in: `connect`, `serve` and `subscribe`."""
 
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -32,9 +33,11 @@ def subscribe(endpoint: str | None = None, **settings: Any) -> Subscriber:
 
 
 def serve(endpoint: str | None = None, **settings: Any) -> launch.Worker:
-    """Start a worker process, at a new private endpoint unless one is given."""
-    loaded = config.load("worker", {**settings, "endpoint": endpoint})
-    found = Endpoint.private() if endpoint is None else Endpoint.resolve(loaded.endpoint)
+    """Start a worker process, at a new private endpoint unless this or a config file names one."""
+    # That variable points at a worker that exists already.
+    environ = {name: value for name, value in os.environ.items() if name != "BRIDGE_ENDPOINT"}
+    loaded = config.load("worker", {**settings, "endpoint": endpoint}, environ)
+    found = Endpoint.private() if loaded.endpoint is None else Endpoint.parse(loaded.endpoint)
     return launch.Worker(found, loaded)
 
 

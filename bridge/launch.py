@@ -85,13 +85,14 @@ def ensure_default(endpoint: Endpoint, config_path: object) -> None:
             try:
                 fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 clear(endpoint)
-                _spawn(endpoint, settings).wait()
-                return
+                with suppress(BadRequest):  # `bridge serve` got there since; look again
+                    _spawn(endpoint, settings).wait()
+                    return
             except (BlockingIOError, EndpointInUse):
-                # Someone else is starting it, or the last worker is still on its way out.
-                if time.monotonic() > deadline:
-                    raise WorkerTimeout(f"no worker came up at {endpoint.url}") from None
-                time.sleep(0.02)
+                pass  # someone else is starting it, or the last worker is still on its way out
+            if time.monotonic() > deadline:
+                raise WorkerTimeout(f"no worker came up at {endpoint.url}")
+            time.sleep(0.02)
     finally:
         fcntl.flock(directory, fcntl.LOCK_UN)  # closing would leave it with a forked child
         os.close(directory)

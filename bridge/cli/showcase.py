@@ -1,4 +1,4 @@
-"""What `bridge demo` does. It uses only the public interface."""
+"""What `bridge demo` does."""
 
 import hashlib
 import multiprocessing
@@ -16,6 +16,7 @@ import pyarrow as pa
 
 import bridge
 from bridge.cli.terminal import describe, event_line, print_table, short_time
+from bridge.endpoint import Endpoint
 from bridge.sizes import short_size
 
 _SHAPE = (16, 1024, 1024)  # 64 MiB of float32
@@ -27,7 +28,7 @@ _PICKLE_ROUNDS = 3
 def run(endpoint: str | None) -> None:
     with ExitStack() as stack:
         if endpoint is None:
-            worker = stack.enter_context(bridge.serve(capacity="512MiB"))
+            worker = stack.enter_context(bridge.serve(Endpoint.private().url, capacity="512MiB"))
             endpoint = worker.endpoint
             print(f"Started a worker: pid {worker.pid}")
         client = stack.enter_context(bridge.connect(endpoint))

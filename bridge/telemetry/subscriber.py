@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 import time
 from collections.abc import Iterator
 from typing import Self
@@ -20,7 +21,7 @@ _SLICE_S = 0.25  # how often a wait looks for a dead worker
 
 
 class Subscriber:
-    """A worker's events, from `bridge.subscribe`. Use it from one thread at a time.
+    """A worker's events, from `bridge.subscribe`. Receive on one thread at a time.
 
     `lost` counts the events that were dropped because this subscriber fell behind.
     """
@@ -28,6 +29,7 @@ class Subscriber:
     def __init__(self, endpoint: Endpoint, timeout_s: float | None) -> None:
         self.lost = 0
         self._stopped = False
+        self._in_use = threading.RLock()  # libzmq aborts if a socket is closed under a thread
         self._transport = Transport(endpoint, timeout_s)
         self._socket = open_socket(zmq.SUB)
         try:
@@ -64,16 +66,26 @@ class Subscriber:
         raise TimeoutError(f"no event within {timeout_s} s")
 
     def _next(self, deadline: float) -> Event | Position | None:
-        self._transport.check_open()
-        if self._stopped:
-            raise self._transport.gone("has stopped")
-        while not self._socket.poll(math.ceil(1000 * _slice(deadline))):
-            # The second poll is for a last message still on its way.
-            if not self._transport.is_connected() and not self._socket.poll(100):
-                raise self._transport.gone()
+        while True:
+            self._transport.check_open()
+            if self._stopped:
+                raise self._transport.gone("has stopped")
+            with self._in_use:
+                if self._wait(deadline):
+                    return unpack(*self._socket.recv_multipart())
             if time.monotonic() >= deadline:
                 return None
-        return unpack(*self._socket.recv_multipart())
+
+    def _wait(self, deadline: float) -> bool:
+        if self._socket.closed:
+            return False
+        if self._socket.poll(math.ceil(1000 * _slice(deadline))):
+            return True
+        if self._transport.is_connected():
+            return False
+        if self._socket.poll(100):  # a last message may still be on its way
+            return True
+        raise self._transport.gone()
 
     def __iter__(self) -> Iterator[Event]:
         """Events until the worker stops or this is closed. A worker's death raises instead."""
@@ -85,8 +97,11 @@ class Subscriber:
                 raise
 
     def close(self) -> None:
-        self._transport.close()
-        self._socket.close()
+        """Also ends another thread's wait."""
+        self._transport.closed = True
+        with self._in_use:
+            self._transport.close()
+            self._socket.close()
 
     def __enter__(self) -> Self:
         return self

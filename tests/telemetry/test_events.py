@@ -1,5 +1,6 @@
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import msgpack
 import numpy as np
@@ -138,6 +139,14 @@ def test_iteration_ends_when_the_worker_stops(attached, worker, events):
     assert list(map(brief, events)) == ["export staged"]
     with pytest.raises(bridge.WorkerUnavailable, match="stopped"):
         events.receive()
+
+
+def test_closing_ends_another_threads_iteration(events):
+    with ThreadPoolExecutor(1) as pool:
+        listening = pool.submit(list, events)
+        time.sleep(0.1)
+        events.close()
+        assert listening.result(20) == []
 
 
 def test_a_workers_death_is_an_error_after_its_last_event(attached, worker, events):

@@ -84,6 +84,13 @@ def test_bridge_endpoint_names_the_worker_and_starts_none(worker, home, monkeypa
         bridge.connect()
 
 
+def test_serve_takes_its_endpoint_from_a_file_but_not_the_variable(serve, short_dir, monkeypatch):
+    (file := Path(short_dir, "b.toml")).write_text(f'endpoint = "{short_dir}/b"')
+    monkeypatch.setenv("BRIDGE_ENDPOINT", taken := serve().endpoint)
+    assert serve(config=file).endpoint == f"ipc://{short_dir}/b"
+    assert serve().endpoint != taken
+
+
 def test_a_very_long_tmpdir(tmp_path, monkeypatch):
     (long := tmp_path / ("d" * 200)).mkdir()
     monkeypatch.delenv("XDG_RUNTIME_DIR")
