@@ -17,6 +17,7 @@ def prepare(schema: Any, batches: Iterable[Any], streaming: bool, admit: Admit) 
     """Copies only small chunks and wasteful slices. `admit` may cut a stream short."""
     special = [i for i, kind in enumerate(schema.types) if arrow_trim.may_waste(kind)]
     weighed = []
+    overhead = 3 * schema.serialize().size  # more than a batch's own header and padding
     least_bytes = 0  # what the batches so far take, however they are joined
     for batch in batches:
         if not batch.num_rows:
@@ -24,8 +25,6 @@ def prepare(schema: Any, batches: Iterable[Any], streaming: bool, admit: Admit) 
         batch = _trim(batch, special)
         size = pa.ipc.get_record_batch_size(batch)
         weighed.append((batch, size))
-        if len(weighed) == 1:
-            overhead = 2 * pa.ipc.get_record_batch_size(_without_rows(batch))
         least_bytes += max(size - overhead, 0)
         if streaming:
             admit(least_bytes, exact=False)
@@ -41,10 +40,6 @@ def _trim(batch: Any, columns: list[int]) -> Any:
         if (trimmed := arrow_trim.trim(column)) is not column:
             batch = batch.set_column(index, batch.schema.field(index), trimmed)
     return batch
-
-
-def _without_rows(batch: Any) -> Any:
-    return _trim(batch.slice(0, 0), list(range(batch.num_columns)))
 
 
 def _group(weighed: list[tuple[Any, int]], special: list[int], small: int) -> Iterator[list[Any]]:

@@ -232,6 +232,13 @@ def test_an_endless_stream_stops_at_max_bytes(serve, connect):
         connect(serve(max_bytes="1MiB")).to_arrow(reader)
 
 
+def test_small_chunks_are_measured_as_joined(serve, connect):
+    batch = pa.record_batch({name: ["x"] for name in "abcdefgh"})
+    table = pa.Table.from_batches([batch] * 2000)
+    size = connect(serve()).to_arrow(table).bytes
+    assert connect(serve(max_bytes=size)).to_arrow(table).bytes == size
+
+
 def test_a_failing_stream_leaves_nothing(client):
     def batches():
         yield pa.record_batch({"n": [1]})
