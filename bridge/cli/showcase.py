@@ -102,7 +102,7 @@ def _median_s(
 
 def _consume(endpoint: str, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # it ends when the producer closes the pipe
-    with suppress(EOFError, ConnectionError), bridge.connect(endpoint) as client:
+    with suppress(EOFError, OSError), bridge.connect(endpoint) as client:
         while True:
             pipe.send(_read(client, *pipe.recv()))
 
