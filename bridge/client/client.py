@@ -69,7 +69,8 @@ class Client:
         started_ns = now_ns()
         _check_device(device)
         payload = tensors.TensorPayload(x, dtype, shape, bool(mutable), self._admit_tensor)
-        ref = self._export(payload, metadata, owner, ttl_s, started_ns)
+        labels = make_details(owner, metadata, payload.fields)
+        ref = self._export(payload, labels, check_ttl(ttl_s), started_ns)
         if not mutable:
             tensors.freeze(x)
         return ref
@@ -86,10 +87,9 @@ class Client:
         arrow = _arrow()
         started_ns = now_ns()
         # Before reading `x`, which may be a stream that can be read only once.
-        make_details(owner, metadata, None)
-        check_ttl(ttl_s)
+        labels, ttl_s = make_details(owner, metadata, None), check_ttl(ttl_s)
         payload = arrow.ArrowPayload(x, partial(self._connection.admit_copy, "arrow"))
-        return self._export(payload, metadata, owner, ttl_s, started_ns)
+        return self._export(payload, labels, ttl_s, started_ns)
 
     def from_dlpack(self, ref: RefLike, *, take: bool = False) -> View:
         """Import a tensor. With `take`, also close its handle; of several takers, one succeeds."""
@@ -143,12 +143,11 @@ class Client:
         raise TypeError("a Client cannot be pickled: send client.endpoint, and connect there")
 
     def _export(
-        self, payload: Payload, metadata: object, owner: str, ttl_s: float | None, started_ns: int
+        self, payload: Payload, labels: tuple[Details, bytes], ttl_s: float | None, started_ns: int
     ) -> Ref:
         connection, layout = self._connection, payload.layout
         connection.policy.check_size(layout.size_bytes)
-        details, encoded = make_details(owner, metadata, payload.fields)
-        ttl_s = check_ttl(ttl_s)
+        details, encoded = labels
         if direct := connection.direct_for(layout.kind):
             handle, layout = direct.export(payload, encoded, ttl_s, started_ns)
             return make_ref(connection.ids.format(handle), layout, details)

@@ -33,10 +33,8 @@ class Direct:
     def reset(self) -> None:
         """Take on the attachment's seat. In a forked child that is a new one."""
         self._slots: list[int] = []
-        self._ahead: tuple[object, list[int]] = (
-            None,
-            [],
-        )  # the last loan asked for, and more like it
+        # The last loan asked for, and more blocks like it.
+        self._ahead: tuple[object, list[int]] = None, []
         self._streak = 0
         self._session = self.attachment.session
         self._transport.identity = {"token": self.attachment.token}

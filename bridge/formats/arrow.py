@@ -22,8 +22,6 @@ _imported: dict[int, tuple[Region, Layout, weakref.ref[Any]]] = {}
 
 
 class ArrowPayload:
-    fields = None
-
     def __init__(self, x: Any, admit: Admit) -> None:
         self._region: Region | None = None
         if known := _imported.get(id(x)):
@@ -79,7 +77,9 @@ class _Exported:
 
 
 def _take(x: Any, admit: Admit) -> tuple[Form, Any, list[Any]]:
-    if not isinstance(x, pa.Table | pa.RecordBatch | pa.Array | pa.ChunkedArray):
+    if not isinstance(
+        x, pa.Table | pa.RecordBatch | pa.RecordBatchReader | pa.Array | pa.ChunkedArray
+    ):
         x = _from_capsules(x)
     if isinstance(x, pa.Array):
         batch = _one_column(arrow_trim.trim(x))
@@ -99,14 +99,13 @@ def _one_column(array: Any) -> Any:
 
 def _from_capsules(x: Any) -> Any:
     """The interface sends a table as a struct array, so the two must be told apart."""
-    if isinstance(x, pa.RecordBatchReader):
-        return x
     if hasattr(x, "__arrow_c_stream__"):
         capsule = x.__arrow_c_stream__()
         exported = _Exported("__arrow_c_stream__", capsule)
         is_struct, _ = _native.peek_arrow(capsule)
-        # By the type alone: `shape` on a lazy relation would run its query.
-        if is_struct and not (hasattr(type(x), "dtype") and not hasattr(type(x), "columns")):
+        # By the type alone: on a frame or a relation, a column may have either name.
+        is_series = hasattr(type(x), "dtype") and not hasattr(type(x), "columns")
+        if is_struct and not is_series:
             return pa.RecordBatchReader.from_stream(exported)
         return pa.chunked_array(exported)
     if hasattr(x, "__arrow_c_array__"):

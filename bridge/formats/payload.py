@@ -4,14 +4,12 @@ from typing import Protocol
 
 from bridge._native import Region, Strided
 from bridge.descriptor import Layout
-from bridge.dtypes import Field
 
 Strides = tuple[int, ...] | None
 
 
 class Payload(Protocol):
     layout: Layout  # of the packed, row-major form
-    fields: tuple[Field, ...] | None
 
     def in_place(self) -> tuple[Strided, Strides] | None:
         """The data where it lies now, if it could be shared from there."""

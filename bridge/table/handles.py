@@ -74,14 +74,14 @@ class HandleTable:
     def close_board(self, board: int, now: float) -> None:
         """Let go of all that a client held. It is dead, and may have died in mid-step."""
         slots = [slot for slot, holder in self._lent.items() if holder == board]
-        for slot in slots + self._keeper.closed_slots():
+        for slot in slots:
             self.reconcile(slot, now)
         self.revoke_slots(slots)
         for block in self._keeper.pinned_by(board):
             self.revoke_block(block)
         self._keeper.close_board(board)
         self._board_pool.give(board)
-        self._suspects |= self._bare
+        self.rescan(now)
 
     def add_producer(self, producer: int) -> None:
         self._produced[producer] = set()

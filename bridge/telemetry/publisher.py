@@ -29,11 +29,14 @@ class Publisher:
     """Borrows an XPUB socket, whose subscriptions tell it whether anyone listens."""
 
     def __init__(self, socket: zmq.Socket[bytes], ids: RefIds) -> None:
-        self.wanted = False
         self._socket = socket
         self._ids = ids
         self._seq = 0
         self._topics: set[bytes] = set()
+
+    @property
+    def wanted(self) -> bool:
+        return bool(self._topics)
 
     def accept_subscriptions(self) -> None:
         before = set(self._topics)
@@ -44,7 +47,6 @@ class Publisher:
                 self._topics.discard(topic)
             elif action == b"\1":
                 self._topics.add(topic)
-        self.wanted = bool(self._topics)
         if self._topics - before:
             self.send_position()
 

@@ -14,7 +14,7 @@ from bridge.errors import WorkerTimeout, WorkerUnavailable
 from bridge.telemetry.events import POSITION_PREFIX, PREFIX, Event, Position, unpack
 from bridge.wire.messages import Hello, Welcome
 from bridge.wire.sockets import open_socket
-from bridge.wire.transport import Transport
+from bridge.wire.transport import LEAST_WAIT_S, Transport
 
 QUEUED_EVENTS = 32_768
 _SLICE_S = 0.25  # how often a wait looks for a dead worker
@@ -47,7 +47,7 @@ class Subscriber:
         self._socket.connect(f"ipc://{endpoint.telemetry_path}")
         self._socket.subscribe(PREFIX)
         self._socket.subscribe(POSITION_PREFIX + os.urandom(8).hex().encode())
-        deadline = _deadline(None if timeout_s is None else max(timeout_s, 2.0))
+        deadline = _deadline(None if timeout_s is None else max(timeout_s, LEAST_WAIT_S))
         while (message := self._next(deadline)) is not None:
             if isinstance(message, Position):
                 return message.seq

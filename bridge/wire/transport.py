@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 _SLICE_MS = 100  # how often a wait looks for a dead worker
 _GRACE_S = 0.5  # lets the worker's own time-out, which has the better message, arrive first
-_LEAST_WAIT_S = 2.0  # `timeout_s=0` means not waiting for room; the reply still takes time
+LEAST_WAIT_S = 2.0  # `timeout_s=0` means not waiting for room; the reply still takes time
 _NOBLOCK = int(zmq.NOBLOCK)
 
 
@@ -126,7 +126,8 @@ class Transport:
             # On the same socket, so that it cannot overtake the request.
             with suppress(zmq.ZMQError):
                 socket.send(self._encode(Cancel(request=request.id)), _NOBLOCK)
-                self._give_back(socket, midway=True)
+                _skip_rest(socket)
+                self._give_back(socket)
             raise
         self._give_back(socket)
         if reply.error is None:
@@ -148,9 +149,7 @@ class Transport:
                 return reply
             _skip_rest(socket)  # the answer to a call that was given up
 
-    def _give_back(self, socket: Socket, midway: bool = False) -> None:
-        if midway:
-            _skip_rest(socket)
+    def _give_back(self, socket: Socket) -> None:
         self._idle.append(socket)
         if self.closed:
             self.drop_sockets()
@@ -175,7 +174,7 @@ class Transport:
         self.check_open()
         limit_s = math.inf if self.timeout_s is None else self.timeout_s + _GRACE_S
         waited_s = time.monotonic() - started
-        if waited_s > max(limit_s, _LEAST_WAIT_S):
+        if waited_s > max(limit_s, LEAST_WAIT_S):
             raise WorkerTimeout(
                 f"the worker at {self.endpoint.url} did not answer in {waited_s:.1f} s"
             )

@@ -126,11 +126,12 @@ class _Loop:
             if now >= next_chores:
                 next_chores = now + self._chores(now)
             due = min(next_chores, service.next_due(now))
-            if now < busy_until and not service.has_waiters:
+            ticking = now < busy_until and not service.has_waiters
+            if ticking:
                 due = min(due, now + _BUSY_TICK_S)
             elif not keeper.doze():
                 due = now
-            if self._serve(now, due, now < busy_until and not service.has_waiters):
+            if self._serve(now, due, ticking):
                 self._last_wanted = now = time.monotonic()
                 busy_until = now + _BUSY_FOR_S
             keeper.wake()

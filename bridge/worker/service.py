@@ -111,9 +111,8 @@ class Service:
             )
         for board in settled.left:
             self.sessions.disconnect(self.sessions.on_board(board), now)
-        if store.table.deadlines.earliest() <= now:
-            for handle, reason in store.table.deadlines.pop_due(now):
-                self._transfers.close(handle, reason, None, now)
+        for handle, reason in store.table.deadlines.pop_due(now):
+            self._transfers.close(handle, reason, None, now)
         if self._waiting and (rescan or settled.freed):
             waiting, self._waiting = self._waiting, []
             for call in waiting:

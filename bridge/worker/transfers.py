@@ -115,12 +115,10 @@ class Transfers:
             del session.transfers[request.transfer]
         return Done(), self._next_piece(session, download, now)
 
-    def close(self, handle: int, reason: str, pid: int | None, now: float) -> bool:
+    def close(self, handle: int, reason: str, pid: int | None, now: float) -> None:
         started_ns = now_ns()
-        if (layout := self._store.close(handle, now)) is None:
-            return False
-        self._publisher.publish(events.CLOSE, handle, layout, pid, started_ns, reason=reason)
-        return True
+        if (layout := self._store.close(handle, now)) is not None:
+            self._publisher.publish(events.CLOSE, handle, layout, pid, started_ns, reason=reason)
 
     def _check_piece(self, piece: memoryview, offset: int, layout: Layout) -> None:
         if len(piece) > self._max_frame_bytes:
