@@ -1,6 +1,6 @@
 """Hand tensors and Arrow tables between processes without copying them.
 
-The names in `__all__` are the public interface. The submodules are private.
+The names in `__all__` are the public interface. The other submodules are private.
 """
 
 import pkgutil
@@ -28,6 +28,7 @@ from bridge.errors import (
 from bridge.ref import Ref
 
 if TYPE_CHECKING:
+    from bridge import recorder
     from bridge.api import connect, serve, subscribe
     from bridge.client.client import Client
     from bridge.client.view import View
@@ -56,6 +57,7 @@ __all__ = [
     "WorkerUnavailable",
     "ZeroCopyUnavailable",
     "connect",
+    "recorder",
     "serve",
     "subscribe",
 ]
@@ -75,6 +77,8 @@ _LAZY = {
 
 
 def _load(name: str) -> Any:
+    if name == "recorder":
+        return import_module("bridge.recorder")
     if name not in _LAZY:
         raise AttributeError(f"module 'bridge' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"bridge.{_LAZY[name]}"), name)

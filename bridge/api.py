@@ -27,9 +27,16 @@ def connect(endpoint: str | None = None, **settings: Any) -> "Client":
     return _reach(Client, endpoint, settings)
 
 
-def subscribe(endpoint: str | None = None, **settings: Any) -> Subscriber:
-    """Listen to a worker's events, finding it as `connect` does. No later event is missed."""
-    return _reach(lambda found, loaded: Subscriber(found, loaded.timeout_s), endpoint, settings)
+def subscribe(
+    endpoint: str | None = None, *, with_marks: bool = False, **settings: Any
+) -> Subscriber:
+    """Listen to a worker's events, finding it as `connect` does. No later event is missed.
+
+    `with_marks` adds an event for each transfer's time on its stream.
+    """
+    return _reach(
+        lambda found, loaded: Subscriber(found, loaded.timeout_s, with_marks), endpoint, settings
+    )
 
 
 def serve(endpoint: str | None = None, **settings: Any) -> launch.Worker:

@@ -28,13 +28,15 @@ class Switches(msgspec.Struct, frozen=True, kw_only=True):
     arrow: bool = True
     allow_fallback: bool = True
     strict: bool = False
+    marks: bool = True
 
 
 class Settings(Switches, frozen=True, kw_only=True):
     endpoint: str | None = None
     timeout_s: float | None = 30.0
     capacity: int | None = None  # half the memory that the cgroup or host allows
-    max_bytes: int | None = None  # the capacity
+    device_capacity: int | None = None  # half of each GPU's memory
+    max_bytes: int | None = None  # the capacity of the arena that the handle is in
     max_frame_bytes: int = 64 << 20
     orphan_ttl_s: float | None = 300.0
     lease_s: float = 15.0
@@ -91,6 +93,7 @@ _SETTINGS: dict[str, tuple[Callable[[Any], Any], Side | None]] = {
     "endpoint": (_text, None),
     "timeout_s": (_seconds, "client"),
     "capacity": (_size(1), "worker"),
+    "device_capacity": (_size(1), "worker"),
     "max_bytes": (_size(1), "worker"),
     "max_frame_bytes": (_size(1024), "worker"),
     "orphan_ttl_s": (_seconds, "worker"),

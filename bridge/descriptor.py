@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -13,6 +13,7 @@ from bridge.ref import Ref, Route
 
 Kind = Literal["dlpack", "arrow"]
 Form = Literal["table", "array", "chunked_array"]
+Strides = tuple[int, ...] | None  # in bytes; None for row-major
 
 MAX_DIMENSIONS = 64
 MAX_DETAILS_BYTES = 1 << 20
@@ -27,10 +28,11 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     shape: tuple[int, ...]
     size_bytes: int
     route: Route = "staged"
-    strides: tuple[int, ...] | None = None  # in bytes; None for row-major
+    strides: Strides = None
     form: Form = "table"
     mutable: bool = False
-    device: str = "cpu"
+    device: str = "cpu"  # as its producer numbers it
+    uuid: str | None = None  # of that GPU, even where the bytes had to go to the host arena
 
 
 class Details(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -41,15 +43,22 @@ class Details(msgspec.Struct, frozen=True, omit_defaults=True):
     fields: tuple[Field, ...] | None = None
 
 
+class Labels(NamedTuple):
+    """What an export's caller says about its handle, checked."""
+
+    details: Details
+    encoded: bytes
+    ttl_s: float | None
+
+
 encode = msgspec.msgpack.Encoder().encode
 decode_layout = msgspec.msgpack.Decoder(Layout).decode
 decode_details = msgspec.msgpack.Decoder(Details).decode
 
 
-def make_details(
-    owner: object, metadata: object, fields: tuple[Field, ...] | None
-) -> tuple[Details, bytes]:
-    """Check a caller's labels, and encode them."""
+def make_labels(
+    owner: object, metadata: object, fields: tuple[Field, ...] | None, ttl_s: float | None
+) -> Labels:
     if not isinstance(owner, str):
         raise BadRequest(f"owner: expected a string, got {type(owner).__name__}")
     if metadata is not None and not isinstance(metadata, Mapping):
@@ -64,7 +73,7 @@ def make_details(
             f"metadata: takes {len(encoded)} bytes, and the limit is {MAX_DETAILS_BYTES}; "
             "export large values as handles of their own"
         )
-    return details, encoded
+    return Labels(details, encoded, None if ttl_s is None else _check_ttl(ttl_s))
 
 
 def _plain(value: Any, path: str, depth: int) -> Any:
@@ -97,9 +106,7 @@ def _plain(value: Any, path: str, depth: int) -> Any:
     )
 
 
-def check_ttl(ttl_s: float | None) -> float | None:
-    if ttl_s is None:
-        return None
+def _check_ttl(ttl_s: float) -> float | None:
     if isinstance(ttl_s, bool) or not isinstance(ttl_s, numbers.Real) or not ttl_s >= 0:
         raise BadRequest(f"ttl_s: expected seconds, zero or more, got {ttl_s!r}")
     return None if math.isinf(ttl_s) else float(ttl_s)
@@ -123,6 +130,14 @@ def row_major(shape: Sequence[int], item_bytes: int) -> tuple[int, ...]:
         strides.append(item_bytes)
         item_bytes *= extent or 1
     return tuple(reversed(strides))
+
+
+def extent(shape: Sequence[int], strides: Sequence[int], item_bytes: int) -> tuple[int, int]:
+    """The bytes below the first element, and those from the lowest to past the highest."""
+    if 0 in shape:
+        return 0, 0
+    reaches = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
+    return -sum(r for r in reaches if r < 0), sum(map(abs, reaches)) + item_bytes
 
 
 def make_ref(ref_id: str, layout: Layout, details: Details) -> Ref:

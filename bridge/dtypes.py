@@ -70,6 +70,11 @@ def item_bytes(dtype: str) -> int:
     )
 
 
+def is_narrow(dtype: str) -> bool:
+    known = DLPACK_TYPES.get(dtype)
+    return known is not None and known.bits * known.lanes < 8
+
+
 def check_fields(dtype: str, fields: tuple[Field, ...]) -> None:
     """Check that a peer's structured type has its members inside it."""
     if not dtype.startswith("|V"):

@@ -79,14 +79,48 @@ class WorkerTimeout(WorkerUnavailable, TimeoutError):
     """The worker is there but did not answer within `timeout_s`."""
 
 
+class DeviceError(ZeroCopyUnavailable, RuntimeError):
+    """There is no such GPU, or its driver refused a call."""
+
+    def __init__(self, message: str, reason: str = "device") -> None:
+        super().__init__(message, reason)
+
+
+class DeviceMemoryError(CapacityExceeded):
+    """The GPU has no free memory."""
+
+
+class NotReady(ZeroCopyUnavailable, TimeoutError):
+    """A GPU stream did not get far enough within `timeout_s`."""
+
+    def __init__(self, message: str, reason: str = "not_ready") -> None:
+        super().__init__(message, reason)
+
+    @classmethod
+    def after(cls, ref_id: str, waited_s: float | None) -> "NotReady":
+        return cls(
+            f"handle {ref_id} is not ready after {waited_s:g} s: its producer's GPU stream has "
+            "yet to write it"
+        )
+
+
 class FallbackWarning(RuntimeWarning):
     """A client copied data that it could not share. Given once for each reason."""
 
 
-def handle_not_found(ref_id: str) -> HandleNotFound:
+_ABANDONED = "its producer died, or its GPU failed, before the stream had written it"
+
+
+def handle_not_found(ref_id: str, from_gpu: bool = False) -> HandleNotFound:
     return HandleNotFound(
         f"no open handle {ref_id[:80]!r}: it was closed or taken, it expired, "
-        "or it belongs to another worker"
+        f"{f'{_ABANDONED}, ' if from_gpu else ''}or it belongs to another worker"
+    )
+
+
+def never_written(ref_id: str) -> HandleNotFound:
+    return HandleNotFound(
+        f"handle {ref_id} ended while this import waited: {_ABANDONED}, or someone closed it"
     )
 
 

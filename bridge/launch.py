@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Self
 
@@ -23,6 +24,7 @@ from bridge.worker.claim import EndpointInUse, clear
 
 _START_S = 60.0
 _STOP_S = 10.0
+_GPU_FILTERS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 class Worker:
@@ -31,7 +33,7 @@ class Worker:
     def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
         self._endpoint = endpoint
         self._owner_pid = os.getpid()
-        self._process = _spawn(endpoint, settings, str(self._owner_pid))
+        self._process = _spawn(endpoint, settings, os.environ, str(self._owner_pid))
         # Reaps it however it ends, so that it never lingers as a zombie.
         self._reaper = threading.Thread(target=self._process.wait, daemon=True, name="bridge-reap")
         self._reaper.start()
@@ -71,7 +73,9 @@ def ensure_default(endpoint: Endpoint, config_path: object) -> None:
     """Start the default worker unless it runs. Of many callers at once, one does the starting."""
     if endpoint.is_live():
         return
-    # It serves all this user's programs, so the first one's switches must not become its own.
+    # It serves all this user's programs, so the first one's switches and choice of GPUs must not
+    # become its own.
+    environ = {name: value for name, value in os.environ.items() if name not in _GPU_FILTERS}
     loaded = config.load("worker", {"config": config_path})
     settings = msgspec.structs.replace(
         loaded,
@@ -86,7 +90,7 @@ def ensure_default(endpoint: Endpoint, config_path: object) -> None:
                 fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 clear(endpoint)
                 with suppress(BadRequest):  # `bridge serve` got there since; look again
-                    _spawn(endpoint, settings).wait()
+                    _spawn(endpoint, settings, environ).wait()
                     return
             except (BlockingIOError, EndpointInUse):
                 pass  # someone else is starting it, or the last worker is still on its way out
@@ -98,7 +102,9 @@ def ensure_default(endpoint: Endpoint, config_path: object) -> None:
         os.close(directory)
 
 
-def _spawn(endpoint: Endpoint, settings: Settings, *arguments: str) -> subprocess.Popen[bytes]:
+def _spawn(
+    endpoint: Endpoint, settings: Settings, environ: Mapping[str, str], *arguments: str
+) -> subprocess.Popen[bytes]:
     """Start a worker in a session of its own, and wait until it serves."""
     encoded = msgspec.json.encode(msgspec.structs.replace(settings, endpoint=endpoint.url))
     search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
@@ -108,7 +114,7 @@ def _spawn(endpoint: Endpoint, settings: Settings, *arguments: str) -> subproces
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         cwd="/",
-        env={**os.environ, "PYTHONPATH": search_path},
+        env={**environ, "PYTHONPATH": search_path},
         start_new_session=True,
     )
     try:

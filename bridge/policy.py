@@ -12,14 +12,24 @@ REASONS = {
     "not_attached": "this client is not attached to the arena",
     "layout": "the consumer cannot use this tensor's strides, alignment or dtype in place",
     "mapping": "the system refused another memory mapping",
+    "no_device": "this process does not see the GPU that the tensor is on",
+    "worker_no_device": "the worker does not see the GPU that the tensor is on",
+    "ipc": "the driver could not share GPU memory between processes",
+    "via_host": "the tensor's producer had to send it through host memory",
+    "to_host": "the consumer needs on the host a tensor that is on a GPU",
+    "to_device": "the consumer needs on a GPU a tensor that is on the host",
+    "requested": "the import names another device than the tensor's",
 }
+REQUESTED = "requested"  # a copy that was asked for: only `strict` refuses it
 
 
 class Policy:
     """The switches of one side or of both, given by the side's name."""
 
-    def __init__(self, max_bytes: int, **sides: Switches) -> None:
+    def __init__(self, max_bytes: int, device_max_bytes: int | None, **sides: Switches) -> None:
         self.max_bytes = max_bytes
+        self.device_max_bytes = device_max_bytes  # None if it is each GPU's own capacity
+        self.marks = all(switches.marks for switches in sides.values())
         self._strict = [side for side, switches in sides.items() if switches.strict]
         self._no_fallback = [side for side, s in sides.items() if not s.allow_fallback]
         # Why each kind may not be shared, or None where it may.
@@ -31,11 +41,11 @@ class Policy:
                 self.obstacles[kind] = f"{kind}_disabled"
 
     def check_size(self, size_bytes: int, exact: bool = True) -> None:
-        if size_bytes > self.max_bytes:
-            raise TooLarge(
-                f"the data takes {'' if exact else 'at least '}{exact_size(size_bytes)}, "
-                f"and max_bytes is {exact_size(self.max_bytes)}"
-            )
+        _check_size(size_bytes, self.max_bytes, exact)
+
+    def check_device_size(self, size_bytes: int, capacity_bytes: int | None = None) -> None:
+        if limit := self.device_max_bytes or capacity_bytes:
+            _check_size(size_bytes, limit, True)
 
     def check_staging(self) -> None:
         if self._strict:
@@ -45,7 +55,12 @@ class Policy:
                 "strict",
             )
 
-    def check_fallback(self, reason: str) -> None:
+    def check_move(self, reason: str, cause: str = "") -> None:
+        """For a copy to or from a GPU."""
+        if self._strict or reason != REQUESTED:
+            self.check_fallback(reason, cause)
+
+    def check_fallback(self, reason: str, cause: str = "") -> None:
         if self._strict:
             setting = f"the {self._strict[0]} has strict=true"
         elif self._no_fallback:
@@ -53,5 +68,17 @@ class Policy:
         else:
             return
         raise ZeroCopyUnavailable(
-            f"a copy is needed because {REASONS.get(reason, reason)}, and {setting}", reason
+            f"a copy is needed because {explain(reason, cause)}, and {setting}", reason
+        )
+
+
+def explain(reason: str, cause: str = "") -> str:
+    return REASONS.get(reason, reason) + (f" ({cause})" if cause else "")
+
+
+def _check_size(size_bytes: int, limit: int, exact: bool) -> None:
+    if size_bytes > limit:
+        raise TooLarge(
+            f"the data takes {'' if exact else 'at least '}{exact_size(size_bytes)}, "
+            f"and max_bytes is {exact_size(limit)}"
         )

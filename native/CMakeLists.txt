@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(bridge_native LANGUAGES CXX)
 
 option(BRIDGE_WERROR "Treat warnings as errors" ON)
+option(BRIDGE_PYTHON "Build the Python module as well as the core" ON)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -12,15 +13,21 @@ set(warnings -Wall -Wextra -Wconversion $<$<BOOL:${BRIDGE_WERROR}>:-Werror>)
 find_package(Threads REQUIRED)
 add_library(bridge_core STATIC
   core/attachment.cpp core/control.cpp core/copy.cpp core/keeper.cpp core/os.cpp core/region.cpp
-  core/ring.cpp)
-target_include_directories(bridge_core PUBLIC core)
+  core/ring.cpp
+  gpu/background.cpp gpu/driver.cpp gpu/memory.cpp gpu/recorder.cpp gpu/transfer.cpp)
+target_include_directories(bridge_core PUBLIC core gpu)
 target_compile_options(bridge_core PRIVATE ${warnings})
-target_link_libraries(bridge_core PUBLIC Threads::Threads)
+target_link_libraries(bridge_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+if(NOT BRIDGE_PYTHON)
+  return()
+endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
-  python/capsules.cpp python/memory.cpp python/module.cpp python/table.cpp)
+  python/capsules.cpp python/gpu.cpp python/memory.cpp python/module.cpp python/recorder.cpp
+  python/table.cpp)
 target_compile_options(_native PRIVATE ${warnings})
 target_link_libraries(_native PRIVATE bridge_core)
 install(TARGETS _native LIBRARY DESTINATION bridge)

@@ -53,4 +53,5 @@ def test_errors_keep_their_fields_between_processes():
 
 
 def test_every_public_name_loads():
-    assert all(getattr(bridge, name).__name__ == name for name in bridge.__all__)
+    names = [getattr(bridge, name).__name__.removeprefix("bridge.") for name in bridge.__all__]
+    assert names == bridge.__all__

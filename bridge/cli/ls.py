@@ -37,6 +37,11 @@ def ls(
         f"handles: {stats.handles}, clients: {stats.clients}, "
         f"used: {short_size(stats.used_bytes)} of {short_size(stats.capacity_bytes)}"
     )
+    for gpu in stats.devices:
+        used, capacity = short_size(gpu.used_bytes), short_size(gpu.capacity_bytes)
+        print(
+            f"{gpu.device}: used: {used} of {capacity}, reserved: {short_size(gpu.reserved_bytes)}"
+        )
 
 
 def _row(entry: Entry) -> tuple[str, ...]:
@@ -44,7 +49,7 @@ def _row(entry: Entry) -> tuple[str, ...]:
     return (
         ref.ref,
         ref.kind,
-        _clip(describe(ref.dtype, ref.shape)),
+        _clip(describe(ref.dtype, ref.shape, ref.device)),
         short_size(ref.bytes),
         ref.route,
         _clip(ref.owner),

@@ -21,6 +21,9 @@ def serve(
     capacity: Annotated[
         str | None, _value("SIZE", "The arena's size, such as 2GiB. Default: half the memory.")
     ] = None,
+    device_capacity: Annotated[
+        str | None, _value("SIZE", "The most memory to take on each GPU. Default: half of it.")
+    ] = None,
     max_bytes: Annotated[
         str | None, _value("SIZE", "The largest handle. Default: the capacity.")
     ] = None,
@@ -41,6 +44,7 @@ def serve(
     arrow: Annotated[bool | None, typer.Option(help="Zero-copy for Arrow data.")] = None,
     allow_fallback: Annotated[bool | None, typer.Option(help="The inline route.")] = None,
     strict: Annotated[bool | None, typer.Option(help="Refuse every copy, staging too.")] = None,
+    marks: Annotated[bool | None, typer.Option(help="Marks on each transfer's stream.")] = None,
 ) -> None:
     """Run a worker in the foreground, until Ctrl-C, SIGTERM or `bridge stop`."""
     settings = config.load("worker", given(context))

@@ -4,15 +4,16 @@ import time
 from collections.abc import Iterable, Sequence
 
 from bridge.sizes import short_size
-from bridge.telemetry.events import Event
+from bridge.telemetry.events import MARK_PREFIX, Event
 
 
 def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def describe(dtype: str | None, shape: Sequence[int]) -> str:
-    return f"{dtype or 'table'}[{'x'.join(map(str, shape))}]"
+def describe(dtype: str | None, shape: Sequence[int], device: str = "cpu") -> str:
+    where = "" if device == "cpu" else f"@{device}"
+    return f"{dtype or 'table'}[{'x'.join(map(str, shape))}]{where}"
 
 
 def short_time(seconds: float) -> str:
@@ -21,15 +22,22 @@ def short_time(seconds: float) -> str:
     return f"{seconds * 1e3:.1f} ms" if seconds < 1 else f"{seconds:.2f} s"
 
 
-def event_line(event: Event) -> str:
+def event_line(event: Event, with_ids: bool = False) -> str:
     about, measured = event.metadata, event.measurements
     clock = time.strftime("%H:%M:%S", time.localtime(event.time))
+    name, pid = event.name.rpartition(".")[2], f"pid {about['pid'] or '-'}"
+    if event.name.startswith(MARK_PREFIX):
+        stream = "" if about["stream"] is None else f" stream {about['stream']:#x}"
+        name, route, subject = "mark", name, f"{pid} {about['device']}{stream}"
+    else:
+        data = describe(about["dtype"], about["shape"], about["device"])
+        route, subject = about["route"], f"{about['ref']} {pid} {data}"
     notes = " ".join(str(about[key]) for key in ("operation", "reason") if key in about)
+    link = f"#{about['correlation_id']}" if with_ids and "correlation_id" in about else ""
     return printable(
-        f"{clock}.{int(event.time % 1 * 1000):03d} {event.name.rpartition('.')[2]:<8} "
-        f"{about['route']:<6} {short_size(measured['bytes']):>9} "
-        f"{short_time(measured['duration_ms'] / 1000):>8}  {about['ref']} "
-        f"pid {about['pid'] or '-'} {describe(about['dtype'], about['shape'])} {notes}".rstrip()
+        f"{clock}.{int(event.time % 1 * 1000):03d} {name:<8} {route:<6} "
+        f"{short_size(measured['bytes']):>9} {short_time(measured['duration_ms'] / 1000):>8}  "
+        + " ".join(filter(None, (subject, notes, link)))
     )
 
 

@@ -1,10 +1,11 @@
 """The public client."""
 
+import traceback
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib import import_module
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from bridge._native import Attachment, Region, now_ns
 from bridge.client.connection import Connection
@@ -14,20 +15,21 @@ from bridge.descriptor import (
     Details,
     Kind,
     Layout,
-    check_ttl,
     decode_details,
     decode_layout,
-    make_details,
-    make_ref,
+    make_labels,
 )
 from bridge.endpoint import Endpoint
-from bridge.errors import ZeroCopyUnavailable, handle_not_found, invalid_kind
+from bridge.errors import BadRequest, handle_not_found, invalid_kind
 from bridge.formats import tensors
-from bridge.formats.payload import Payload
-from bridge.formats.sources import Array, array_over
-from bridge.policy import REASONS
+from bridge.formats.sources import OnDevice, array_over
+from bridge.gpu import devices
 from bridge.ref import Ref, RefLike, id_of
+from bridge.trace import Trace
 from bridge.wire.messages import Close, Done, GetStats, Stats
+
+if TYPE_CHECKING:
+    from bridge.client.device.imports import Importer
 
 T = TypeVar("T")
 _Build = Callable[[str, Region, Layout, Details, Connection, Attachment | None], T]
@@ -56,21 +58,43 @@ class Client:
         metadata: Mapping[str, Any] | None = None,
         owner: str = "python",
         ttl_s: float | None = None,
-        device: str | None = None,
+        device: Any = None,
         dtype: Any = None,
         shape: int | Sequence[int] | None = None,
         mutable: bool = False,
+        stream: Any = None,
     ) -> Ref:
         """Export a tensor or a buffer. Copies it into the arena unless it is already there.
 
         `dtype` says how to read raw bytes, and `shape` reshapes. With `mutable`, importers may
-        write to the handle's memory, and see each other's writes.
+        write to the handle's memory, and see each other's writes. `device` is where the handle
+        goes, by default where `x` is. An export from a GPU is queued on `stream`, by default its
+        framework's current one, and returns at once.
         """
-        started_ns = now_ns()
-        _check_device(device)
-        payload = tensors.TensorPayload(x, dtype, shape, bool(mutable), self._admit_tensor)
-        labels = make_details(owner, metadata, payload.fields)
-        ref = self._export(payload, labels, check_ttl(ttl_s), started_ns)
+        connection, mutable = self._connection, bool(mutable)
+        trace = connection.trace("export")
+        gpu = None if device is None else devices.parse(device)
+        payload: Any
+        try:
+            payload = tensors.TensorPayload(x, dtype, shape, mutable, self._admit_tensor)
+            on_gpu = None
+        except OnDevice as found:
+            on_gpu = found.tensor
+        if on_gpu is not None:
+            from bridge.client.device.source import DeviceSource
+
+            timeout_s = connection.copy_timeout_s
+            payload = DeviceSource(on_gpu, stream, dtype, shape, mutable, trace, timeout_s)
+            gpu = payload.gpu if device is None else gpu
+        elif stream is not None:
+            raise BadRequest(f"stream: only a tensor on a GPU takes one, got {stream!r}")
+        labels = make_labels(owner, metadata, payload.fields, ttl_s)
+        if gpu:
+            from bridge.client.device.exports import export
+
+            ref = export(connection, payload, gpu, labels, trace)
+        else:
+            ref = connection.export(payload, labels, trace, on_gpu is None)
         if not mutable:
             tensors.freeze(x)
         return ref
@@ -85,35 +109,49 @@ class Client:
     ) -> Ref:
         """Export anything with the Arrow PyCapsule interface. Copies it into the arena once."""
         arrow = _arrow()
-        started_ns = now_ns()
+        trace = self._connection.trace("export")
         # Before reading `x`, which may be a stream that can be read only once.
-        labels, ttl_s = make_details(owner, metadata, None), check_ttl(ttl_s)
+        labels = make_labels(owner, metadata, None, ttl_s)
         payload = arrow.ArrowPayload(x, partial(self._connection.admit_copy, "arrow"))
-        return self._export(payload, labels, ttl_s, started_ns)
+        return self._connection.export(payload, labels, trace)
 
-    def from_dlpack(self, ref: RefLike, *, take: bool = False) -> View:
-        """Import a tensor. With `take`, also close its handle; of several takers, one succeeds."""
-        return self._import(ref, "dlpack", take, View)
+    def from_dlpack(self, ref: RefLike, *, take: bool = False, device: Any = None) -> View:
+        """Import a tensor. With `take`, also close its handle; of several takers, one succeeds.
+
+        A tensor on a GPU is waited for until its producer's stream has written it. `device` copies
+        it elsewhere.
+        """
+        return self._import(ref, "dlpack", take, device, View)
 
     def from_arrow(self, ref: RefLike, *, take: bool = False) -> Any:
         """Import a `pyarrow.Table`, or an array if one was exported."""
         read = _arrow().read
-        return self._import(ref, "arrow", take, lambda _, region, layout, *__: read(region, layout))
+        return self._import(
+            ref, "arrow", take, None, lambda _, region, layout, *__: read(region, layout)
+        )
 
     def empty(
-        self, shape: int | Sequence[int], dtype: Any = "float64", *, device: str | None = None
-    ) -> Array:
-        """An uninitialised array in the arena, so that exporting it copies nothing."""
-        _check_device(device)
-        extents, resolved, size_bytes = tensors.blank(shape, dtype)
-        connection = self._connection
+        self, shape: int | Sequence[int], dtype: Any = "float64", *, device: Any = None
+    ) -> Any:
+        """An uninitialised array in the arena, so that exporting it copies nothing.
+
+        It is NumPy's on the host. On a GPU it is CuPy's, or a writable `View` if CuPy is not
+        installed or lacks the dtype.
+        """
+        gpu = None if device is None else devices.parse(device)
+        layout, resolved = tensors.blank(shape, dtype)
+        connection, size_bytes = self._connection, layout.size_bytes
+        if gpu:
+            from bridge.client.device.exports import empty
+
+            return empty(connection, gpu, layout)
         connection.policy.check_size(size_bytes)
         if direct := connection.direct_for("dlpack"):
             region, _ = direct.borrow("dlpack", size_bytes, False, 1)
         else:
             connection.fall_back(connection.obstacle("dlpack"))
             region = Region.allocate(size_bytes)
-        return array_over(extents, resolved, region)
+        return array_over(layout.shape, resolved, region)
 
     def close(self, ref: RefLike) -> None:
         """Close a handle for everyone. Its views stay valid. An unknown or closed one is fine."""
@@ -142,47 +180,57 @@ class Client:
     def __reduce__(self) -> Any:
         raise TypeError("a Client cannot be pickled: send client.endpoint, and connect there")
 
-    def _export(
-        self, payload: Payload, labels: tuple[Details, bytes], ttl_s: float | None, started_ns: int
-    ) -> Ref:
-        connection, layout = self._connection, payload.layout
-        connection.policy.check_size(layout.size_bytes)
-        details, encoded = labels
-        if direct := connection.direct_for(layout.kind):
-            handle, layout = direct.export(payload, encoded, ttl_s, started_ns)
-            return make_ref(connection.ids.format(handle), layout, details)
-        reason = connection.obstacle(layout.kind)
-        if layout.mutable:
-            raise ZeroCopyUnavailable(f"mutable=True needs sharing, but {REASONS[reason]}", reason)
-        connection.fall_back(reason)
-        return connection.inline.export(payload, details, ttl_s, reason)
-
-    def _import(self, ref: RefLike, kind: Kind, take: bool, build: _Build[T]) -> T:
-        started_ns = now_ns()
+    def _import(self, ref: RefLike, kind: Kind, take: bool, device: Any, build: _Build[T]) -> T:
         connection, ref_id, take = self._connection, id_of(ref), bool(take)
+        trace = connection.trace("import")
+        mover: Any = None if device is None else _importer(connection, ref_id, device, trace)
         direct = connection.direct_for(kind)
         if direct is None:
             connection.fall_back(reason := connection.obstacle(kind))
-            copied = connection.inline.open(ref_id, kind, take, reason)
-            return build(ref_id, *copied, connection, None)
+            copy, layout, labels = connection.inline.open(ref_id, kind, take, trace, reason)
+            result = build(ref_id, copy, layout, labels, connection, None)
+            if mover or layout.uuid:
+                mover = mover or _importer(connection, ref_id, None, trace)
+                result = mover.inline(result, layout, take)
+            return result
         attachment, handle = direct.attachment, connection.ids.parse(ref_id)
         if (opened := direct.run(attachment.open, handle)) is None:
-            raise handle_not_found(ref_id)
-        region, encoded, details = opened
-        if (layout := decode_layout(encoded)).kind != kind:
-            del opened, region  # or the traceback would keep the block pinned
-            raise invalid_kind(ref_id, layout.kind)
-        # Built before a take closes the handle, so that a failure loses nothing.
-        result = build(ref_id, region, layout, decode_details(details), connection, attachment)
-        if not direct.run(attachment.finish_import, handle, encoded, take, started_ns):
-            del opened, region, result
-            raise handle_not_found(ref_id)
-        return result
+            raise handle_not_found(ref_id, isinstance(ref, Ref) and ref.device != "cpu")
+        source, encoded, details = opened
+        try:
+            if (layout := decode_layout(encoded)).kind != kind:
+                raise invalid_kind(ref_id, layout.kind)
+            # Built before a take closes the handle, so that a failure loses nothing.
+            if mover or layout.uuid or not isinstance(source, Region):
+                mover = mover or _importer(connection, ref_id, None, trace)
+                result, reason = mover.attached(direct, source, layout, decode_details(details))
+            else:
+                span, reason = trace.sink and trace.start(), ""
+                result = build(
+                    ref_id, source, layout, decode_details(details), connection, attachment
+                )
+                if span:
+                    trace.end(span, layout.size_bytes)
+            noted = (trace.started_ns, trace.id, reason)
+            if not direct.run(attachment.finish_import, handle, encoded, take, *noted):
+                del result
+                raise handle_not_found(ref_id)
+            return result
+        except BaseException as error:
+            del opened, source
+            _unpin(error)
+            raise
 
 
-def _check_device(device: object) -> None:
-    if device is not None and str(device) not in ("cpu", "cpu:0"):
-        raise ZeroCopyUnavailable(f"device: only 'cpu' is available, not {device!r}", "device")
+def _unpin(error: BaseException) -> None:
+    """A traceback's frames would keep their blocks pinned for as long as the error is kept."""
+    traceback.clear_frames(error.__traceback__)
+
+
+def _importer(connection: Connection, ref_id: str, device: Any, trace: Trace) -> "Importer":
+    from bridge.client.device.imports import Importer
+
+    return Importer(connection, ref_id, device, trace)
 
 
 def _arrow() -> Any:

@@ -6,18 +6,21 @@ import sys
 import warnings
 import weakref
 
+from bridge.client import marks
 from bridge.client.attach import attach
 from bridge.client.direct import Direct
 from bridge.client.inline import Inline
 from bridge.client.lease import Lease
 from bridge.config import Settings
-from bridge.descriptor import Kind
+from bridge.descriptor import Kind, Labels, make_ref
 from bridge.endpoint import Endpoint
-from bridge.errors import BridgeError, FallbackWarning
-from bridge.policy import REASONS, Policy
-from bridge.ref import RefIds
+from bridge.errors import BridgeError, FallbackWarning, ZeroCopyUnavailable
+from bridge.formats.payload import Payload
+from bridge.policy import REQUESTED, Policy, explain
+from bridge.ref import Ref, RefIds
+from bridge.trace import Operation, Trace
 from bridge.wire.messages import Done, Hello, Ping, Welcome
-from bridge.wire.transport import Transport
+from bridge.wire.transport import LEAST_WAIT_S, Transport
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -26,9 +29,15 @@ class Connection:
     def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
         self.transport = Transport(endpoint, settings.timeout_s)
         welcome = self.transport.call(Hello(), Welcome)
-        self.policy = Policy(welcome.max_bytes, client=settings, worker=welcome.switches)
+        self.policy = Policy(
+            welcome.max_bytes, welcome.device_max_bytes, client=settings, worker=welcome.switches
+        )
         self.ids = RefIds(int(welcome.arena, 16))
-        self.inline = Inline(self.transport, welcome.max_frame_bytes)
+        self.inline = Inline(self.transport, welcome.max_frame_bytes, self.policy.marks)
+        # `timeout_s=0` means not waiting for others; a copy of our own still takes time.
+        timeout_s = settings.timeout_s
+        self.copy_timeout_s = None if timeout_s is None else max(timeout_s, LEAST_WAIT_S)
+        self._sink = marks.sink_for(endpoint) if self.policy.marks else None
         self.direct: Direct | None = None
         self._lease: Lease | None = None
         self._attach_error = ""
@@ -45,7 +54,7 @@ class Connection:
         try:
             attachment = attach(endpoint.attach_path)
         except (OSError, ValueError, BridgeError) as error:
-            self._attach_error = f" ({error})"
+            self._attach_error = str(error)
             return
         if attachment.arena_id != int(welcome.arena, 16):
             raise self.transport.gone("was replaced while this client connected")
@@ -68,15 +77,55 @@ class Connection:
         else:
             self.policy.check_fallback(self.obstacle(kind))
 
-    def fall_back(self, reason: str) -> None:
+    def trace(self, operation: Operation) -> Trace:
+        """An attached client can see whether anyone listens, and makes no marks if not."""
+        direct = self.direct
+        return Trace(
+            operation, None if direct and not direct.attachment.marks_wanted else self._sink
+        )
+
+    def export(
+        self,
+        payload: Payload,
+        labels: Labels,
+        trace: Trace,
+        from_host: bool = True,
+        reason: str = "",
+        cause: str = "",
+    ) -> Ref:
+        """Export to the host arena. A `reason` says why the tensor could not go to a GPU's."""
+        layout = payload.layout
+        self.policy.check_size(layout.size_bytes)
+        direct = self.direct_for(layout.kind)
+        if reason := reason if direct else self.obstacle(layout.kind):
+            if layout.mutable:
+                raise ZeroCopyUnavailable(
+                    f"mutable=True needs sharing, but {explain(reason, cause)}", reason
+                )
+            self.fall_back(reason, cause)
+        if direct is None:
+            return self.inline.export(payload, labels, trace, reason)
+        span = trace.sink and from_host and trace.start()  # a copy from a GPU marks its own stream
+        handle, layout = direct.export(payload, labels, trace, reason)
+        if span:
+            trace.end(span, layout.size_bytes)
+        return make_ref(self.ids.format(handle), layout, labels.details)
+
+    def move(self, reason: str, cause: str = "") -> None:
+        """The same as `fall_back`, but a copy that was asked for gets no warning."""
+        self.policy.check_move(reason, cause)
+        if reason != REQUESTED:
+            self.fall_back(reason, cause)
+
+    def fall_back(self, reason: str, cause: str = "") -> None:
         """Raise if copying is forbidden, and otherwise warn, once for each reason."""
-        self.policy.check_fallback(reason)
+        self.policy.check_fallback(reason, cause)
         if self._lease:
             self._lease.start()
         if reason not in self._warned:
             self._warned.add(reason)
-            detail = self._attach_error if reason == "not_attached" else ""
-            message = f"Bridge is copying data because {REASONS[reason]}{detail}"
+            cause = self._attach_error if reason == "not_attached" else cause
+            message = f"Bridge is copying data because {explain(reason, cause)}"
             warnings.warn(message, FallbackWarning, stacklevel=_caller_level())
 
     def end_lease(self) -> None:

@@ -8,9 +8,11 @@ from msgspec.structs import replace
 
 from bridge import _native
 from bridge._native import Attachment, Detached, Region, RingFull
-from bridge.descriptor import Kind, Layout, encode
+from bridge.descriptor import Kind, Labels, Layout, encode
+from bridge.errors import DeviceError
 from bridge.formats.payload import Payload
 from bridge.policy import Policy
+from bridge.trace import Trace
 from bridge.wire.messages import SMALL_LOAN_BYTES, Done, Lent, Loan, Ping, Reserve
 from bridge.wire.transport import Transport
 
@@ -26,7 +28,7 @@ _AHEAD = 32
 class Direct:
     def __init__(self, attachment: Attachment, transport: Transport, policy: Policy) -> None:
         self.attachment = attachment
-        self._transport = transport
+        self.transport = transport
         self._policy = policy
         self.reset()
 
@@ -37,7 +39,7 @@ class Direct:
         self._ahead: tuple[object, list[int]] = None, []
         self._streak = 0
         self._session = self.attachment.session
-        self._transport.identity = {"token": self.attachment.token}
+        self.transport.identity = {"token": self.attachment.token}
 
     def run(self, step: Callable[..., T], *arguments: Any) -> T:
         """Call one of the attachment's methods."""
@@ -45,9 +47,9 @@ class Direct:
             try:
                 return step(*arguments)
             except RingFull:
-                self._transport.call(Ping(), Done)
+                self.transport.call(Ping(), Done)
             except Detached as error:
-                raise self._transport.gone(str(error)) from None
+                raise self.transport.gone(str(error)) from None
 
     def borrow(self, kind: Kind, size_bytes: int, staged: bool, slots: int) -> tuple[Region, bool]:
         """A block to fill, and whether it lacks pages."""
@@ -60,19 +62,24 @@ class Direct:
         self._streak = self._streak + 1 if again else 0
         steady = self._streak >= _STEADY_AFTER and size_bytes <= SMALL_LOAN_BYTES
         wanted = _AHEAD if steady else 0
-        slots = slots + wanted + _SPARE_SLOTS if len(self._slots) < slots + wanted else 0
-        lent = self._transport.call(
-            Loan(kind, size_bytes, staged, slots, self._transport.timeout_s, wanted), Lent
-        )
+        slots = self.slots_wanted(slots + wanted)
+        lent = self.ask(Loan(kind, size_bytes, staged, slots, self.transport.timeout_s, wanted))
         block = self.attachment.claim(lent.block)
-        self._slots.extend(lent.slots)
         self._ahead = (size_bytes, staged), lent.ahead
         if block is None:
-            raise self._transport.gone("took its loan back")
+            raise self.transport.gone("took its loan back")
         return block.slice(0, size_bytes), lent.cold
 
+    def slots_wanted(self, needed: int) -> int:
+        return needed + _SPARE_SLOTS if len(self._slots) < needed else 0
+
+    def ask(self, request: Loan | Reserve) -> Lent:
+        lent = self.transport.call(request, Lent)
+        self._slots.extend(lent.slots)
+        return lent
+
     def export(
-        self, payload: Payload, details: bytes, ttl_s: float | None, started_ns: int
+        self, payload: Payload, labels: Labels, trace: Trace, reason: str
     ) -> tuple[int, Layout]:
         layout = payload.layout
         in_place = payload.in_place()
@@ -82,16 +89,31 @@ class Direct:
         else:
             self._policy.check_staging()
             # Enough for the descriptor whatever strides staging gives it.
-            slots = _native.slots_for(len(details) + 256 + 18 * len(layout.shape))
+            slots = _native.slots_for(len(labels.encoded) + 256 + 18 * len(layout.shape))
             region, cold = self.borrow(layout.kind, layout.size_bytes, True, slots)
             layout = replace(layout, route="staged", strides=payload.stage(region, cold))
-        encoded = encode(layout)
+        return self.seal(self.attachment.seal, (region,), layout, labels, trace, reason), layout
+
+    def seal(
+        self,
+        step: Callable[..., None],
+        where: tuple[object, ...],
+        layout: Layout,
+        labels: Labels,
+        trace: Trace,
+        reason: str = "",
+    ) -> int:
+        """Make a handle with `step(*where, sealing)`. A `reason` says that it is a fallback."""
+        encoded, (_, details, ttl_s) = encode(layout), labels
         taken = self._take_slots(_native.slots_for(len(encoded) + len(details)))
         ttl = -1.0 if ttl_s is None else ttl_s
-        self.run(
-            self.attachment.seal, taken, region, encoded, details, ttl, self._session, started_ns
-        )
-        return taken[0], layout
+        sealing = (taken, encoded, details, ttl, self._session, trace.started_ns, trace.id, reason)
+        try:
+            self.run(step, *where, sealing)
+        except DeviceError:  # raised before anything is sealed
+            self._slots.extend(taken)
+            raise
+        return taken[0]
 
     def _take_slots(self, count: int) -> list[int]:
         """One `pop` at a time, since other threads take from the same list."""
@@ -102,5 +124,5 @@ class Direct:
             except IndexError:
                 self._slots.extend(taken)
                 taken = []
-                self._slots.extend(self._transport.call(Reserve(count + _SPARE_SLOTS), Lent).slots)
+                self.ask(Reserve(count + _SPARE_SLOTS))
         return taken

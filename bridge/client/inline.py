@@ -1,10 +1,11 @@
 """The inline route: the bytes travel in ZeroMQ frames. Everything here copies tensor data."""
 
 from bridge._native import Region
-from bridge.descriptor import Details, Kind, Layout
+from bridge.descriptor import Details, Kind, Labels, Layout
 from bridge.formats.payload import Payload
 from bridge.ref import Ref
-from bridge.wire.messages import Done, Export, Import, Opened, Read, Write, Written
+from bridge.trace import Trace
+from bridge.wire.messages import Done, Export, Home, Import, Opened, Read, Write, Written
 from bridge.wire.transport import Transport
 
 # The worker copies a piece on its one thread, so larger ones would hold other clients up.
@@ -14,12 +15,13 @@ _EAGER_BYTES = 64 << 10
 
 
 class Inline:
-    def __init__(self, transport: Transport, max_frame_bytes: int) -> None:
+    def __init__(self, transport: Transport, max_frame_bytes: int, marks: bool) -> None:
+        self._marks = marks
         self._transport = transport
         self._piece_bytes = min(max_frame_bytes, _PIECE_BYTES)
 
-    def export(self, payload: Payload, details: Details, ttl_s: float | None, reason: str) -> Ref:
-        layout, transport = payload.layout, self._transport
+    def export(self, payload: Payload, labels: Labels, trace: Trace, reason: str) -> Ref:
+        layout, details, transport = payload.layout, labels.details, self._transport
         size = layout.size_bytes
         request = Export(
             kind=layout.kind,
@@ -30,9 +32,12 @@ class Inline:
             form=layout.form,
             owner=details.owner,
             metadata=details.metadata,
-            ttl_s=ttl_s,
+            ttl_s=labels.ttl_s,
             wait_s=transport.timeout_s,
             reason=reason,
+            home=Home(layout.device, layout.uuid) if layout.uuid else None,
+            correlation_id=trace.id,
+            marks=self._marks,
         )
         buffer = Region.allocate(min(size, self._piece_bytes))
         if size <= min(_EAGER_BYTES, self._piece_bytes):
@@ -50,12 +55,20 @@ class Inline:
         return written.ref
 
     def open(
-        self, ref_id: str, kind: Kind, take: bool, reason: str
+        self, ref_id: str, kind: Kind, take: bool, trace: Trace, reason: str
     ) -> tuple[Region, Layout, Details]:
         transport = self._transport
-        opened, piece = transport.fetch(
-            Import(ref_id, kind, take, self._piece_bytes, reason), Opened
+        request = Import(
+            ref_id,
+            kind,
+            take,
+            self._piece_bytes,
+            reason,
+            transport.timeout_s,
+            trace.id,
+            self._marks,
         )
+        opened, piece = transport.fetch(request, Opened)
         ref = opened.ref
         with transport.transfer(opened.transfer):
             region = Region.allocate(ref.bytes)
@@ -65,5 +78,14 @@ class Inline:
                 _, piece = transport.fetch(Read(opened.transfer, offset), Done)
                 target[offset : offset + len(piece)] = piece
                 offset += len(piece)
-        layout = Layout(kind, ref.dtype, ref.shape, ref.bytes, ref.route, form=opened.form)
+        layout = Layout(
+            kind,
+            ref.dtype,
+            ref.shape,
+            ref.bytes,
+            ref.route,
+            form=opened.form,
+            device=ref.device,
+            uuid=opened.home.uuid if opened.home else None,
+        )
         return region.as_read_only(), layout, Details(ref.owner, ref.metadata, opened.fields)

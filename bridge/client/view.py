@@ -1,17 +1,21 @@
 """An imported tensor, and its way into each framework."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from bridge import _native, dtypes
-from bridge._native import Attachment, Region, Strided
-from bridge.descriptor import Details, Layout, encode, make_ref, row_major
-from bridge.errors import UnsupportedType, ZeroCopyUnavailable
-from bridge.formats import tensors
+from bridge._native import Attachment, DeviceRegion, Region, Strided
+from bridge.descriptor import Details, Layout, Strides, encode, make_ref, row_major
+from bridge.errors import DeviceError, UnsupportedType, ZeroCopyUnavailable
+from bridge.formats import numpy_types, tensors
 from bridge.formats.sources import Array, array_over
-from bridge.policy import REASONS
+from bridge.gpu import devices
+from bridge.gpu.devices import Gpu
+from bridge.policy import REASONS, REQUESTED
 from bridge.ref import Ref
+from bridge.trace import Trace
 
 if TYPE_CHECKING:
     from bridge.client.connection import Connection
@@ -27,8 +31,8 @@ class _NoCapsule(UnsupportedType, BufferError):
 class View:
     """A tensor from `Client.from_dlpack`.
 
-    It, and every array made from it, stays valid until dropped, whatever becomes of the handle,
-    the client or the worker.
+    It, and every array made from it, stays valid until dropped, whatever becomes of the handle or
+    the client. On the host it also survives the worker and a fork.
     """
 
     __slots__ = (
@@ -60,35 +64,42 @@ class View:
     @property
     def ref(self) -> Ref:
         """The handle that this came from, with its metadata."""
+        if not self._ref_id:
+            raise AttributeError("a view from `empty` has no ref until `to_dlpack` returns one")
         return make_ref(self._ref_id, self._layout, self._details)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self._layout.shape
 
+    @property
+    def device(self) -> str:
+        """Where the data is, as this process numbers its GPUs."""
+        return "cpu"
+
     def numpy(self) -> Array:
-        """An array over the shared memory: read-only, unless it was exported `mutable`."""
+        """An array over the shared memory: read-only, unless it was exported `mutable`.
+
+        From a GPU, a copy.
+        """
         return tensors.read(self._region, self._layout, self._details.fields)
 
     def torch(self) -> Any:
-        """A tensor over the shared memory. Writes stay local, unless it was exported `mutable`."""
-        torch = _framework("torch")
-        if not hasattr(torch, self._dtype) or self._is_narrow():
-            raise UnsupportedType(f"PyTorch has no {self._dtype} tensors; use .numpy()")
-        return torch.from_dlpack(self._capsule(0, self._is_addressable))
+        """A tensor over the shared memory. On the host, only `mutable` shares its writes."""
+        return self._torch().from_dlpack(self._capsule(0, self._is_addressable))
+
+    def cupy(self) -> Any:
+        """An array over the shared GPU memory. From the host, a copy on the current GPU."""
+        framework("cupy")
+        gpu = devices.of_stream(0)
+        with self._copying("to_device") as trace:
+            return self._moved(gpu, trace).cupy()
 
     def jax(self) -> Any:
         """An array over the shared memory, if that is dense and 64-byte aligned; else a copy."""
-        jax = _framework("jax")
-        array = self.numpy()
-        if self._dtype not in dtypes.DLPACK_TYPES or not hasattr(jax.numpy, self._dtype):
-            raise UnsupportedType(f"JAX has no {self._dtype} arrays; use .numpy()")
-        if (narrowed := jax.dtypes.canonicalize_dtype(array.dtype)) != array.dtype:
-            raise UnsupportedType(
-                f"JAX would silently turn {self._dtype} into {narrowed}; call "
-                "jax.config.update('jax_enable_x64', True), or export a narrower type"
-            )
+        jax = self._jax()
         if self._is_narrow():  # JAX packs these
+            array = self.numpy()
             return jax.numpy.asarray(
                 array_over(array.shape, array.dtype, self._fall_back("layout"))
             )
@@ -113,29 +124,48 @@ class View:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
+        if dl_device is not None and tuple(dl_device) != _CPU:
+            return self._capsule_elsewhere(stream, max_version, dl_device, copy)
         if stream is not None:
             raise ValueError(f"stream: a host tensor takes only None, got {stream!r}")
-        if dl_device is not None and tuple(dl_device) != _CPU:
-            raise _NoCapsule(f"dl_device: this tensor is on the host, not on {dl_device}")
-        flags = None
-        if max_version is not None and max_version[0] >= 1:
-            flags = 0 if copy or self._layout.mutable else _native.READ_ONLY
-        return self._capsule(flags, self._is_addressable, copy)
+        return self._capsule(self._flags(max_version, bool(copy)), self._is_addressable, copy)
 
     def __bridge_array__(self) -> tuple[Array, str | None]:
         """Lets an export see the kept mapping, where a capsule would hide it."""
         return self.numpy(), None if self._details.fields is not None else self._dtype
 
     def __repr__(self) -> str:
-        return f"<bridge.View {self._dtype} {self.shape} of {self._ref_id}>"
+        where = "" if self.device == "cpu" else f" on {self.device}"
+        return f"<bridge.View {self._dtype} {self.shape}{where} of {self._ref_id or 'no handle'}>"
 
     @property
     def _dtype(self) -> str:
         return self._layout.dtype or ""
 
+    @property
+    def _address(self) -> int:
+        return self._region.address
+
     def _is_narrow(self) -> bool:
-        dl_type = dtypes.DLPACK_TYPES.get(self._dtype)
-        return dl_type is not None and dl_type.bits * dl_type.lanes < 8
+        return dtypes.is_narrow(self._dtype)
+
+    def _torch(self) -> Any:
+        torch = framework("torch")
+        if not hasattr(torch, self._dtype) or self._is_narrow():
+            raise UnsupportedType(f"PyTorch has no {self._dtype} tensors; use .numpy()")
+        return torch
+
+    def _jax(self) -> Any:
+        jax = framework("jax")
+        if self._dtype not in dtypes.DLPACK_TYPES or not hasattr(jax.numpy, self._dtype):
+            raise UnsupportedType(f"JAX has no {self._dtype} arrays; use .numpy()")
+        dtype = numpy_types.resolve(self._dtype)
+        if (narrowed := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
+            raise UnsupportedType(
+                f"JAX would silently turn {self._dtype} into {narrowed}; call "
+                "jax.config.update('jax_enable_x64', True), or export a narrower type"
+            )
+        return jax
 
     def _steps(self, item_bytes: int) -> list[tuple[int, int]]:
         """Each axis's stride and extent, leaving out those that a stride cannot matter on."""
@@ -149,29 +179,41 @@ class View:
             or all(step >= 0 and step % item_bytes == 0 for step, _ in self._steps(item_bytes))
         )
 
-    def _suits_jax(self, item_bytes: int) -> bool:
+    def _is_dense(self, item_bytes: int) -> bool:
         expected = item_bytes
         for stride, extent in sorted(self._steps(item_bytes)):
             if stride != expected:
                 return False
             expected *= extent
-        return self._region.address % _JAX_ALIGNMENT == 0
+        return True
+
+    def _suits_jax(self, item_bytes: int) -> bool:
+        return self._is_dense(item_bytes) and self._address % _JAX_ALIGNMENT == 0
+
+    def _flags(self, max_version: tuple[int, int] | None, copied: bool) -> int | None:
+        """None for a capsule of the legacy kind."""
+        if max_version is None or max_version[0] < 1:
+            return None
+        return _native.COPIED if copied else 0 if self._layout.mutable else _native.READ_ONLY
 
     def _capsule(
         self, flags: int | None, usable: Callable[[int], bool], copy: bool | None = None
     ) -> object:
-        """A capsule, of the legacy kind if `flags` is None."""
+        self._dl_type(flags)
+        return self._wrap(*self._expose(dtypes.item_bytes(self._dtype), usable, copy), flags)
+
+    def _dl_type(self, flags: int | None) -> dtypes.DLType:
         dl_type = dtypes.DLPACK_TYPES.get(self._dtype)
         if dl_type is None:
             raise _NoCapsule(f"DLPack has no type for {self._dtype}; use .numpy()")
-        if self._is_narrow():
-            if flags is None:
-                raise _NoCapsule(f"{self._dtype} needs a consumer of DLPack 1.1; use .numpy()")
+        if flags is None and self._is_narrow():
+            raise _NoCapsule(f"{self._dtype} needs a consumer of DLPack 1.1; use .numpy()")
+        return dl_type
+
+    def _wrap(self, region: Region | DeviceRegion, strides: Strides, flags: int | None) -> object:
+        dl_type, item_bytes = self._dl_type(flags), dtypes.item_bytes(self._dtype)
+        if flags is not None and self._is_narrow():
             flags |= _native.PADDED
-        item_bytes = dtypes.item_bytes(self._dtype)
-        region, strides = self._expose(item_bytes, usable, copy)
-        if copy and flags is not None:
-            flags |= _native.COPIED
         steps = row_major(self.shape, 1)
         if strides is not None:
             steps = tuple(
@@ -182,7 +224,7 @@ class View:
 
     def _expose(
         self, item_bytes: int, usable: Callable[[int], bool], copy: bool | None
-    ) -> tuple[Region, tuple[int, ...] | None]:
+    ) -> tuple[Region, Strides]:
         """Memory that a consumer may write to, since PyTorch ignores DLPack's read-only flag."""
         region, layout = self._region, self._layout
         if copy or not layout.size_bytes:
@@ -204,16 +246,52 @@ class View:
     def _fall_back(self, reason: str) -> Region:
         if self._attachment is None:
             return self._copy()
-        if self._layout.mutable:
+        with self._copying(reason) as trace, trace.span(self._layout.size_bytes):
+            return self._copy()
+
+    @contextmanager
+    def _copying(self, reason: str) -> Iterator[Trace]:
+        """Checks that the block may copy this view, and reports that it did."""
+        if self._layout.mutable and reason != REQUESTED:
+            advice = "use .numpy()" if self.device == "cpu" else "use it on its GPU"
             raise ZeroCopyUnavailable(
-                f"writes could not be shared, because {REASONS[reason]}; use .numpy()", reason
+                f"writes could not be shared, because {REASONS[reason]}; {advice}", reason
             )
-        started_ns = _native.now_ns()
-        self._connection.fall_back(reason)
-        region = self._copy()
-        handle = self._connection.ids.parse(self._ref_id)
-        self._attachment.report_copy(handle, encode(self._layout), reason, started_ns)
-        return region
+        connection = self._connection
+        connection.move(reason)
+        trace = connection.trace("import")
+        yield trace
+        if self._attachment:
+            handle, layout = connection.ids.parse(self._ref_id), encode(self._layout)
+            self._attachment.report_copy(handle, layout, trace.started_ns, trace.id, reason)
+
+    def _moved(self, gpu: Gpu | None, trace: Trace) -> "View":
+        """A copy on another device."""
+        from bridge.client.device.view import upload
+
+        assert gpu is not None
+        return upload(self, gpu, trace)
+
+    def _capsule_elsewhere(
+        self,
+        stream: Any,
+        max_version: tuple[int, int] | None,
+        dl_device: tuple[int, int],
+        copy: bool | None,
+    ) -> object:
+        elsewhere = f"dl_device: this tensor is on {self.device}, not on {dl_device}"
+        if copy is False:
+            raise _NoCapsule(f"{elsewhere}, and copy=False")
+        try:
+            gpu = None if tuple(dl_device) == _CPU else devices.of_dlpack(*dl_device)
+        except DeviceError as error:
+            raise _NoCapsule(f"{elsewhere}, which is not available: {error}") from None
+        with self._copying(REQUESTED) as trace:
+            return self._moved(gpu, trace)._copied_capsule(stream, max_version)
+
+    def _copied_capsule(self, stream: Any, max_version: tuple[int, int] | None) -> object:
+        """For a view whose memory nothing else uses."""
+        return self._wrap(self._region, self._layout.strides, self._flags(max_version, True))
 
     def _copy(self) -> Region:
         """Copies the tensor into private memory, in row-major order."""
@@ -235,7 +313,7 @@ class _Offer:
         return _CPU
 
 
-def _framework(name: str) -> Any:
+def framework(name: str) -> Any:
     try:
         return import_module(name)
     except ImportError as error:

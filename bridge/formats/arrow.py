@@ -7,10 +7,10 @@ import pyarrow as pa
 
 from bridge import _native
 from bridge._native import Region, Strided
-from bridge.descriptor import Form, Layout
+from bridge.descriptor import Form, Layout, Strides
 from bridge.errors import BadRequest, BridgeError, UnsupportedType
 from bridge.formats import arrow_batches, arrow_trim
-from bridge.formats.payload import Admit, Strides
+from bridge.formats.payload import Admit
 
 _WRITE = pa.ipc.IpcWriteOptions(allow_64bit=True)  # and no options from the environment
 _READ = pa.ipc.IpcReadOptions(use_threads=False)

@@ -3,9 +3,7 @@
 from typing import Protocol
 
 from bridge._native import Region, Strided
-from bridge.descriptor import Layout
-
-Strides = tuple[int, ...] | None
+from bridge.descriptor import Layout, Strides
 
 
 class Payload(Protocol):

@@ -3,12 +3,13 @@
 import math
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from bridge import _native, dtypes
-from bridge.descriptor import MAX_DIMENSIONS, row_major
+from bridge.descriptor import MAX_DIMENSIONS, extent, row_major
 from bridge.errors import BridgeError, UnsupportedType
 from bridge.formats import numpy_types
 from bridge.formats.payload import Admit
@@ -19,8 +20,17 @@ Array = np.ndarray[Any, np.dtype[Any]]
 array_over: Callable[..., Array] = np.ndarray
 
 _HOST_DEVICES = (1, 3, 11)  # DLPack's CPU, and the pinned host memory of CUDA and ROCm
+_GPUS = (2, 10, 13)  # CUDA, ROCm, and CUDA's managed memory
+_REFUSALS = (BufferError, TypeError, ValueError, RuntimeError)
 _SPARSE = "a sparse {} cannot be shared: export its {}, or its index and value arrays one by one"
 _MASKED = "a masked array would lose its mask: export x.filled(value), or data and mask separately"
+
+
+class OnDevice(Exception):
+    """The tensor is on a GPU. It is an object with `__dlpack__`, or a capsule that was opened."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
 
 
 def as_array(x: Any, admit: Admit) -> tuple[Array, str | None]:
@@ -41,7 +51,7 @@ def as_array(x: Any, admit: Admit) -> tuple[Array, str | None]:
     if ".sparse" in f".{type(x).__module__}":
         raise UnsupportedType(_SPARSE.format("array", "todense()"))
     if type(x).__name__ == "PyCapsule":
-        return _from_capsule(x, admit)
+        return _read_tensor(open_tensor(x), admit)
     if hasattr(x, "__bridge_array__"):
         array, name = x.__bridge_array__()
         return array, name
@@ -59,8 +69,8 @@ def _plain_torch(torch: Any, x: Any, admit: Admit) -> Any:
         raise UnsupportedType(_SPARSE.format("tensor", "to_dense()"))
     if x.is_quantized:
         raise UnsupportedType("a quantized tensor would lose its scale: export x.dequantize()")
-    if not x.is_cpu:
-        raise _not_on_host(x.device)
+    if not (x.is_cpu or x.is_cuda):
+        raise _out_of_reach(x.device)
     x = x.detach()
     if x.is_conj() or x.is_neg():  # PyTorch's capsule refuses the first and ignores the second
         admit(x.numel() * x.element_size())
@@ -71,11 +81,16 @@ def _plain_torch(torch: Any, x: Any, admit: Admit) -> Any:
 def _from_jax(x: Any, admit: Admit) -> tuple[Array, str | None]:
     try:
         devices = x.devices()
-        if away := [device for device in devices if device.platform != "cpu"]:
-            raise _not_on_host(away[0])
+        if away := [device for device in devices if device.platform not in ("cpu", "gpu")]:
+            raise _out_of_reach(away[0])
         known = dtypes.DLPACK_TYPES.get(str(x.dtype))
         if len(devices) == 1 and known and known.bits >= 8:
             return _from_producer(x, admit)
+        if any(device.platform == "gpu" for device in devices):
+            raise UnsupportedType(
+                f"a JAX array of {x.dtype} on {len(devices)} GPUs has no usable capsule: "
+                "export jax.device_get(x), or its shards one by one"
+            )
         # JAX has no capsule for shards, and its capsules do not say how narrow types are packed.
         admit(x.nbytes)
         return np.asarray(x), None
@@ -85,52 +100,73 @@ def _from_jax(x: Any, admit: Admit) -> tuple[Array, str | None]:
         raise UnsupportedType(f"this JAX array has no values to export: {error}") from error
 
 
-def _not_on_host(device: object) -> UnsupportedType:
+def _out_of_reach(device: object) -> UnsupportedType:
     return UnsupportedType(
-        f"only host memory can be exported: move the tensor from {device} to cpu"
+        f"only host, CUDA and ROCm memory can be exported: move the tensor from {device} to cpu"
     )
 
 
 def _from_producer(x: Any, admit: Admit) -> tuple[Array, str]:
-    try:
+    with suppress(AttributeError, *_REFUSALS):  # then its capsule tells, or the lack of one
+        if x.__dlpack_device__()[0] in _GPUS:
+            raise OnDevice(x)
+    return _read_tensor(open_tensor(x), admit)
+
+
+def open_tensor(x: Any, stream: int | None = None) -> _native.Foreign:
+    """Consume a capsule, or get one from its producer."""
+    capsule = x
+    if type(x).__name__ != "PyCapsule":
+        on_stream = {} if stream is None else {"stream": stream}
         try:
-            capsule = x.__dlpack__(max_version=(1, 1))
-        except TypeError:  # a producer from before DLPack 1.0
-            capsule = x.__dlpack__()
-    except (BufferError, TypeError, ValueError, RuntimeError) as error:
-        raise UnsupportedType(f"{type(x).__name__} gave no DLPack capsule: {error}") from error
-    return _from_capsule(capsule, admit)
-
-
-def _from_capsule(capsule: object, admit: Admit) -> tuple[Array, str]:
+            try:
+                capsule = x.__dlpack__(max_version=(1, 1), **on_stream)
+            except TypeError:  # a producer from before DLPack 1.0
+                capsule = x.__dlpack__(**on_stream)
+        except _REFUSALS as error:
+            raise UnsupportedType(f"{type(x).__name__} gave no DLPack capsule: {error}") from error
     try:
-        return _read_tensor(_native.open_capsule(capsule), admit)
-    except BridgeError:
-        raise
-    except (ValueError, TypeError, OverflowError) as error:
-        raise UnsupportedType(f"cannot read the DLPack capsule: {error}") from None
+        return _native.open_capsule(capsule)
+    except ValueError as error:
+        raise _unreadable(error) from None
 
 
-def _read_tensor(tensor: _native.Foreign, admit: Admit) -> tuple[Array, str]:
-    if tensor.device_type not in _HOST_DEVICES:
-        raise _not_on_host(f"DLPack device type {tensor.device_type}")
+def _unreadable(cause: object) -> UnsupportedType:
+    return UnsupportedType(f"cannot read the DLPack capsule: {cause}")
+
+
+def describe(tensor: _native.Foreign) -> tuple[str, list[int], list[int]]:
+    """Its dtype's name, its shape, and its strides in elements."""
     code, bits, lanes = tensor.dtype
     shape = tensor.shape
     if len(shape) > MAX_DIMENSIONS or min(shape, default=0) < 0:
-        raise ValueError(f"its shape is {shape[:8]}")
+        raise _unreadable(f"its shape is {shape[:8]}")
     steps = tensor.strides or list(row_major(shape, 1))
-    name = dtypes.DLPACK_NAMES.get((code, bits, lanes))
-    if name is None:  # a vector type becomes one more axis
-        name = dtypes.DLPACK_NAMES.get((code, bits, 1))
-        if name is None or bits < 8:
-            raise ValueError(f"type code {code} with {bits} bits and {lanes} lanes is not known")
-        shape, steps, lanes = [*shape, lanes], [*(step * lanes for step in steps), 1], 1
+    if name := dtypes.DLPACK_NAMES.get((code, bits, lanes)):
+        return name, shape, steps
+    name = dtypes.DLPACK_NAMES.get((code, bits, 1))  # a vector type becomes one more axis
+    if name is None or bits < 8:
+        raise _unreadable(f"type code {code} with {bits} bits and {lanes} lanes is not known")
+    return name, [*shape, lanes], [*(step * lanes for step in steps), 1]
+
+
+def _read_tensor(tensor: _native.Foreign, admit: Admit) -> tuple[Array, str]:
+    if tensor.device_type in _GPUS:
+        raise OnDevice(tensor)
+    if tensor.device_type not in _HOST_DEVICES:
+        raise _out_of_reach(f"DLPack device type {tensor.device_type}")
+    name, shape, steps = describe(tensor)
     dtype = numpy_types.resolve(name)
-    if bits * lanes < 8 and not tensor.flags & _native.PADDED:
-        return _unpack(tensor, shape, steps, bits, admit).view(dtype), name
-    strides = [step * dtype.itemsize for step in steps]
-    below, span = extent(shape, strides, dtype.itemsize)
-    return array_over(shape, dtype, tensor.region(below, span), below, strides), name
+    try:
+        if dtypes.is_narrow(name) and not tensor.flags & _native.PADDED:
+            return _unpack(tensor, shape, steps, tensor.dtype[1], admit).view(dtype), name
+        strides = [step * dtype.itemsize for step in steps]
+        below, span = extent(shape, strides, dtype.itemsize)
+        return array_over(shape, dtype, tensor.region(below, span), below, strides), name
+    except BridgeError:
+        raise
+    except (ValueError, TypeError, OverflowError) as error:
+        raise _unreadable(error) from None
 
 
 def _unpack(
@@ -161,11 +197,3 @@ def _from_buffer(x: Any) -> Array:
         raise UnsupportedType(
             f"cannot read a buffer of format {view.format!r} ({error}); export bytes(x) instead"
         ) from None
-
-
-def extent(shape: Any, strides: Any, item_bytes: int) -> tuple[int, int]:
-    """The bytes below the first element, and those from the lowest to past the highest."""
-    if 0 in shape:
-        return 0, 0
-    reaches = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
-    return -sum(r for r in reaches if r < 0), sum(map(abs, reaches)) + item_bytes

@@ -1,5 +1,6 @@
 """Tensors to and from the bytes of a block."""
 
+import math
 import operator
 from typing import Any
 
@@ -7,11 +8,11 @@ import numpy as np
 
 from bridge import dtypes
 from bridge._native import Region, Strided
-from bridge.descriptor import Layout, row_major, tensor_bytes
+from bridge.descriptor import Layout, Strides, extent, row_major, tensor_bytes
 from bridge.errors import BadRequest
 from bridge.formats import numpy_types, sources
 from bridge.formats.numpy_types import Fields
-from bridge.formats.payload import Admit, Strides
+from bridge.formats.payload import Admit
 from bridge.formats.sources import Array, array_over
 
 
@@ -54,12 +55,31 @@ class TensorPayload:
     def packed(self) -> Strided:
         return self._strided
 
+    def contiguous(self) -> Array | None:
+        """The array, if its memory is the packed form already."""
+        return self._array if self._array.flags.c_contiguous else None
+
 
 def parse_shape(shape: Any) -> tuple[int, ...]:
     try:
         return tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
     except TypeError:
         raise BadRequest(f"shape: expected integers, got {shape!r}") from None
+
+
+def fit_shape(shape: tuple[int, ...], count: int) -> tuple[int, ...]:
+    """A caller's `shape` for that many elements, with its one negative extent worked out."""
+    known = [extent for extent in shape if extent >= 0]
+    rest, fitted = math.prod(known), shape
+    if len(known) == len(shape) - 1 and rest:
+        fitted = tuple(extent if extent >= 0 else count // rest for extent in shape)
+    if min(fitted, default=0) < 0 or tensor_bytes(fitted, 1) != count:
+        raise _misfit(shape, count)
+    return fitted
+
+
+def _misfit(shape: tuple[int, ...], count: int) -> BadRequest:
+    return BadRequest(f"shape: {shape} does not fit the data's {count} elements")
 
 
 def _reinterpret(
@@ -84,14 +104,14 @@ def _reshape(array: Array, shape: tuple[int, ...], admit: Admit) -> Array:
     try:
         return array.reshape(shape)
     except ValueError:
-        raise BadRequest(f"shape: {shape} does not fit the data's {array.size} elements") from None
+        raise _misfit(shape, array.size) from None
 
 
-def blank(shape: Any, dtype: Any) -> tuple[tuple[int, ...], np.dtype[Any], int]:
-    """Check the arguments of `empty`, and give the size that they need."""
-    resolved = numpy_types.resolve(*numpy_types.parse(dtype))
-    extents = parse_shape(shape)
-    return extents, resolved, tensor_bytes(extents, resolved.itemsize)
+def blank(shape: Any, dtype: Any) -> tuple[Layout, np.dtype[Any]]:
+    """Check the arguments of `empty`."""
+    name, fields = numpy_types.parse(dtype)
+    resolved, extents = numpy_types.resolve(name, fields), parse_shape(shape)
+    return Layout("dlpack", name, extents, tensor_bytes(extents, resolved.itemsize)), resolved
 
 
 def read(region: Region, layout: Layout, fields: Fields) -> Array:
@@ -99,7 +119,7 @@ def read(region: Region, layout: Layout, fields: Fields) -> Array:
     dtype = numpy_types.resolve(layout.dtype, fields)
     if layout.strides is None:
         return array_over(layout.shape, dtype, region)
-    below, _ = sources.extent(layout.shape, layout.strides, dtype.itemsize)
+    below, _ = extent(layout.shape, layout.strides, dtype.itemsize)
     return array_over(layout.shape, dtype, region, below, layout.strides)
 
 

@@ -9,7 +9,7 @@ A block is held by an unclaimed loan, by each open handle on it, and by each boa
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -225,15 +225,20 @@ class HandleTable:
     def producer_of(self, handle: int) -> int:
         return self._open[handle][1]
 
+    def pending_from(self, producer: int) -> list[int]:
+        """Its handles that a GPU stream has yet to write."""
+        pending = self._keeper.pending_slots()
+        return [h for h in pending if h in self._open and self.producer_of(h) == producer]
+
     def pinned_by(self, board: int) -> list[Extent]:
         """The blocks of that client's views and arrays. An export in progress is neither."""
         indexes = {ticket >> GENERATION_BITS for ticket in self._keeper.pinned_by(board)}
         return [self._blocks[index].extent for index in indexes - self._staging]
 
-    def bytes_by_producer(self) -> Counter[int]:
+    def bytes_by_producer(self, counts: Callable[[Extent], bool]) -> Counter[int]:
         totals: Counter[int] = Counter()
-        for (_, size), producer in {(b.extent, p) for b, p, _ in self._open.values()}:
-            totals[producer] += size
+        for extent, producer in {(b.extent, p) for b, p, _ in self._open.values()}:
+            totals[producer] += extent[1] if counts(extent) else 0
         return totals
 
     def recount(self) -> list[Extent]:
@@ -242,7 +247,7 @@ class HandleTable:
         It holds only after `settle`, with no client in mid-call.
         """
         keeper = self._keeper
-        assert set(keeper.open_slots()) == self._open.keys()
+        assert {*keeper.open_slots(), *keeper.pending_slots()} == self._open.keys()
         assert not keeper.closed_slots()
         extensions = [slot for _, _, slots in self._open.values() for slot in slots or ()]
         assert sorted(keeper.lent_slots()) == sorted([*self._lent, *extensions])

@@ -11,12 +11,15 @@ IMPORT = "bridge.zero_copy.import"
 FALLBACK = "bridge.zero_copy.fallback"
 CLOSE = "bridge.zero_copy.close"
 
+# Marks have a prefix and a `seq` of their own, so that only those who ask for them pay for them.
+MARK_PREFIX = "mark."
+
 # Subscribing to a topic that starts with this asks for `Position` messages on that topic.
 POSITION_PREFIX = b"sync."
 
 
 class Event(msgspec.Struct, frozen=True):
-    """One transfer or close. `seq` rises by one with each event, so a gap shows a loss."""
+    """One transfer, close or pair of marks. A gap in `seq` shows a loss."""
 
     name: str
     seq: int
@@ -30,6 +33,7 @@ class Position(msgspec.Struct, frozen=True):
 
     seq: int
     stopping: bool = False
+    mark_seq: int = 0
 
 
 def pack(message: Event | Position) -> bytes:

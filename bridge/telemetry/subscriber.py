@@ -11,7 +11,7 @@ import zmq
 
 from bridge.endpoint import Endpoint
 from bridge.errors import WorkerTimeout, WorkerUnavailable
-from bridge.telemetry.events import POSITION_PREFIX, PREFIX, Event, Position, unpack
+from bridge.telemetry.events import MARK_PREFIX, POSITION_PREFIX, PREFIX, Event, Position, unpack
 from bridge.wire.messages import Hello, Welcome
 from bridge.wire.sockets import open_socket
 from bridge.wire.transport import LEAST_WAIT_S, Transport
@@ -26,44 +26,59 @@ class Subscriber:
     `lost` counts the events that were dropped because this subscriber fell behind.
     """
 
-    def __init__(self, endpoint: Endpoint, timeout_s: float | None) -> None:
+    def __init__(
+        self, endpoint: Endpoint, timeout_s: float | None, with_marks: bool = False
+    ) -> None:
         self.lost = 0
+        self._with_marks = with_marks
         self._stopped = False
         self._in_use = threading.RLock()  # libzmq aborts if a socket is closed under a thread
         self._transport = Transport(endpoint, timeout_s)
         self._socket = open_socket(zmq.SUB)
         try:
-            self._seq = self._join(endpoint, timeout_s)
+            position = self._join(endpoint, timeout_s)
+            self._seq, self._mark_seq = position.seq, position.mark_seq
         except BaseException:
             self.close()
             raise
 
-    def _join(self, endpoint: Endpoint, timeout_s: float | None) -> int:
-        """The worker answers our second subscription, and so has the first in force."""
+    def _join(self, endpoint: Endpoint, timeout_s: float | None) -> Position:
+        """The worker answers our last subscription, and so has the others in force."""
         self._transport.call(Hello(), Welcome)
         self._socket.setsockopt(zmq.RCVHWM, QUEUED_EVENTS)
         # Never join a later worker. With -1, ZeroMQ would drop unread events when this one exits.
         self._socket.setsockopt(zmq.RECONNECT_IVL, 1 << 30)
         self._socket.connect(f"ipc://{endpoint.telemetry_path}")
         self._socket.subscribe(PREFIX)
+        if self._with_marks:
+            self._socket.subscribe(MARK_PREFIX)
         self._socket.subscribe(POSITION_PREFIX + os.urandom(8).hex().encode())
         deadline = _deadline(None if timeout_s is None else max(timeout_s, LEAST_WAIT_S))
         while (message := self._next(deadline)) is not None:
             if isinstance(message, Position):
-                return message.seq
+                return message
         raise WorkerTimeout(f"the worker at {endpoint.url} did not accept the subscription")
 
     def receive(self, timeout_s: float | None = None) -> Event:
         """The next event. Raises `TimeoutError`, or `WorkerUnavailable` once no more can come."""
         deadline = _deadline(timeout_s)
         while (message := self._next(deadline)) is not None:
-            is_event = isinstance(message, Event)
-            self.lost += message.seq - self._seq - is_event
-            self._seq = message.seq
+            self._count_losses(message)
             if isinstance(message, Event):
                 return message
             self._stopped = message.stopping
         raise TimeoutError(f"no event within {timeout_s} s")
+
+    def _count_losses(self, message: Event | Position) -> None:
+        before = self._seq + self._mark_seq
+        if isinstance(message, Position):
+            self._seq = message.seq
+            self._mark_seq = message.mark_seq if self._with_marks else self._mark_seq
+        elif message.name.startswith(MARK_PREFIX):
+            self._mark_seq = message.seq
+        else:
+            self._seq = message.seq
+        self.lost += self._seq + self._mark_seq - before - isinstance(message, Event)
 
     def _next(self, deadline: float) -> Event | Position | None:
         while True:

@@ -95,7 +95,8 @@ def to_failure(error: BridgeError) -> Failure:
 def to_error(failure: Failure) -> BridgeError:
     error = _BY_CODE.get(failure.code, BridgeError)
     if error is errors.ZeroCopyUnavailable:
-        return errors.ZeroCopyUnavailable(failure.message, failure.reason)
+        unavailable = errors.NotReady if failure.timed_out else errors.ZeroCopyUnavailable
+        return unavailable(failure.message, failure.reason)
     if error is errors.InvalidKind:
         return errors.InvalidKind(failure.message, failure.stored_kind)
     if error is errors.CapacityExceeded and failure.timed_out:

@@ -11,15 +11,18 @@ from bridge.config import Switches
 from bridge.descriptor import MAX_DETAILS_BYTES, Form, Kind
 from bridge.dtypes import Field
 from bridge.ref import Ref
+from bridge.trace import Span
 
 VERSION = 1
 MAX_HEADER_BYTES = MAX_DETAILS_BYTES + (64 << 10)
 SMALL_LOAN_BYTES = 64 << 10
+MAX_SPANS = 1024  # in one request
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
 Name = Annotated[str, msgspec.Meta(max_length=128)]
 SlotCount = Annotated[int, msgspec.Meta(ge=0, le=8192)]
+Uuid = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")]
 
 
 class Request(msgspec.Struct, tag_field="op", tag=str.lower, kw_only=True, omit_defaults=True):
@@ -66,6 +69,37 @@ class Loan(Request):
     slots: SlotCount = 0
     wait_s: Seconds | None = 0
     ahead: Annotated[int, msgspec.Meta(ge=0, le=256)] = 0  # more blocks like it, if it is small
+    gpu: Uuid | None = None
+
+
+class GetSegment(Request, tag="segment"):
+    """Attached clients only, while they pin a block in it. Answered by `Segment`."""
+
+    segment: Count
+
+
+class Download(Request):
+    """Attached clients only. Answered by `Lent`: a host block with a copy of a GPU handle."""
+
+    ref: str
+    reason: Name
+    wait_s: Seconds | None
+    correlation_id: Count
+    marks: bool
+
+
+class Marks(Request):
+    """For the worker to publish."""
+
+    spans: Annotated[list[Span], msgspec.Meta(max_length=MAX_SPANS)]
+    lost: Annotated[int, msgspec.Meta(ge=0, le=1 << 32)] = 0
+
+
+class Home(msgspec.Struct):
+    """The GPU that a tensor belongs on."""
+
+    device: Annotated[str, msgspec.Meta(pattern=r"^(cuda|rocm):[0-9]{1,6}\Z")]
+    uuid: Uuid
 
 
 class Reserve(Request):
@@ -88,6 +122,9 @@ class Export(Request):
     ttl_s: Seconds | None = None
     wait_s: Seconds | None = 0
     reason: Name = "not_attached"
+    home: Home | None = None
+    correlation_id: Count = 0
+    marks: bool = True
 
 
 class Write(Request):
@@ -105,6 +142,9 @@ class Import(Request):
     take: bool = False
     piece_bytes: Annotated[int, msgspec.Meta(ge=1)] | None = None
     reason: Name = "not_attached"
+    wait_s: Seconds | None = 30  # for a handle on a GPU
+    correlation_id: Count = 0
+    marks: bool = True
 
 
 class Read(Request):
@@ -134,6 +174,9 @@ AnyRequest = (
     | List
     | Loan
     | Reserve
+    | GetSegment
+    | Download
+    | Marks
     | Export
     | Write
     | Import
@@ -157,15 +200,27 @@ class Welcome(msgspec.Struct):
     lease_s: float
     switches: Switches
     telemetry: str
+    device_max_bytes: int | None = None
 
 
-class Stats(msgspec.Struct, frozen=True):
-    """The worker's totals."""
+class DeviceStats(msgspec.Struct, frozen=True):
+    """The worker's arena on one GPU."""
+
+    device: str  # as the worker numbers it
+    uuid: str
+    used_bytes: int
+    reserved_bytes: int  # taken from the driver
+    capacity_bytes: int
+
+
+class Stats(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The worker's totals. The bytes are the host arena's."""
 
     handles: int
     used_bytes: int
     capacity_bytes: int
     clients: int
+    devices: tuple[DeviceStats, ...] = ()
 
 
 class Entry(msgspec.Struct):
@@ -186,6 +241,11 @@ class Lent(msgspec.Struct, omit_defaults=True):
     ahead: list[int] = []  # revocable until claimed
 
 
+class Segment(msgspec.Struct):
+    ipc_handle: bytes
+    size_bytes: int
+
+
 class Written(msgspec.Struct, omit_defaults=True):
     ref: Ref | None = None  # once the last byte has arrived
     transfer: int = 0
@@ -196,6 +256,7 @@ class Opened(msgspec.Struct, omit_defaults=True):
     form: Form = "table"
     fields: tuple[Field, ...] | None = None
     transfer: int = 0  # if there are more pieces
+    home: Home | None = None
 
 
 class Failure(msgspec.Struct, omit_defaults=True):

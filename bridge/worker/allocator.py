@@ -34,6 +34,7 @@ def _alignment(size: int) -> int:
 
 class Allocator:
     def __init__(self, capacity_bytes: int) -> None:
+        self.capacity_bytes = capacity_bytes
         self.size_bytes = block_bytes(capacity_bytes)
         self.used_bytes = 0
         self._by_size: list[tuple[int, int]] = []  # free extents as (size, offset), sorted
@@ -46,6 +47,9 @@ class Allocator:
     @property
     def largest_free(self) -> int:
         return self._by_size[-1][0] if self._by_size else 0
+
+    def holds(self, extent: Extent) -> bool:
+        return extent[0] < self.size_bytes
 
     def find(self, size_bytes: int) -> tuple[int, Extent] | None:
         """A free extent's start and the block to cut from it, or None. Changes nothing."""
@@ -114,7 +118,6 @@ class Allocator:
         return pages
 
     def fits_beside(self, size_bytes: int, kept: Iterable[Extent]) -> bool:
-        """Whether the block would fit if everything but `kept` were freed."""
         size = block_bytes(size_bytes)
         start = 0
         for offset, length in [*sorted(kept), (self.size_bytes, 0)]:

@@ -2,11 +2,22 @@
 
 from contextlib import suppress
 
-from bridge.errors import CapacityExceeded, NotAuthorized, ZeroCopyUnavailable
+from bridge.errors import BadRequest, CapacityExceeded, NotAuthorized, ZeroCopyUnavailable
 from bridge.policy import REASONS, Policy
-from bridge.wire.messages import SMALL_LOAN_BYTES, Lent, Loan, Reserve
+from bridge.trace import Trace
+from bridge.wire.messages import (
+    SMALL_LOAN_BYTES,
+    Download,
+    GetSegment,
+    Lent,
+    Loan,
+    Reserve,
+    Segment,
+)
+from bridge.worker.fetches import Fetch
 from bridge.worker.sessions import Session
-from bridge.worker.store import NoRoom, Store
+from bridge.worker.store import Store
+from bridge.worker.waits import NoRoom
 
 
 class Loans:
@@ -19,9 +30,17 @@ class Loans:
         board = _board_of(session)
         if reason := self._policy.obstacles[request.kind]:
             raise ZeroCopyUnavailable(f"on the worker, {REASONS[reason]}", reason)
-        self._policy.check_size(request.size_bytes)
+        if request.gpu is None:
+            self._policy.check_size(request.size_bytes)
         if request.staged:
             self._policy.check_staging()
+        if request.gpu is not None:
+            arena = self._store.devices.arena(request.gpu)
+            self._policy.check_device_size(request.size_bytes, arena.capacity_bytes)
+            block = self._store.lend_on_device(
+                board, arena, request.size_bytes, now, request.staged
+            )
+            return self._with_slots(session, request, Lent(block))
         lent = self._with_slots(
             session,
             request,
@@ -34,6 +53,25 @@ class Loans:
 
     def reserve(self, session: Session, request: Reserve) -> Lent:
         return self._with_slots(session, request, Lent())
+
+    def segment(self, session: Session, request: GetSegment) -> Segment:
+        _board_of(session)
+        segment = self._store.devices.segment(request.segment)
+        return Segment(segment.ipc_handle, segment.allocator.size_bytes)
+
+    def download(
+        self, session: Session, request: Download, trace: Trace, fetch: Fetch | None, now: float
+    ) -> Lent:
+        """The block is the worker's until the copy is done, so no death frees it under the GPU."""
+        board, store = _board_of(session), self._store
+        self._policy.check_move(request.reason)
+        fetch = fetch or Fetch.begin(store, request.ref, trace, request.wait_s, now)
+        fetch.on_host(now)
+        if not (block := fetch.block):
+            raise BadRequest(f"handle {request.ref} is not on a GPU")
+        store.keeper.hand_over(block, board)
+        session.remember(request.id, lambda _: store.table.revoke_block(block))
+        return Lent(block)
 
     def recall(self) -> bool:
         """Take back every unclaimed advance loan. A client that misses one just asks again."""

@@ -51,7 +51,12 @@ def run(
         host = HostMemory()
         capacity = settings.capacity or host.limit() // 2
         try:
-            store = Store(capacity, settings.orphan_ttl_s, host.headroom)
+            store = Store(
+                capacity,
+                settings.orphan_ttl_s,
+                host.headroom,
+                device_capacity=settings.device_capacity,
+            )
             loop = _Loop(stack, endpoint, settings, store, owner_pid)
         except (OSError, zmq.ZMQError) as error:
             raise WorkerUnavailable(
@@ -89,7 +94,7 @@ class _Loop:
         self._router.setsockopt(zmq.BACKLOG, socket.SOMAXCONN)
 
         telemetry = f"ipc://{endpoint.telemetry_path}"
-        self._publisher = Publisher(self._events, store.ids)
+        self._publisher = Publisher(self._events, store.ids, store.keeper.want_marks)
         self._service = Service(settings, store, self._publisher, telemetry, self._send)
 
         self._selector = stack.enter_context(selectors.DefaultSelector())

@@ -8,7 +8,8 @@ from bridge.descriptor import decode_details, decode_layout, make_ref
 from bridge.sizes import exact_size, short_size
 from bridge.wire.messages import Entry, List, Listing
 from bridge.worker.sessions import Sessions
-from bridge.worker.store import NoRoom, Store
+from bridge.worker.store import Store
+from bridge.worker.waits import NoRoom
 
 _LISTING_BYTES = 4 << 20  # of labels in one reply
 _HOLDERS_NAMED = 5
@@ -36,23 +37,24 @@ def listing(store: Store, sessions: Sessions, request: List, now: float) -> List
 
 def shortage(store: Store, sessions: Sessions, no_room: NoRoom) -> str:
     """What was asked, what is free, and who holds the rest."""
-    allocator = store.allocator
-    free = max(store.capacity_bytes - allocator.used_bytes, 0)
+    space = no_room.space
+    free = max(space.capacity_bytes - space.used_bytes, 0)
     text = (
         f"{no_room}: asked for {exact_size(no_room.size_bytes)}, with {exact_size(free)} free "
-        f"of a capacity of {exact_size(store.capacity_bytes)}"
+        f"of a capacity of {exact_size(space.capacity_bytes)}"
     )
-    if allocator.largest_free < free:
-        text += f" (the largest free piece is {short_size(allocator.largest_free)})"
+    if space.largest_free < free:
+        text += f" (the largest free piece is {short_size(space.largest_free)})"
     held: Counter[str] = Counter()
-    by_producer = store.table.bytes_by_producer()
+    by_producer = store.table.bytes_by_producer(space.holds)
     for session in sessions:
         pid = sessions.pid_of(session)
         who = f"pid {pid}" if pid else "an unattached client"
         held[f"open handles from {who}"] += by_producer.pop(session.id, 0)
-        held[f"transfers of {who}"] += sum(t.region.size for t in session.transfers.values())
+        if space is store.allocator:
+            held[f"transfers of {who}"] += sum(t.region.size for t in session.transfers.values())
         if session.board is not None:
-            pinned = store.table.pinned_by(session.board)
+            pinned = filter(space.holds, store.table.pinned_by(session.board))
             held[f"views and arrays in {who}"] += sum(size for _, size in pinned)
     held["open handles from producers that have gone"] = by_producer.total()
     holders = [f"{who}: {short_size(n)}" for who, n in held.most_common(_HOLDERS_NAMED) if n]

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from bridge import trace
 from bridge._native import Region
 from bridge.config import Settings, Switches
 from bridge.errors import (
@@ -20,13 +21,15 @@ from bridge.errors import (
 )
 from bridge.policy import REASONS, Policy
 from bridge.telemetry.publisher import Publisher
+from bridge.trace import Operation, Sink, Trace
 from bridge.wire import codec
 from bridge.wire import messages as m
 from bridge.worker import reports
 from bridge.worker.loans import Loans
 from bridge.worker.sessions import Session, Sessions
-from bridge.worker.store import NoRoom, Store
+from bridge.worker.store import Store
 from bridge.worker.transfers import Transfers
+from bridge.worker.waits import NoRoom, NotYet
 
 log = logging.getLogger("bridge.worker")
 
@@ -35,7 +38,8 @@ Send = Callable[[Route, bytes, Region | None], None]
 
 MAX_WAITING = 1024  # requests, for each client
 _RESCAN_S = 0.05
-_SESSIONLESS = (m.Hello, m.Ping, m.Bye, m.Stop, m.GetStats, m.List, m.Close, m.Cancel)
+_GPU_POLL_S = 0.001
+_SESSIONLESS = (m.Hello, m.Ping, m.Bye, m.Stop, m.GetStats, m.List, m.Close, m.Cancel, m.Marks)
 
 
 @dataclass(eq=False, slots=True)
@@ -46,6 +50,7 @@ class _Call:
     session: Any = None  # a Session, except for a sessionless request from a passing peer
     deadline: float | None = None  # set once it waits for room
     refusals: int = 0
+    progress: Any = None  # from its last `NotYet`
 
 
 class Service:
@@ -57,10 +62,17 @@ class Service:
         self._store = store
         self._publisher = publisher
         self._send = send
-        self._policy = Policy(settings.max_bytes or store.capacity_bytes, worker=settings)
+        self._policy = Policy(
+            settings.max_bytes or store.capacity_bytes,
+            settings.max_bytes or settings.device_capacity,
+            worker=settings,
+        )
         self._transfers = Transfers(store, self._policy, publisher, settings.max_frame_bytes)
         self._loans = Loans(store, self._policy)
-        self._waiting: list[_Call] = []  # oldest first
+        self._waiting: list[_Call] = []  # for room, oldest first
+        self._on_gpu: list[_Call] = []
+        self._sink = Sink("", self._expect_marks)
+        self._marked = False  # whether the worker's own recorder may have something to drain
         self._next_rescan = 0.0
         self._welcome = m.Welcome(
             m.VERSION,
@@ -72,6 +84,7 @@ class Service:
             settings.lease_s,
             Switches(**{name: getattr(settings, name) for name in Switches.__struct_fields__}),
             telemetry,
+            self._policy.device_max_bytes,
         )
 
     # From the loop
@@ -95,7 +108,11 @@ class Service:
 
     def remove(self, session: Session, now: float) -> None:
         self.settle(now)  # its last notes
+        store, pid = self._store, self.sessions.pid_of(session)
+        used_gpu = session.board is not None and store.keeper.maps_any(session.board)
         self.sessions.remove(session, now)
+        for handle in store.table.pending_from(session.id) if used_gpu else ():
+            self._transfers.close(handle, "abandoned", pid, now)
 
     def settle(self, now: float) -> bool:
         """Catch up with what clients did to the table. True if they had done anything."""
@@ -113,17 +130,35 @@ class Service:
             self.sessions.disconnect(self.sessions.on_board(board), now)
         for handle, reason in store.table.deadlines.pop_due(now):
             self._transfers.close(handle, reason, None, now)
+        if self._on_gpu:
+            calls, self._on_gpu = self._on_gpu, []
+            self._retry(calls, now)
         if self._waiting and (rescan or settled.freed):
-            waiting, self._waiting = self._waiting, []
-            for call in waiting:
-                if call.session.connected:
-                    self._attempt(call, now)
+            calls, self._waiting = self._waiting, []
+            self._retry(calls, now)
+        if self._marked:
+            self._publish_marks()
         return settled.active
+
+    def _retry(self, calls: list[_Call], now: float) -> None:
+        for call in calls:
+            if call.session.connected:
+                self._attempt(call, now)
+
+    def _expect_marks(self) -> None:
+        self._marked = True
+
+    def _publish_marks(self) -> None:
+        self._marked = False
+        if trace.recorder.counts()[0]:
+            self._marked = True
+        spans, lost = trace.drain()
+        self._publisher.publish_spans(spans.get(self._sink.name, []), lost, os.getpid())
 
     def tidy(self, now: float) -> None:
         """End the leases that have lapsed, and the advance loans that lie unused."""
         self._loans.recall()
-        waiting = {call.session for call in self._waiting}
+        waiting = {call.session for call in (*self._waiting, *self._on_gpu)}
         for session in self.sessions.lapsed(now):
             if session in waiting:
                 self.sessions.renew(session.key, now)
@@ -134,14 +169,19 @@ class Service:
         """When `settle` must next run, if no client does anything."""
         if self._store.table.unsettled:
             return now
+        if self._on_gpu or self._marked:
+            return now + _GPU_POLL_S
         rescan = self._next_rescan if self._waiting else math.inf
-        return min(rescan, self._store.table.deadlines.earliest())
+        return min(rescan, self._store.table.deadlines.earliest(), self._store.devices.next_due)
 
     @property
     def has_waiters(self) -> bool:
-        return bool(self._waiting)
+        return bool(self._waiting or self._on_gpu)
 
     def is_idle(self) -> bool:
+        # A GPU view, unlike one on the host, would not survive the worker.
+        if any(device.used_bytes for device in self._store.devices.stats()):
+            return False
         return not (len(self._store.table) or self.sessions.count() or self._publisher.wanted)
 
     # Requests
@@ -153,7 +193,11 @@ class Service:
             try:
                 result, piece = self._answer(call, now)
             except NoRoom as no_room:
+                call.progress = None
                 return self._wait(call, no_room, now)
+            except NotYet as not_yet:
+                call.progress = not_yet.progress
+                return self._queue(self._on_gpu, call)
             reply = codec.encode_result(request.id, result)
         except BridgeError as error:
             reply, piece = codec.encode_error(request.id, error), None
@@ -180,12 +224,19 @@ class Service:
                 return self._loans.lend(session, request, not self._waiting, now), None
             case m.Reserve():
                 return self._loans.reserve(session, request), None
+            case m.GetSegment():
+                return self._loans.segment(session, request), None
+            case m.Download():
+                traced = self._trace("import", request)
+                return self._loans.download(session, request, traced, call.progress, now), None
             case m.Export():
-                return self._transfers.export(session, request, call.piece, now), None
+                traced = self._trace("export", request)
+                return self._transfers.export(session, request, call.piece, traced, now), None
             case m.Write():
                 return self._transfers.write(session, request, call.piece, now), None
             case m.Import():
-                return self._transfers.open(session, request, now)
+                traced = self._trace("import", request)
+                return self._transfers.open(session, request, traced, call.progress, now)
             case m.Read():
                 return self._transfers.read(session, request, now)
             case m.Hello():
@@ -194,12 +245,14 @@ class Service:
                 if self._loans.recall() or store.table.unsettled:  # neither counts as used
                     self.settle(now)
                 totals = (len(store.table), store.allocator.used_bytes, store.capacity_bytes)
-                return m.Stats(*totals, self.sessions.count()), None
+                return m.Stats(*totals, self.sessions.count(), store.devices.stats()), None
             case m.List():
                 return reports.listing(store, self.sessions, request, now), None
             case m.Close():
                 pid = session and self.sessions.pid_of(session)
                 self._transfers.close(store.ids.parse(request.ref), "closed", pid, now)
+            case m.Marks() if self._policy.marks:
+                self._publisher.publish_spans(request.spans, request.lost, request.pid or None)
             case m.Cancel() if session:
                 self._cancel(session, request, now)
             case m.Bye() if session and session.board is None:
@@ -208,42 +261,52 @@ class Service:
                 self.stopping = True
         return m.Done(), None
 
+    def _trace(self, operation: Operation, request: m.Export | m.Import | m.Download) -> Trace:
+        marked = request.marks and self._policy.marks and self._publisher.marks_wanted
+        return Trace(operation, self._sink if marked else None, request.correlation_id)
+
     def _cancel(self, session: Session, request: m.Cancel, now: float) -> None:
         session.transfers = {
             key: transfer
             for key, transfer in session.transfers.items()
             if key != request.transfer and transfer.request != request.request
         }
-        self._waiting = [
-            call
-            for call in self._waiting
-            if call.session is not session or call.request.id != request.request
-        ]
+        for calls in (self._waiting, self._on_gpu):
+            calls[:] = [
+                c for c in calls if c.session is not session or c.request.id != request.request
+            ]
         if request.request is not None and (undo := session.undo.pop(request.request, None)):
             undo(now)
+
+    def _queue(self, calls: list[_Call], call: _Call) -> None:
+        # Counting is slow, and a short queue cannot be over the limit.
+        if (
+            len(calls) >= MAX_WAITING
+            and sum(c.session is call.session for c in calls) >= MAX_WAITING
+        ):
+            raise CapacityExceeded(f"a client may have {MAX_WAITING} requests waiting")
+        calls.append(call)
 
     def _wait(self, call: _Call, no_room: NoRoom, now: float) -> None:
         """Queue the call, or raise if waiting cannot help or has gone on long enough."""
         store, session, wait_s = self._store, call.session, call.request.wait_s
         if call.deadline is None:
-            if sum(other.session is session for other in self._waiting) >= MAX_WAITING:
-                raise CapacityExceeded(f"a client may have {MAX_WAITING} exports waiting for room")
             call.deadline = math.inf if wait_s is None else now + wait_s
         if self._loans.recall() or not call.refusals:
             self._next_rescan = now  # even `wait_s=0` gets another attempt, with all reclaimed
             call.refusals = 0
-        elif call.refusals == 1 and not self._could_fit(session, no_room.size_bytes):
+        elif call.refusals == 1 and not self._could_fit(session, no_room):
             hint = ". Only this client can make room, by dropping its own views and arrays"
-            too_large = no_room.size_bytes > store.capacity_bytes
+            too_large = no_room.size_bytes > no_room.space.capacity_bytes
             report = reports.shortage(store, self.sessions, no_room)
             raise CapacityExceeded(report if too_large else report + hint)
         elif now >= call.deadline:
             report = reports.shortage(store, self.sessions, no_room)
             raise CapacityTimeout(f"{report}. Waited {wait_s:g} s" if wait_s else report)
         call.refusals += 1
-        self._waiting.append(call)
+        self._queue(self._waiting, call)
 
-    def _could_fit(self, session: Session, size_bytes: int) -> bool:
+    def _could_fit(self, session: Session, no_room: NoRoom) -> bool:
         """Whether there would be room if every other client let go of everything."""
         own = [] if session.board is None else self._store.table.pinned_by(session.board)
-        return self._store.allocator.fits_beside(size_bytes, own)
+        return no_room.space.fits_beside(no_room.size_bytes, filter(no_room.space.holds, own))

@@ -93,6 +93,8 @@ class Sessions:
             del self._leased[session.key]
         else:
             del self._by_token[session.key], self._by_board[session.board]
+            if self._store.keeper.maps_any(session.board):
+                self._store.devices.after_death(now)
             self._store.table.close_board(session.board, now)
         self.disconnect(session, now)
 

@@ -10,12 +10,9 @@ from typing import TypeVar
 from bridge import dtypes
 from bridge._native import Region, Strided, now_ns
 from bridge.descriptor import (
-    Details,
+    Labels,
     Layout,
-    check_ttl,
-    decode_details,
-    decode_layout,
-    make_details,
+    make_labels,
     make_ref,
     tensor_bytes,
 )
@@ -23,7 +20,9 @@ from bridge.errors import BadRequest, CapacityExceeded, handle_not_found, invali
 from bridge.policy import Policy
 from bridge.telemetry import events
 from bridge.telemetry.publisher import Publisher
-from bridge.wire.messages import Done, Export, Import, Opened, Read, Write, Written
+from bridge.trace import Trace
+from bridge.wire.messages import Done, Export, Home, Import, Opened, Read, Write, Written
+from bridge.worker.fetches import Fetch
 from bridge.worker.sessions import Session
 from bridge.worker.store import Store
 
@@ -36,15 +35,14 @@ class Transfer:
     region: Region
     layout: Layout
     reason: str
-    started_ns: int
+    trace: Trace
+    span: int  # its start mark, if it has one
     offset: int
 
 
 @dataclass(slots=True)
 class _Upload(Transfer):
-    details: Details
-    encoded_details: bytes
-    ttl_s: float | None
+    labels: Labels
 
 
 @dataclass(slots=True)
@@ -67,18 +65,17 @@ class Transfers:
         self._max_frame_bytes = max_frame_bytes
         self._ids = itertools.count(1)
 
-    def export(self, session: Session, request: Export, piece: memoryview, now: float) -> Written:
-        started_ns = now_ns()
+    def export(
+        self, session: Session, request: Export, piece: memoryview, trace: Trace, now: float
+    ) -> Written:
         self._policy.check_fallback(request.reason)
         layout = _layout_of(request, len(piece))
         self._policy.check_size(layout.size_bytes)
-        details, encoded = make_details(request.owner, request.metadata, request.fields)
-        ttl_s = check_ttl(request.ttl_s)
+        labels = make_labels(request.owner, request.metadata, request.fields, request.ttl_s)
         self._check_piece(piece, 0, layout)
-        region = self._store.borrow(layout.size_bytes, now)
-        upload = _Upload(
-            request.id, region, layout, request.reason, started_ns, 0, details, encoded, ttl_s
-        )
+        _, region = self._store.borrow(layout.size_bytes, now)
+        span = trace.start() if trace.sink else 0
+        upload = _Upload(request.id, region, layout, request.reason, trace, span, 0, labels)
         if written := self._accept(session, upload, request.id, piece, now):
             return written
         return Written(transfer=self._keep(session, upload))
@@ -91,23 +88,25 @@ class Transfers:
         written = self._accept(session, upload, request.id, piece, now)
         return written or Written(transfer=request.transfer)
 
-    def open(self, session: Session, request: Import, now: float) -> tuple[Opened, Region]:
-        started_ns = now_ns()
+    def open(
+        self, session: Session, request: Import, trace: Trace, fetch: Fetch | None, now: float
+    ) -> tuple[Opened, Region]:
         self._policy.check_fallback(request.reason)
-        handle = self._store.ids.parse(request.ref)
-        if (opened := self._store.open(handle)) is None:
-            raise handle_not_found(request.ref)
-        region, layout, details = opened[0], decode_layout(opened[1]), decode_details(opened[2])
+        fetch = fetch or Fetch.begin(self._store, request.ref, trace, request.wait_s, now)
+        handle, layout, details, trace = fetch.handle, fetch.layout, fetch.details, fetch.trace
         if request.kind not in (None, layout.kind):
             raise invalid_kind(request.ref, layout.kind)
+        region = fetch.on_host(now)
+        span = trace.start() if trace.sink else 0
         size = min(request.piece_bytes or self._max_frame_bytes, self._max_frame_bytes)
         download = _Download(
-            request.id, region, layout, request.reason, started_ns, 0, handle, request.take, size
+            request.id, region, layout, request.reason, trace, span, 0, handle, request.take, size
         )
         transfer = self._keep(session, download) if layout.size_bytes > size else 0
         ref = make_ref(request.ref, layout, details)
         piece = self._next_piece(session, download, now)
-        return Opened(ref, layout.form, details.fields, transfer), piece
+        home = Home(layout.device, layout.uuid) if layout.uuid else None
+        return Opened(ref, layout.form, details.fields, transfer, home), piece
 
     def read(self, session: Session, request: Read, now: float) -> tuple[Done, Region]:
         download = _find(session, request, _Download)
@@ -142,16 +141,15 @@ class Transfers:
         upload.offset += len(piece)
         if upload.offset < upload.layout.size_bytes:
             return None
-        handle = self._store.seal(
-            upload.region, upload.layout, upload.encoded_details, upload.ttl_s, session.id, now
-        )
+        handle = self._store.seal(upload.region, upload.layout, upload.labels, session.id, now)
 
         def undo(now: float) -> None:
             self.close(handle, "cancelled", session.pid, now)
 
         session.remember(request, undo)
-        self._publish(session, upload, handle, "export")
-        return Written(make_ref(self._store.ids.format(handle), upload.layout, upload.details))
+        self._publish(session, upload, handle)
+        ref_id = self._store.ids.format(handle)
+        return Written(make_ref(ref_id, upload.layout, upload.labels.details))
 
     def _next_piece(self, session: Session, download: _Download, now: float) -> Region:
         layout, start = download.layout, download.offset
@@ -173,22 +171,26 @@ class Transfers:
         handle, started_ns = download.handle, now_ns()
         if download.take and self._store.close(handle, now) is None:
             raise handle_not_found(self._store.ids.format(handle))
-        self._publish(session, download, handle, "import")
+        self._publish(session, download, handle)
         if download.take:
             self._publisher.publish(
                 events.CLOSE, handle, download.layout, session.pid, started_ns, reason="taken"
             )
 
-    def _publish(self, session: Session, transfer: Transfer, handle: int, operation: str) -> None:
+    def _publish(self, session: Session, transfer: Transfer, handle: int) -> None:
+        trace = transfer.trace
+        if transfer.span:
+            trace.end(transfer.span, transfer.layout.size_bytes)
         self._publisher.publish(
             events.FALLBACK,
             handle,
             transfer.layout,
             session.pid,
-            transfer.started_ns,
+            trace.started_ns,
             route="inline",
-            operation=operation,
+            operation=trace.operation,
             reason=transfer.reason,
+            correlation_id=trace.id,
         )
 
 
@@ -216,4 +218,5 @@ def _layout_of(request: Export, piece_bytes: int) -> Layout:
     shape = (size // max(item_bytes, 1),) if request.shape is None else request.shape
     if (needed := tensor_bytes(shape, item_bytes)) != size:
         raise BadRequest(f"shape: {list(shape)} of {dtype} takes {needed} bytes, not {size}")
-    return Layout("dlpack", dtype, shape, size, "inline")
+    device, uuid = (request.home.device, request.home.uuid) if request.home else ("cpu", None)
+    return Layout("dlpack", dtype, shape, size, "inline", device=device, uuid=uuid)

@@ -23,6 +23,10 @@ Registry& registry() {
 
 using Lock = std::lock_guard<std::mutex>;
 
+bool is_live(uint64_t word, Ticket handle) {
+  return word == make_word(handle, State::kOpen) || word == make_word(handle, State::kPending);
+}
+
 }  // namespace
 
 Attachment::Attachment(int control_fd, int arena_fd, Seat seat, std::string socket_path)
@@ -87,7 +91,7 @@ void Attachment::unmark(Ticket block) {
   control_.pins(seat_.board, index_of(block)).fetch_and(~Control::pin_bit(index_of(block)));
   // A deleter cannot wait for room, and must leave some for the notes that cannot be dropped.
   if (RingView(control_, seat_.board).used() < kRingBytes / 2) {
-    post(NoteType::kReleased, block, 0);
+    post(NoteType::kReleased, block, {}, {});
   } else {
     signal(Board::kRescan);
   }
@@ -95,52 +99,80 @@ void Attachment::unmark(Ticket block) {
 
 void Attachment::hold(Pin& pin, Ticket block) {
   const Block& entry = control_.block(block);
-  const uint64_t offset = entry.offset.load();
-  ++held_.try_emplace(offset, Held{block, entry.size.load(), 0}).first->second.count;
+  pin.offset_ = entry.offset.load();
+  pin.size_ = entry.size.load();
+  pin.forks_ = forks_;
+  ++held_.try_emplace(pin.offset_, Held{block, pin.size_, 0}).first->second.count;
   pin.block_ = block;
-  pin.offset_ = offset;
 }
 
-void Attachment::release(uint64_t block_offset) {
+void Attachment::release(const Pin& pin) {
   const Lock lock(registry().mutex);
-  const auto held = held_.find(block_offset);
+  if (segment_of(pin.offset_) && pin.forks_ != forks_) return;  // it stayed with the parent
+  const auto held = held_.find(pin.offset_);
   if (--held->second.count > 0) return;
   if (!severed_) unmark(held->second.block);
   held_.erase(held);
 }
 
-std::optional<Region> Attachment::claim(Ticket block) {
-  if (!control_.in_range(block)) return std::nullopt;
+std::shared_ptr<Pin> Attachment::claim_block(Ticket block, bool on_device) {
+  if (!control_.in_range(block)) return nullptr;
   auto pin = std::make_shared<Pin>(shared_from_this());
   const Lock lock(registry().mutex);
-  if (severed_) return std::nullopt;
+  if (severed_) return nullptr;
   const bool fresh = mark(block);
-  Block& entry = control_.block(block);
   uint64_t lent = make_word(block, State::kLent, seat_.board);
-  if (!entry.word.compare_exchange_strong(lent, make_word(block, State::kOpen))) {
+  if (!control_.block(block).word.compare_exchange_strong(lent, make_word(block, State::kOpen))) {
     if (fresh) unmark(block);
-    return std::nullopt;
+    return nullptr;
   }
   hold(*pin, block);
-  return Region{writable_.data() + pin->offset_, entry.size.load(), true, pin, nullptr};
+  if (on_device != (segment_of(pin->offset_) != 0)) {
+    throw std::invalid_argument("the loan is of another kind of memory");
+  }
+  return pin;
+}
+
+std::optional<Region> Attachment::claim(Ticket block) {
+  const auto pin = claim_block(block, false);
+  if (!pin) return std::nullopt;
+  return Region{writable_.data() + pin->offset_, pin->size_, true, pin, nullptr};
+}
+
+std::optional<DeviceBlock> Attachment::claim_on_device(Ticket block, uint64_t size) {
+  const auto pin = claim_block(block, true);
+  if (!pin) return std::nullopt;
+  return DeviceBlock{pin, pin->offset_, std::min(size, pin->size_)};
+}
+
+bool Attachment::hold_as_in(const Attachment& holder, Pin& pin, uint64_t start, uint64_t size) {
+  auto held = holder.held_.upper_bound(start);
+  if (severed_ || holder.arena_id() != arena_id() || held == holder.held_.begin()) return false;
+  const auto& [offset, block] = *--held;
+  if (start >= offset + block.size || size > offset + block.size - start) return false;
+  mark(block.block);
+  hold(pin, block.block);
+  return true;
 }
 
 std::optional<Region> Attachment::locate(const std::byte* data, uint64_t size) {
   auto pin = std::make_shared<Pin>(shared_from_this());
   const Lock lock(registry().mutex);
-  if (severed_) return std::nullopt;
   for (const Attachment* holder : registry().attachments) {
     const bool writable = holder->writable_.contains(data);
-    if (holder->arena_id() != arena_id() || !(writable || holder->readable_.contains(data)))
-      continue;
+    if (!writable && !holder->readable_.contains(data)) continue;
     const uint64_t start = holder->offset_of(data);
-    auto held = holder->held_.upper_bound(start);
-    if (held == holder->held_.begin()) break;
-    const auto& [offset, block] = *--held;
-    if (start + size > offset + block.size) break;
-    mark(block.block);
-    hold(*pin, block.block);
+    if (!hold_as_in(*holder, *pin, start, size)) break;
     return Region{(writable ? writable_ : readable_).data() + start, size, writable, pin, nullptr};
+  }
+  return std::nullopt;
+}
+
+std::optional<DeviceBlock> Attachment::locate_on_device(uint64_t start, uint64_t size) {
+  auto pin = std::make_shared<Pin>(shared_from_this());
+  const Lock lock(registry().mutex);
+  for (const Attachment* holder : registry().attachments) {
+    if (hold_as_in(*holder, *pin, start, size)) return DeviceBlock{pin, start, size};
   }
   return std::nullopt;
 }
@@ -152,33 +184,52 @@ Region Attachment::writable(const Region& region) {
           nullptr};
 }
 
-Region Attachment::copy_on_write(const Region& region) {
+Region Attachment::remap(const Region& region, Access access) {
   if (!region.pin) throw std::invalid_argument("not arena memory");
   const Attachment& self = *region.pin->attachment_;
   const uint64_t start = self.offset_of(region.data), lead = start % page_size();
-  auto mapping =
-      std::make_shared<Mapping>(self.arena_fd_.get(), start - lead,
-                                std::max<uint64_t>(lead + region.size, 1), Access::kCopyOnWrite);
-  return {mapping->data() + lead, region.size, true, region.pin, mapping};
+  auto mapping = std::make_shared<Mapping>(self.arena_fd_.get(), start - lead,
+                                           std::max<uint64_t>(lead + region.size, 1), access);
+  return {mapping->data() + lead, region.size, access != Access::kRead, region.pin, mapping};
+}
+
+void Attachment::count_mapping(uint32_t segment, bool opened) {
+  const Lock lock(registry().mutex);
+  uint32_t& count = mappings_[segment];
+  opened ? ++count : --count;
+  control_.board(seat_.board).mapped.set(segment, count > 0);
+}
+
+bool Attachment::wants_mapping(uint32_t segment) const {
+  const Lock lock(registry().mutex);
+  return !left_ && !control_.unwanted().has(segment);
 }
 
 // Handles
 
-void Attachment::seal(const std::vector<Ticket>& slots, const Region& region,
-                      const Descriptor& descriptor, double ttl_s, uint64_t producer,
-                      uint64_t started_ns) {
+void Attachment::seal(const Region& region, const Sealing& sealing) {
+  seal(region.pin.get(), offset_of(region.data), region.size, sealing, State::kOpen);
+}
+
+void Attachment::seal(const DeviceBlock& block, const Sealing& sealing, State state) {
+  seal(block.pin.get(), block.start, block.size, sealing, state);
+}
+
+void Attachment::seal(const Pin* pin, uint64_t start, uint64_t span, const Sealing& sealing,
+                      State state) {
+  const auto& [slots, descriptor, ttl_s, producer, trace] = sealing;
   const std::string text = descriptor.layout + descriptor.details;
   if (descriptor.layout.size() > kMaxLayoutBytes || slots.size() != slots_for(text.size())) {
     throw std::invalid_argument("the descriptor does not match its slots");
   }
-  if (!region.pin || region.pin->attachment_.get() != this) {
+  if (!pin || pin->attachment_.get() != this) {
     throw std::invalid_argument("only memory pinned through this attachment can be sealed");
   }
   require_worker();
-  SlotBody body{region.pin->block_,
+  SlotBody body{pin->block_,
                 0,
-                offset_of(region.data),
-                region.size,
+                start,
+                span,
                 producer,
                 ttl_s,
                 static_cast<uint32_t>(descriptor.layout.size()),
@@ -197,67 +248,107 @@ void Attachment::seal(const std::vector<Ticket>& slots, const Region& region,
     text.copy(body.text, sizeof body.text, i * sizeof body.text);
     control_.slot(slots[i]).store(body);
   }
-  control_.slot(slots[0]).word.store(make_word(slots[0], State::kOpen));
-  post(NoteType::kExported, slots[0], started_ns, descriptor.layout);
+  control_.slot(slots[0]).word.store(make_word(slots[0], state));
+  post(NoteType::kExported, slots[0], trace, descriptor.layout);
+}
+
+void Attachment::make_ready(Ticket handle) {
+  Word& word = control_.slot(handle).word;
+  uint64_t pending = make_word(handle, State::kPending);
+  if (word.compare_exchange_strong(pending, make_word(handle, State::kOpen))) wake_watchers(word);
+}
+
+bool Attachment::abandon(Ticket handle) {
+  try {
+    close(handle, Trace{now_ns(), 0, "abandoned"});
+  } catch (const RingFull&) {
+    return false;
+  } catch (const Detached&) {  // its table is gone, and so is every importer's wait
+  }
+  return true;
 }
 
 std::optional<Opened> Attachment::open(Ticket handle) {
   require_worker();
-  const uint64_t is_open = make_word(handle, State::kOpen);
-  if (!control_.in_range(handle) || control_.slot(handle).word.load() != is_open)
+  if (!control_.in_range(handle) || !is_live(control_.slot(handle).word.load(), handle)) {
     return std::nullopt;
+  }
   auto content = control_.read(handle);
   if (!content) return std::nullopt;
   const SlotBody& head = content->head;
-  if (head.start >= readable_.size() || head.span > readable_.size() - head.start)
+  const uint32_t segment = segment_of(head.start);
+  if (segment ? segment >= kSegments
+              : head.start >= readable_.size() || head.span > readable_.size() - head.start) {
     return std::nullopt;
+  }
 
   auto pin = std::make_shared<Pin>(shared_from_this());
   const Lock lock(registry().mutex);
   const bool fresh = mark(head.block);
-  if (control_.slot(handle).word.load() != is_open) {
+  if (!is_live(control_.slot(handle).word.load(), handle)) {
     if (fresh) unmark(head.block);
     return std::nullopt;
   }
   hold(*pin, head.block);
-  return Opened{{readable_.data() + head.start, head.span, false, pin, nullptr},
+  if (segment)
+    return Opened{DeviceBlock{pin, head.start, head.span}, std::move(content->descriptor)};
+  return Opened{Region{readable_.data() + head.start, head.span, false, pin, nullptr},
                 std::move(content->descriptor)};
 }
 
+State Attachment::await_ready(Ticket handle, uint64_t timeout_ns) const {
+  if (!control_.in_range(handle)) return State::kClosed;
+  const Word& word = control_.slot(handle).word;
+  const uint64_t pending = make_word(handle, State::kPending);
+  if (timeout_ns && word.load() == pending) {
+    require_worker();
+    watch_word(word, pending, timeout_ns);
+  }
+  const uint64_t seen = word.load();
+  return is_live(seen, handle) ? state_of(seen) : State::kClosed;
+}
+
 bool Attachment::swap_to_closed(Ticket handle) {
-  uint64_t is_open = make_word(handle, State::kOpen);
-  return control_.slot(handle).word.compare_exchange_strong(is_open,
-                                                            make_word(handle, State::kClosed));
+  Word& word = control_.slot(handle).word;
+  for (uint64_t seen = word.load(); is_live(seen, handle);) {
+    if (word.compare_exchange_strong(seen, make_word(handle, State::kClosed))) {
+      if (state_of(seen) == State::kPending) wake_watchers(word);
+      return true;
+    }
+  }
+  return false;
 }
 
 bool Attachment::finish_import(Ticket handle, std::string_view layout, bool take,
-                               uint64_t started_ns) {
+                               const Trace& trace) {
   const Lock lock(registry().mutex);
   if (severed_ || !control_.in_range(handle)) return false;
   if (!has_room()) throw RingFull();
   if (take && !swap_to_closed(handle)) return false;
-  post(NoteType::kImported, handle, started_ns, layout);
-  if (take) post(NoteType::kClosed, handle, now_ns(), layout, "taken");
+  post(NoteType::kImported, handle, trace, layout);
+  if (take) post(NoteType::kClosed, handle, {now_ns(), 0, "taken"}, layout);
   return true;
 }
 
-void Attachment::report_copy(Ticket handle, std::string_view layout, std::string_view reason,
-                             uint64_t started_ns) {
+void Attachment::report_copy(Ticket handle, std::string_view layout, const Trace& trace) {
   const Lock lock(registry().mutex);
-  if (!severed_ && has_room()) post(NoteType::kCopied, handle, started_ns, layout, reason);
+  if (!severed_ && has_room()) post(NoteType::kImported, handle, trace, layout);
 }
 
 bool Attachment::close(Ticket handle, uint64_t started_ns) {
+  return close(handle, Trace{started_ns, 0, "closed"});
+}
+
+bool Attachment::close(Ticket handle, const Trace& trace) {
   require_worker();
-  if (!control_.in_range(handle) ||
-      control_.slot(handle).word.load() != make_word(handle, State::kOpen)) {
+  if (!control_.in_range(handle) || !is_live(control_.slot(handle).word.load(), handle)) {
     return false;
   }
   const auto content = control_.read(handle);  // now, since the slot may be reused once closed
   const Lock lock(registry().mutex);
   if (!has_room()) throw RingFull();
   if (!content || !swap_to_closed(handle)) return false;
-  post(NoteType::kClosed, handle, started_ns, content->descriptor.layout, "closed");
+  post(NoteType::kClosed, handle, trace, content->descriptor.layout);
   return true;
 }
 
@@ -267,12 +358,12 @@ bool Attachment::has_room() const {
   return RingView(control_, seat_.board).used() + 2 * kMaxNoteBytes <= kRingBytes;
 }
 
-void Attachment::post(NoteType type, Ticket ticket, uint64_t started_ns, std::string_view layout,
-                      std::string_view reason) {
+void Attachment::post(NoteType type, Ticket ticket, const Trace& trace, std::string_view layout) {
   const bool timed = type != NoteType::kReleased;
   if (timed && !seat_.socket) return;
-  const NoteHead head{ticket, started_ns, timed ? now_ns() - started_ns : 0, 0, 0, type};
-  RingView(control_, seat_.board).write(head, layout, reason);
+  const uint64_t duration_ns = timed ? now_ns() - trace.started_ns : 0;
+  const NoteHead head{ticket, trace.started_ns, duration_ns, trace.correlation, 0, 0, type};
+  RingView(control_, seat_.board).write(head, layout, trace.reason);
   wake_worker();
 }
 
@@ -306,6 +397,7 @@ void Attachment::before_fork() {
     const auto heir = self->heirs_.find(std::this_thread::get_id());
     if (heir == self->heirs_.end()) continue;
     for (auto& [offset, held] : self->held_) {
+      if (segment_of(offset)) break;
       const uint32_t index = index_of(held.block);
       if (heir->second) {
         self->control_.pins(heir->second->board, index).fetch_or(Control::pin_bit(index));
@@ -334,6 +426,8 @@ void Attachment::after_fork_in_child() {
       if (self->left_) self->signal(Board::kLeft);
     }
     self->heirs_.clear();
+    self->held_.erase(self->held_.lower_bound(segment_start(1)), self->held_.end());
+    ++self->forks_;
   }
   registry().mutex.unlock();
 }

@@ -11,6 +11,7 @@
 #include <stdexcept>
 #include <string>
 #include <thread>
+#include <variant>
 #include <vector>
 
 #include "control.hpp"
@@ -36,9 +37,35 @@ struct Seat {
   std::string token;
 };
 
+class Attachment;
+
+// Pinned bytes in one of the GPU segments. `gpu/memory.hpp` gives them an address.
+struct DeviceBlock {
+  std::shared_ptr<Pin> pin;
+  uint64_t start;  // an offset, as in the table
+  uint64_t size;
+
+  const std::shared_ptr<Attachment>& attachment() const;
+};
+
 struct Opened {
-  Region region;
+  std::variant<Region, DeviceBlock> bytes;
   Descriptor descriptor;
+};
+
+// What telemetry is told about a call.
+struct Trace {
+  uint64_t started_ns = 0;
+  uint64_t correlation = 0;
+  std::string reason;  // why it had to copy, or why the handle was closed
+};
+
+struct Sealing {
+  std::vector<Ticket> slots;  // slots_for(descriptor) lent ones; the first names the handle
+  Descriptor descriptor;
+  double ttl_s;
+  uint64_t producer;
+  Trace trace;
 };
 
 class Attachment : public std::enable_shared_from_this<Attachment> {
@@ -58,39 +85,54 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
 
   // Takes over a loan, as writable memory. Nothing if the worker has revoked it.
   std::optional<Region> claim(Ticket block);
+  std::optional<DeviceBlock> claim_on_device(Ticket block, uint64_t size);
 
   // Pins the block that holds these bytes, if they lie in a kept mapping of this arena in this
   // process. The caller keeps them alive for as long as it keeps the result.
   std::optional<Region> locate(const std::byte* data, uint64_t size);
+  std::optional<DeviceBlock> locate_on_device(uint64_t start, uint64_t size);
 
-  // Makes `region` a handle, named by slots[0]. Uses slots_for(descriptor) lent slots.
-  void seal(const std::vector<Ticket>& slots, const Region& region, const Descriptor& descriptor,
-            double ttl_s, uint64_t producer, uint64_t started_ns);
+  // Makes the bytes a handle. A pending one is then made ready, or else abandoned, which closes it.
+  // `abandon` returns false, and has done nothing, while the ring is full.
+  void seal(const Region& region, const Sealing& sealing);
+  void seal(const DeviceBlock& block, const Sealing& sealing, State state);
+  void make_ready(Ticket handle);
+  bool abandon(Ticket handle);
 
-  // Pins a handle's bytes, read-only. Nothing if the handle is not open.
+  // Pins a handle's bytes, read-only. Nothing if the handle is neither open nor pending.
   std::optional<Opened> open(Ticket handle);
+
+  // Waits a while for a handle to stop being pending. Gives kOpen, kPending or kClosed.
+  // Nobody may read a DeviceBlock from `open` before this has given kOpen.
+  State await_ready(Ticket handle, uint64_t timeout_ns) const;
 
   // Reports the import of a handle that `open` gave. With `take` it also closes the handle, and
   // returns false if someone else closed it first.
-  bool finish_import(Ticket handle, std::string_view layout, bool take, uint64_t started_ns);
+  bool finish_import(Ticket handle, std::string_view layout, bool take, const Trace& trace);
 
   // Reports that a view had to be copied. Dropped if the ring is full.
-  void report_copy(Ticket handle, std::string_view layout, std::string_view reason,
-                   uint64_t started_ns);
+  void report_copy(Ticket handle, std::string_view layout, const Trace& trace);
 
   // True for the one caller that closed it.
   bool close(Ticket handle, uint64_t started_ns);
 
+  bool marks_wanted() const { return control_.marks_wanted().load(std::memory_order_relaxed); }
+
+  // Shows the worker that this client has opened a GPU segment, or closed it again.
+  void count_mapping(uint32_t segment, bool opened);
+  bool wants_mapping(uint32_t segment) const;
+
   // Tells the worker that this client makes no more calls. Its pins stay.
   void leave();
 
-  // Call just before fork(), on the forking thread. The child gets `seat` and a copy of the pins.
+  // Call just before fork(), on the forking thread. The child gets `seat` and a copy of the pins
+  // on host memory; a GPU is unusable there.
   // With no seat it shares this one's socket, and the parent keeps today's pins for good.
   void prepare_fork(std::optional<Seat> seat);
 
-  // The same bytes through the writable kept mapping, or through a new copy-on-write mapping.
+  // The same bytes through the writable kept mapping, or through a new Mapping, their `owner`.
   static Region writable(const Region& region);
-  static Region copy_on_write(const Region& region);
+  static Region remap(const Region& region, Access access);
 
  private:
   friend class Pin;
@@ -103,16 +145,19 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   Attachment(int control_fd, int arena_fd, Seat seat, std::string socket_path);
 
   uint64_t offset_of(const std::byte* address) const;
-  void release(uint64_t block_offset);
+  std::shared_ptr<Pin> claim_block(Ticket block, bool on_device);
+  void seal(const Pin* pin, uint64_t start, uint64_t span, const Sealing& sealing, State state);
+  bool close(Ticket handle, const Trace& trace);
+  void release(const Pin& pin);
 
   // The rest need the mutex.
   bool mark(Ticket block);
   void unmark(Ticket block);
   void hold(Pin& pin, Ticket block);
+  bool hold_as_in(const Attachment& holder, Pin& pin, uint64_t start, uint64_t size);
   bool swap_to_closed(Ticket handle);
   bool has_room() const;
-  void post(NoteType type, Ticket ticket, uint64_t started_ns, std::string_view layout = {},
-            std::string_view reason = {});
+  void post(NoteType type, Ticket ticket, const Trace& trace, std::string_view layout);
   void signal(Board::Signal signal);
   void wake_worker();
 
@@ -128,7 +173,9 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   Seat seat_;
   bool severed_ = false;  // a forked child with no board of its own
   bool left_ = false;
+  uint32_t forks_ = 0;             // between the process that attached and this one
   std::map<uint64_t, Held> held_;  // by the block's offset; one entry for each bit on the board
+  std::map<uint32_t, uint32_t> mappings_;  // by segment
   std::map<std::thread::id, std::optional<Seat>> heirs_;
 };
 
@@ -139,14 +186,21 @@ class Pin {
   Pin(const Pin&) = delete;
   Pin& operator=(const Pin&) = delete;
   ~Pin() {
-    if (block_) attachment_->release(offset_);
+    if (block_) attachment_->release(*this);
   }
 
  private:
   friend class Attachment;
+  friend struct DeviceBlock;
   std::shared_ptr<Attachment> attachment_;
   Ticket block_ = 0;
   uint64_t offset_ = 0;
+  uint64_t size_ = 0;
+  uint32_t forks_ = 0;
 };
+
+inline const std::shared_ptr<Attachment>& DeviceBlock::attachment() const {
+  return pin->attachment_;
+}
 
 }  // namespace bridge

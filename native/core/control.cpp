@@ -7,12 +7,14 @@
 namespace bridge {
 namespace {
 
-constexpr uint64_t kMagic = 0x01'45'47'44'49'52'42;  // "BRIDGE", then the layout's version
+constexpr uint64_t kMagic = 0x02'45'47'44'49'52'42;  // "BRIDGE", then the layout's version
 constexpr uint64_t kSectionAlignment = 64 << 10;     // whole pages at any page size in use
 
 struct Header {
   uint64_t magic;
   Geometry geometry;
+  Word marks_wanted;
+  SegmentSet unwanted;
   alignas(64) Word asleep;
 };
 
@@ -74,6 +76,10 @@ Control::Control(int fd)
 }
 
 Word& Control::asleep() const { return header_of(mapping_).asleep; }
+
+Word& Control::marks_wanted() const { return header_of(mapping_).marks_wanted; }
+
+SegmentSet& Control::unwanted() const { return header_of(mapping_).unwanted; }
 
 Board& Control::board(uint32_t index) const {
   return *reinterpret_cast<Board*>(mapping_.data() + board_offset(index));

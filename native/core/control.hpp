@@ -7,11 +7,14 @@
 //
 //   slot   Free -> Lent    worker: hands a client the right to seal it
 //          Lent -> Open    client: seal, after writing the body
-//          Open -> Closed  anyone: close
+//          Lent -> Pending client: seal, while a GPU stream has yet to write the data
+//          Pending -> Open that client, once the stream has
+//          Open or Pending -> Closed  anyone: close
 //          any  -> Free    worker; a lent slot only once its client can no longer write to it
 //   block  Free -> Lent    worker: loan
 //          Lent -> Open    client: claim, after pinning it
 //          Lent -> Free    worker: revoke
+//          Open -> Lent    worker: hand over a block that it has filled
 //          Open -> Free    worker: reclaim, once it has no handle and no pin
 //
 // Lending raises the word's generation, so a stale ticket never matches.
@@ -42,7 +45,7 @@ constexpr Ticket make_ticket(uint32_t index, uint64_t generation) {
   return uint64_t{index} << kGenerationBits | (generation & kGenerationMask);
 }
 
-enum class State : uint8_t { kFree, kLent, kOpen, kClosed };
+enum class State : uint8_t { kFree, kLent, kOpen, kClosed, kPending };
 
 // A word holds a state (8 bits), the board it is lent to (16 bits) and a generation (40 bits).
 constexpr uint64_t make_word(Ticket ticket, State state, uint32_t board = 0) {
@@ -50,6 +53,26 @@ constexpr uint64_t make_word(Ticket ticket, State state, uint32_t board = 0) {
          (ticket & kGenerationMask);
 }
 constexpr State state_of(uint64_t word) { return static_cast<State>(word >> 56); }
+
+// The host arena and the worker's GPU allocations are segments of one range of offsets. The host
+// arena is segment 0.
+constexpr int kSegmentBits = 46;
+constexpr uint32_t kSegments = 1024;
+constexpr uint32_t segment_of(uint64_t offset) {
+  return static_cast<uint32_t>(offset >> kSegmentBits);
+}
+constexpr uint64_t segment_start(uint32_t segment) { return uint64_t{segment} << kSegmentBits; }
+
+// One bit for each segment.
+struct SegmentSet {
+  Word words[kSegments / 64];
+
+  bool has(uint32_t segment) const { return words[segment / 64].load() >> segment % 64 & 1; }
+  void set(uint32_t segment, bool value) {
+    const uint64_t bit = uint64_t{1} << segment % 64;
+    value ? words[segment / 64].fetch_or(bit) : words[segment / 64].fetch_and(~bit);
+  }
+};
 
 // A descriptor too long for one slot continues in the `text` of further lent slots, chained by
 // `next`. Those stay Lent and are freed with their handle.
@@ -91,6 +114,7 @@ struct Board {
   alignas(64) Word written;  // ring position, moved by the client
   Word signals;
   Word pid;               // set by a forked child, whose socket was opened by its parent
+  SegmentSet mapped;      // the GPU segments that it has open
   alignas(64) Word read;  // ring position, moved by the worker
 };
 
@@ -128,6 +152,8 @@ class Control {
 
   // Non-zero while the worker wants a byte on an attach socket for the next note.
   Word& asleep() const;
+  Word& marks_wanted() const;    // non-zero while a subscriber listens to marks
+  SegmentSet& unwanted() const;  // the GPU segments that the worker would like to free
   Slot& slot(Ticket ticket) const { return slots_[index_of(ticket)]; }
   Block& block(Ticket ticket) const { return blocks_[index_of(ticket)]; }
   Board& board(uint32_t index) const;

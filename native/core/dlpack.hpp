@@ -2,14 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
-
-#include "region.hpp"
 
 namespace bridge::dlpack {
 
 constexpr uint32_t kMajor = 1, kMinor = 1;
-constexpr int32_t kCpu = 1;
+constexpr int32_t kCpu = 1, kCuda = 2, kRocm = 10;
 constexpr uint64_t kReadOnly = 1, kCopied = 2, kPadded = 4;
 
 struct DataType {
@@ -48,20 +47,27 @@ struct Versioned {
   Tensor tensor;
 };
 
-// A host tensor that starts at the region's first byte. The caller frees it through its deleter,
-// once, from any thread.
+// Where a tensor starts, and what keeps it there.
+struct Memory {
+  void* data;
+  int32_t device_type;
+  int32_t device_id;
+  std::shared_ptr<void> owner;
+};
+
+// The caller frees the result through its deleter, once, from any thread.
 template <typename Managed>
-Managed* manage(Region region, DataType dtype, std::vector<int64_t> shape,
+Managed* manage(Memory memory, DataType dtype, std::vector<int64_t> shape,
                 std::vector<int64_t> strides) {
   struct Context {
     Managed managed;
-    Region region;
+    Memory memory;
     std::vector<int64_t> shape, strides;
   };
-  auto* context = new Context{{}, std::move(region), std::move(shape), std::move(strides)};
-  context->managed.tensor = {context->region.data,
-                             kCpu,
-                             0,
+  auto* context = new Context{{}, std::move(memory), std::move(shape), std::move(strides)};
+  context->managed.tensor = {context->memory.data,
+                             context->memory.device_type,
+                             context->memory.device_id,
                              static_cast<int32_t>(context->shape.size()),
                              dtype,
                              context->shape.data(),

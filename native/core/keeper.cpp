@@ -12,6 +12,11 @@ Ticket next_ticket(uint32_t index, const Word& word) {
   return make_ticket(index, generation ? generation : 1);
 }
 
+uint32_t checked_segment(uint32_t segment) {
+  if (segment >= kSegments) throw std::out_of_range("no such segment");
+  return segment;
+}
+
 }  // namespace
 
 Keeper::Keeper(const Geometry& geometry, uint64_t arena_bytes)
@@ -57,11 +62,13 @@ void Keeper::free_slot(Ticket slot) {
 std::optional<Sealed> Keeper::inspect(Ticket slot) const {
   if (!control_.in_range(slot)) return std::nullopt;
   const uint64_t word = control_.slot(slot).word.load();
-  const bool closed = word == make_word(slot, State::kClosed);
-  if (!closed && word != make_word(slot, State::kOpen)) return std::nullopt;
+  const State state = state_of(word);
+  if (word != make_word(slot, state) || state == State::kFree || state == State::kLent) {
+    return std::nullopt;
+  }
   auto content = control_.read(slot);  // stable: only this thread frees slots
   if (!content) return std::nullopt;
-  return Sealed{closed, std::move(*content)};
+  return Sealed{state, std::move(*content)};
 }
 
 std::vector<Ticket> Keeper::slots_in(State state) const {
@@ -89,6 +96,10 @@ void Keeper::revoke_block(Ticket block) {
   if (state_of(seen) == State::kLent && make_ticket(index_of(block), seen) == block) {
     word.compare_exchange_strong(seen, make_word(block, State::kFree));
   }
+}
+
+void Keeper::hand_over(Ticket block, uint32_t board) {
+  control_.block(checked(block)).word.store(make_word(block, State::kLent, checked_board(board)));
 }
 
 void Keeper::free_block(Ticket block) {
@@ -125,6 +136,21 @@ std::vector<Ticket> Keeper::pinned_by(uint32_t board) const {
     }
   }
   return held;
+}
+
+bool Keeper::is_mapped(uint32_t segment) const {
+  return std::any_of(boards_.begin(), boards_.end(), [&](uint32_t board) {
+    return control_.board(board).mapped.has(checked_segment(segment));
+  });
+}
+
+bool Keeper::maps_any(uint32_t board) const {
+  const auto& words = control_.board(checked_board(board)).mapped.words;
+  return std::any_of(std::begin(words), std::end(words), [](auto& word) { return word.load(); });
+}
+
+void Keeper::want_back(uint32_t segment, bool wanted) {
+  control_.unwanted().set(checked_segment(segment), wanted);
 }
 
 Drained Keeper::drain() {

@@ -11,7 +11,7 @@
 namespace bridge {
 
 struct Sealed {
-  bool closed;
+  State state;
   SlotContent content;
 };
 
@@ -35,16 +35,24 @@ class Keeper {
 
   Ticket lend_slot(uint32_t index, uint32_t board);
   void free_slot(Ticket slot);
-  std::optional<Sealed> inspect(Ticket slot) const;  // nothing unless it is open or closed
+  std::optional<Sealed> inspect(Ticket slot) const;  // nothing unless it has been sealed
   std::vector<Ticket> slots_in(State state) const;
 
   Ticket lend_block(uint32_t index, uint32_t board, uint64_t offset, uint64_t size);
-  void revoke_block(Ticket block);  // unless it has been claimed
+  void revoke_block(Ticket block);               // unless it has been claimed
+  void hand_over(Ticket block, uint32_t board);  // one that only the worker holds, as a new loan
   void free_block(Ticket block);
 
   // Those of `blocks` that are neither on loan nor on any board.
   std::vector<Ticket> unpinned(const std::vector<Ticket>& blocks) const;
   std::vector<Ticket> pinned_by(uint32_t board) const;  // with its unclaimed loans
+
+  // GPU segments. A client opens one only while it pins a block in it.
+  bool is_mapped(uint32_t segment) const;
+  bool maps_any(uint32_t board) const;
+  void want_back(uint32_t segment, bool wanted);
+
+  void want_marks(bool wanted) { control_.marks_wanted().store(wanted); }
 
   Drained drain();
 

@@ -7,10 +7,16 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#ifdef __linux__
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#endif
+
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <chrono>
+#include <climits>
 #include <string>
 #include <system_error>
 #include <thread>
@@ -45,6 +51,10 @@ void prefer_huge_pages(std::byte* data, uint64_t size) {
       resume_ns = now_ns() + kPauseNs;
     }
   }
+}
+
+const void* high_half(const std::atomic<uint64_t>& word) {
+  return reinterpret_cast<const char*>(&word) + (__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? 4 : 0);
 }
 #endif
 
@@ -149,6 +159,23 @@ bool populate([[maybe_unused]] std::byte* data, [[maybe_unused]] uint64_t size) 
   }
 #endif
   return true;
+}
+
+void watch_word([[maybe_unused]] const std::atomic<uint64_t>& word, [[maybe_unused]] uint64_t seen,
+                uint64_t timeout_ns) {
+#ifdef __linux__
+  const timespec timeout{static_cast<time_t>(timeout_ns / 1'000'000'000),
+                         static_cast<long>(timeout_ns % 1'000'000'000)};
+  syscall(SYS_futex, high_half(word), FUTEX_WAIT, static_cast<uint32_t>(seen >> 32), &timeout);
+#else
+  std::this_thread::sleep_for(std::chrono::nanoseconds(std::min<uint64_t>(timeout_ns, 100'000)));
+#endif
+}
+
+void wake_watchers([[maybe_unused]] const std::atomic<uint64_t>& word) {
+#ifdef __linux__
+  syscall(SYS_futex, high_half(word), FUTEX_WAKE, INT_MAX);
+#endif
 }
 
 void send_byte(int socket) {

@@ -2,6 +2,7 @@
 // Failures throw std::system_error.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
@@ -69,6 +70,11 @@ bool release_pages(int fd, uint64_t offset, uint64_t size);
 
 // Faults a writable range in, in bulk. False only when the system has no memory for it.
 bool populate(std::byte* data, uint64_t size);
+
+// Sleeps until another process calls `wake_watchers` on a shared word whose high half is no longer
+// that of `seen`, or for about that long. May return early.
+void watch_word(const std::atomic<uint64_t>& word, uint64_t seen, uint64_t timeout_ns);
+void wake_watchers(const std::atomic<uint64_t>& word);
 
 // Neither blocks nor raises SIGPIPE.
 void send_byte(int socket);

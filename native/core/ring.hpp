@@ -10,12 +10,13 @@
 
 namespace bridge {
 
-enum class NoteType : uint8_t { kReleased, kExported, kImported, kCopied, kClosed };
+enum class NoteType : uint8_t { kReleased, kExported, kImported, kClosed };
 
 struct NoteHead {
   Ticket ticket;  // a block for kReleased, otherwise a handle
   uint64_t started_ns;
   uint64_t duration_ns;
+  uint64_t correlation;
   uint16_t layout_bytes;
   uint8_t reason_bytes;
   NoteType type;

@@ -3,12 +3,16 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "copy.hpp"
+#include "memory.hpp"
 
 namespace bridge::python {
 
@@ -20,11 +24,23 @@ struct Strided {
   nb::object owner;
 };
 
+// Held by value, so that no native owner of the memory ever needs the GIL to let go of it.
+struct DeviceRegion {
+  gpu::SharedMemory memory;
+};
+
 inline std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 inline nb::bytes bytes_of(std::string_view text) { return nb::bytes(text.data(), text.size()); }
+
+// Reads what Python gives `seal`: slots, layout, details, ttl_s, producer and the trace's fields.
+Sealing sealing_of(const nb::tuple& fields);
+
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 void bind_memory(nb::module_& module);
 void bind_capsules(nb::module_& module);
 void bind_table(nb::module_& module);
+void bind_gpu(nb::module_& module);
+void bind_recorder(nb::module_& module);
 
 }  // namespace bridge::python

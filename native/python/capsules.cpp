@@ -24,13 +24,25 @@ nb::object wrap(Managed* managed) {
   return nb::steal(capsule);
 }
 
-nb::object make_capsule(const Region& region, uint8_t code, uint8_t bits, uint16_t lanes,
+dlpack::Memory memory_of(nb::handle source) {
+  if (nb::isinstance<Region>(source)) {
+    const auto region = std::make_shared<Region>(nb::cast<const Region&>(source));
+    return {region->data, dlpack::kCpu, 0, region};
+  }
+  const gpu::SharedMemory& memory = nb::cast<const DeviceRegion&>(source).memory;
+  const bool is_cuda = memory->device.driver.platform() == gpu::Platform::kCuda;
+  return {reinterpret_cast<void*>(memory->address), is_cuda ? dlpack::kCuda : dlpack::kRocm,
+          memory->device.ordinal, memory};
+}
+
+nb::object make_capsule(nb::handle source, uint8_t code, uint8_t bits, uint16_t lanes,
                         const std::vector<int64_t>& shape, const std::vector<int64_t>& strides,
                         std::optional<uint64_t> flags) {
   if (shape.size() != strides.size()) throw std::invalid_argument("one stride for each axis");
+  const dlpack::Memory memory = memory_of(source);
   if (!flags)
-    return wrap(dlpack::manage<dlpack::Legacy>(region, {code, bits, lanes}, shape, strides));
-  auto* managed = dlpack::manage<dlpack::Versioned>(region, {code, bits, lanes}, shape, strides);
+    return wrap(dlpack::manage<dlpack::Legacy>(memory, {code, bits, lanes}, shape, strides));
+  auto* managed = dlpack::manage<dlpack::Versioned>(memory, {code, bits, lanes}, shape, strides);
   managed->major = dlpack::kMajor;
   managed->minor = dlpack::kMinor;
   managed->flags = *flags;
@@ -139,6 +151,12 @@ void bind_capsules(nb::module_& module) {
   nb::class_<Foreign>(module, "Foreign")
       .def_ro("flags", &Foreign::flags)
       .def_prop_ro("device_type", [](const Foreign& self) { return self.tensor->device_type; })
+      .def_prop_ro("device_id", [](const Foreign& self) { return self.tensor->device_id; })
+      .def_prop_ro("address",
+                   [](const Foreign& self) {
+                     return reinterpret_cast<uintptr_t>(self.tensor->data) +
+                            self.tensor->byte_offset;
+                   })
       .def_prop_ro("dtype",
                    [](const Foreign& self) {
                      const dlpack::DataType& dtype = self.tensor->dtype;

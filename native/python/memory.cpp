@@ -75,13 +75,14 @@ void bind_memory(nb::module_& module) {
              return self;
            })
       .def("as_writable", &Attachment::writable)
-      .def("copy_on_write", &Attachment::copy_on_write)
+      .def("copy_on_write",
+           [](const Region& self) { return Attachment::remap(self, Access::kCopyOnWrite); })
       .def(
           "populate",
           [](const Region& self) {
             if (!populate(self.data, self.size)) throw std::bad_alloc();
           },
-          nb::call_guard<nb::gil_scoped_release>());
+          WithoutGil());
 
   nb::class_<Strided>(module, "Strided")
       .def_static("of_array", &of_array)

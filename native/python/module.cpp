@@ -19,4 +19,6 @@ NB_MODULE(_native, module) {
   bridge::python::bind_memory(module);
   bridge::python::bind_capsules(module);
   bridge::python::bind_table(module);
+  bridge::python::bind_gpu(module);
+  bridge::python::bind_recorder(module);
 }

@@ -17,6 +17,10 @@ void bind_attachment(nb::module_& module) {
     return Attachment::create(control_fd, arena_fd, std::move(seat), std::string(view_of(path)));
   });
 
+  nb::class_<DeviceBlock>(module, "DeviceBlock")
+      .def_ro("start", &DeviceBlock::start)
+      .def_ro("size", &DeviceBlock::size);
+
   nb::class_<Attachment>(module, "Attachment")
       .def_prop_ro("arena_id", &Attachment::arena_id)
       .def_prop_ro("socket_path",
@@ -24,37 +28,42 @@ void bind_attachment(nb::module_& module) {
       .def_prop_ro("session", [](const Attachment& self) { return self.seat().session; })
       .def_prop_ro("token", [](const Attachment& self) { return self.seat().token; })
       .def("require_worker", &Attachment::require_worker)
+      .def_prop_ro("marks_wanted", &Attachment::marks_wanted)
       .def("claim", &Attachment::claim)
+      .def("claim_on_device", &Attachment::claim_on_device)
       .def("locate",
            [](Attachment& self, const Strided& source) {
              return self.locate(source.view.lowest(), source.view.span());
            })
-      .def("seal",
-           [](Attachment& self, const std::vector<Ticket>& slots, const Region& region,
-              const nb::bytes& layout, const nb::bytes& details, double ttl_s, uint64_t producer,
-              uint64_t started_ns) {
-             const Descriptor descriptor{std::string(view_of(layout)),
-                                         std::string(view_of(details))};
-             self.seal(slots, region, descriptor, ttl_s, producer, started_ns);
-           })
+      .def("seal", [](Attachment& self, const Region& region,
+                      const nb::tuple& sealing) { self.seal(region, sealing_of(sealing)); })
       .def("open",
            [](Attachment& self, Ticket handle) -> nb::object {
              auto opened = self.open(handle);
              if (!opened) return nb::none();
-             return nb::make_tuple(std::move(opened->region), bytes_of(opened->descriptor.layout),
+             return nb::make_tuple(std::move(opened->bytes), bytes_of(opened->descriptor.layout),
                                    bytes_of(opened->descriptor.details));
            })
+      .def(
+          "await_ready",
+          [](const Attachment& self, Ticket handle, double timeout_s) -> std::optional<bool> {
+            const State state = self.await_ready(handle, static_cast<uint64_t>(timeout_s * 1e9));
+            return state == State::kPending ? std::nullopt : std::optional(state == State::kOpen);
+          },
+          WithoutGil())
       .def("finish_import",
            [](Attachment& self, Ticket handle, const nb::bytes& layout, bool take,
-              uint64_t started_ns) {
-             return self.finish_import(handle, view_of(layout), take, started_ns);
+              uint64_t started_ns, uint64_t correlation, std::string reason) {
+             return self.finish_import(handle, view_of(layout), take,
+                                       {started_ns, correlation, std::move(reason)});
            })
       .def("report_copy",
-           [](Attachment& self, Ticket handle, const nb::bytes& layout, std::string_view reason,
-              uint64_t started_ns) {
-             self.report_copy(handle, view_of(layout), reason, started_ns);
+           [](Attachment& self, Ticket handle, const nb::bytes& layout, uint64_t started_ns,
+              uint64_t correlation, std::string reason) {
+             self.report_copy(handle, view_of(layout),
+                              {started_ns, correlation, std::move(reason)});
            })
-      .def("close", &Attachment::close)
+      .def("close", nb::overload_cast<Ticket, uint64_t>(&Attachment::close))
       .def("leave", &Attachment::leave)
       .def(
           "prepare_fork",
@@ -73,7 +82,8 @@ nb::tuple drain(Keeper& keeper, bool with_notes) {
       changed.push_back(head.ticket);
     if (with_notes) {
       notes.append(nb::make_tuple(static_cast<int>(head.type), board, head.ticket, head.started_ns,
-                                  head.duration_ns, bytes_of(layout), bytes_of(reason)));
+                                  head.duration_ns, head.correlation, bytes_of(layout),
+                                  bytes_of(reason)));
     }
   }
   return nb::make_tuple(changed, drained.released, drained.left, drained.rescan, notes);
@@ -81,9 +91,10 @@ nb::tuple drain(Keeper& keeper, bool with_notes) {
 
 void bind_keeper(nb::module_& module) {
   module.attr("GENERATION_BITS") = kGenerationBits;
+  module.attr("SEGMENT_BITS") = kSegmentBits;
+  module.attr("SEGMENTS") = kSegments;
   module.attr("EXPORTED") = static_cast<int>(NoteType::kExported);
   module.attr("IMPORTED") = static_cast<int>(NoteType::kImported);
-  module.attr("COPIED_VIEW") = static_cast<int>(NoteType::kCopied);
   module.attr("CLOSED") = static_cast<int>(NoteType::kClosed);
 
   nb::class_<Keeper>(module, "Keeper")
@@ -103,8 +114,8 @@ void bind_keeper(nb::module_& module) {
              const auto sealed = self.inspect(slot);
              if (!sealed) return nb::none();
              const SlotBody& head = sealed->content.head;
-             return nb::make_tuple(sealed->closed, head.block, head.producer, head.ttl_s,
-                                   sealed->content.extensions);
+             return nb::make_tuple(sealed->state == State::kClosed, head.block, head.producer,
+                                   head.ttl_s, sealed->content.extensions);
            })
       .def("descriptor",
            [](const Keeper& self, Ticket slot) -> nb::object {
@@ -115,18 +126,35 @@ void bind_keeper(nb::module_& module) {
            })
       .def("lent_slots", [](const Keeper& self) { return self.slots_in(State::kLent); })
       .def("open_slots", [](const Keeper& self) { return self.slots_in(State::kOpen); })
+      .def("pending_slots", [](const Keeper& self) { return self.slots_in(State::kPending); })
       .def("closed_slots", [](const Keeper& self) { return self.slots_in(State::kClosed); })
       .def("lend_block", &Keeper::lend_block)
       .def("revoke_block", &Keeper::revoke_block)
+      .def("hand_over", &Keeper::hand_over)
       .def("free_block", &Keeper::free_block)
       .def("unpinned", &Keeper::unpinned)
       .def("pinned_by", &Keeper::pinned_by)
+      .def("is_mapped", &Keeper::is_mapped)
+      .def("maps_any", &Keeper::maps_any)
+      .def("want_back", &Keeper::want_back)
+      .def("want_marks", &Keeper::want_marks)
       .def("drain", &drain)
       .def("doze", &Keeper::doze)
       .def("wake", &Keeper::wake);
 }
 
 }  // namespace
+
+Sealing sealing_of(const nb::tuple& fields) {
+  const auto [slots, layout, details, ttl_s, producer, started_ns, correlation, reason] =
+      nb::cast<std::tuple<std::vector<Ticket>, nb::bytes, nb::bytes, double, uint64_t, uint64_t,
+                          uint64_t, std::string>>(fields);
+  return {slots,
+          {std::string(view_of(layout)), std::string(view_of(details))},
+          ttl_s,
+          producer,
+          {started_ns, correlation, reason}};
+}
 
 void bind_table(nb::module_& module) {
   bind_attachment(module);

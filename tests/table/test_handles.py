@@ -11,7 +11,8 @@ import bridge
 from bridge import _native
 from bridge.descriptor import Layout, encode
 from bridge.table.deadlines import Deadlines
-from bridge.worker.store import NoRoom, Store
+from bridge.worker.store import Store
+from bridge.worker.waits import NoRoom
 
 LAYOUT = encode(Layout("dlpack", "uint8", (1,), 1))
 ORPHAN_TTL_S = 10
@@ -43,7 +44,7 @@ class Local:
 
     def seal(self, region, details=b"", ttl_s=-1):
         slots = self.store.table.lend_slots(self.board, _native.slots_for(len(LAYOUT + details)))
-        self.table.seal(slots, region, LAYOUT, details, ttl_s, self.session, 0)
+        self.table.seal(region, (slots, LAYOUT, details, ttl_s, self.session, 0, 0, ""))
         return slots[0]
 
 

@@ -6,7 +6,8 @@ import pytest
 
 from bridge.worker.allocator import Allocator
 from bridge.worker.host import HostMemory
-from bridge.worker.store import IDLE_PAGES_S, NoRoom, Store
+from bridge.worker.store import IDLE_PAGES_S, Store
+from bridge.worker.waits import NoRoom
 from tests.support import MiB
 
 
@@ -32,7 +33,7 @@ def resident_bytes(store):
 
 def test_idle_pages_go_back_and_their_neighbours_are_untouched():
     store = Store(64 * MiB, None, lambda: 1 << 40, entries=16, boards=1)
-    regions = [store.borrow(size, 0) for size in (100, 30 * MiB + 1, 100)]
+    regions = [store.borrow(size, 0)[1] for size in (100, 30 * MiB + 1, 100)]
     for region in regions:
         memoryview(region)[:] = b"\7" * region.size
     del regions[1]
@@ -52,7 +53,7 @@ def test_new_pages_need_headroom_and_warm_ones_do_not():
     store.borrow(32 * MiB, 0)
     store.settle(0, False)
     headroom[0] = 0
-    assert store.borrow(32 * MiB, 0).size == 32 * MiB
+    assert store.borrow(32 * MiB, 0)[1].size == 32 * MiB
 
 
 @pytest.mark.parametrize(

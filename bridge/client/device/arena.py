@@ -1,0 +1,83 @@
+"""An attached client's access to the worker's GPU memory."""
+
+import math
+import time
+
+from bridge import _native
+from bridge._native import DeviceBlock, DeviceRegion
+from bridge.client.direct import Direct
+from bridge.errors import CapacityExceeded, DeviceError, DeviceMemoryError, ZeroCopyUnavailable
+from bridge.gpu.devices import Gpu
+from bridge.wire.messages import GetSegment, Loan, Segment
+
+_RELEASE_POLL_S = 0.002
+_LEAST_RELEASE_WAIT_S = 0.1
+
+
+class Unreachable(Exception):
+    """The worker's memory on that GPU cannot be used from here. The tensor can go by the host."""
+
+    def __init__(self, reason: str, cause: Exception | str) -> None:
+        super().__init__(str(cause))
+        self.reason = reason
+
+
+def borrow(
+    direct: Direct, gpu: Gpu, size_bytes: int, staged: bool
+) -> tuple[DeviceBlock, DeviceRegion]:
+    """A block to fill."""
+    _check_ipc(gpu)
+    transport = direct.transport
+    timeout_s = transport.timeout_s
+    deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
+    deadline = max(deadline, time.monotonic() + _LEAST_RELEASE_WAIT_S)
+    while True:
+        releasing = _native.actions_pending()
+        _native.release_kept()
+        releasing = max(releasing, _native.actions_pending())
+        wait_s = None if timeout_s is None else min(max(deadline - time.monotonic(), 0), timeout_s)
+        request = Loan("dlpack", size_bytes, staged, direct.slots_wanted(2), wait_s, gpu=gpu.uuid)
+        try:
+            lent = direct.ask(request)
+            break
+        except ZeroCopyUnavailable as error:
+            if error.reason in ("worker_no_device", "ipc"):
+                raise Unreachable(error.reason, error) from None
+            raise
+        except CapacityExceeded as error:
+            # To the worker, what we have dropped looks like ours until our streams have passed it.
+            if isinstance(error, TimeoutError) or not _await_release(releasing, deadline):
+                raise
+    block = direct.attachment.claim_on_device(lent.block, size_bytes)
+    if block is None:
+        raise transport.gone("took its loan back")
+    try:
+        return block, map_block(direct, gpu, block)
+    except BaseException:
+        del block  # or the traceback would keep it
+        raise
+
+
+def _await_release(releasing: int, deadline: float) -> bool:
+    while releasing and time.monotonic() < deadline:
+        if _native.actions_pending() < releasing:
+            return True
+        time.sleep(_RELEASE_POLL_S)
+    return False
+
+
+def map_block(direct: Direct, gpu: Gpu, block: DeviceBlock) -> DeviceRegion:
+    """Only the first block of a segment takes a request and a driver call."""
+    if region := _native.map_block(block):
+        return region
+    _check_ipc(gpu)
+    segment = direct.transport.call(GetSegment(block.start >> _native.SEGMENT_BITS), Segment)
+    try:
+        return gpu.native.open_segment(block, segment.ipc_handle, segment.size_bytes)
+    except (DeviceError, DeviceMemoryError) as error:
+        raise Unreachable("ipc", error) from None
+
+
+def _check_ipc(gpu: Gpu) -> None:
+    if not gpu.native.supports_ipc:
+        raise Unreachable("ipc", f"the driver has no IPC for {gpu.name}")

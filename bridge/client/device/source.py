@@ -1,0 +1,160 @@
+"""A caller's GPU tensor, and the stream that its values are ready on."""
+
+import math
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+from bridge import _native, dtypes
+from bridge._native import Foreign, Region, Strided
+from bridge.descriptor import Layout, Strides, extent, row_major
+from bridge.errors import BadRequest, UnsupportedType
+from bridge.formats import numpy_types, sources, tensors
+from bridge.gpu import copies, devices, streams
+from bridge.gpu.devices import Gpu
+from bridge.trace import Trace
+
+
+class DeviceSource:
+    """Also a `Payload`, whose `stage` and `packed` copy it to the host and wait for that."""
+
+    fields = None
+
+    def __init__(
+        self,
+        x: Any,
+        stream: Any,
+        dtype: Any,
+        shape: Any,
+        mutable: bool,
+        trace: Trace,
+        timeout_s: float | None,
+    ) -> None:
+        self._trace, self._timeout_s = trace, timeout_s
+        self._x = x
+        self.gpu = _gpu_of(x)
+        current = _current_stream(x, self.gpu)
+        self.stream = (current or 0) if stream is None else streams.check(streams.parse(stream))
+        self.gpu.native.refuse_capture(self.stream)
+        # On the framework's current stream, order needs no event.
+        self._consumer = -1 if self.stream == current else streams.to_dlpack(self.gpu, self.stream)
+        self._read()
+        if dtype is not None and (wanted := numpy_types.parse(dtype)[0]) != self._dtype:
+            raise BadRequest(f"dtype: the data is {self._dtype}, not {wanted}; convert it first")
+        if shape is not None:
+            self._reshape(tensors.parse_shape(shape))
+        size_bytes = math.prod(self._shape) * self._item_bytes
+        self.layout = Layout("dlpack", self._dtype, self._shape, size_bytes, mutable=mutable)
+
+    def _read(self) -> None:
+        x = self._x
+        with _selected(x):
+            self.owner = x if isinstance(x, Foreign) else sources.open_tensor(x, self._consumer)
+        if self.owner.device_type not in devices.DL_GPUS:
+            raise UnsupportedType(
+                f"{type(x).__name__}'s capsule is not on the device that it named"
+            )
+        name, shape, steps = sources.describe(self.owner)
+        if dtypes.is_narrow(name) and not self.owner.flags & _native.PADDED:
+            raise UnsupportedType(f"packed {name} cannot be exported from a GPU; view it as uint8")
+        self._dtype, self._shape = name, tuple(shape)
+        self._item_bytes = dtypes.item_bytes(name)
+        # CuPy divides a negative stride as unsigned. Wrapping to 64 bits undoes that.
+        self._strides = tuple(
+            (step * self._item_bytes + (1 << 63)) % (1 << 64) - (1 << 63) for step in steps
+        )
+        self.address = self.owner.address
+        self._below, self._span = extent(shape, self._strides, self._item_bytes)
+        lowest = self.address - self._below
+        if self._span > math.prod(shape) * self._item_bytes or self._below:
+            ends = (lowest, lowest + self._span - 1)
+            if not all(0 < end < 1 << 63 and self.gpu.native.is_allocated(end) for end in ends):
+                raise UnsupportedType(
+                    f"the strides {steps[:8]} of {type(x).__name__}'s capsule lead outside the "
+                    "GPU's memory; export a contiguous copy"
+                )
+
+    def _is_row_major(self) -> bool:
+        dense = row_major(self._shape, self._item_bytes)
+        axes = zip(self._shape, self._strides, dense, strict=True)
+        return 0 in self._shape or all(n == 1 or stride == step for n, stride, step in axes)
+
+    def _reshape(self, shape: tuple[int, ...]) -> None:
+        shape = tensors.fit_shape(shape, math.prod(self._shape))
+        if shape != self._shape:
+            if not self._is_row_major():
+                raise BadRequest("shape: only a contiguous GPU tensor can be reshaped as it goes")
+            self._shape, self._strides = shape, row_major(shape, self._item_bytes)
+
+    def locate(self, attachment: _native.Attachment) -> tuple[_native.DeviceBlock, Strides] | None:
+        """Its block and strides, if it can be shared from where it lies."""
+        if self._below or (self.layout.mutable and self.owner.flags & _native.READ_ONLY):
+            return None
+        block = _native.locate_on_device(attachment, self.address, self._span)
+        return (block, None if self._is_row_major() else self._strides) if block else None
+
+    def runs(self) -> tuple[list[copies.Run], Strides]:
+        """How to pack it. Where that takes too many runs, has its framework copy it first."""
+        if planned := copies.plan(self._shape, self._strides, self._item_bytes):
+            return planned
+        compact = _compactor(self._x)
+        if compact is None:
+            raise UnsupportedType(
+                f"this {type(self._x).__name__} is scattered over more than {copies.MAX_RUNS} "
+                "pieces of GPU memory; export a contiguous copy"
+            )
+        with _selected(self._x):
+            self._x = compact()
+        self._read()
+        return [(0, 0, self.layout.size_bytes)], None
+
+    def in_place(self) -> None:
+        return None
+
+    def stage(self, block: Region, cold: bool) -> Strides:
+        runs, strides = self.runs()
+        if cold:
+            block.populate()
+        fence = copies.download(
+            self.gpu, self.stream, block, self.address, runs, self.owner, self._trace
+        )
+        copies.wait(fence, self._timeout_s)
+        return strides
+
+    def packed(self) -> Strided:
+        region = Region.allocate(self.layout.size_bytes)
+        strides = self.stage(region, False) or row_major(self._shape, self._item_bytes)
+        return Strided.of_region(region, self._shape, strides, self._item_bytes)
+
+
+def _is_a(x: Any, module: str, name: str) -> bool:
+    return module in sys.modules and isinstance(x, getattr(sys.modules[module], name))
+
+
+def _gpu_of(x: Any) -> Gpu:
+    if isinstance(x, Foreign):
+        return devices.of_dlpack(x.device_type, x.device_id)
+    return devices.of_dlpack(*map(int, x.__dlpack_device__()))
+
+
+def _current_stream(x: Any, gpu: Gpu) -> int | None:
+    if _is_a(x, "torch", "Tensor"):
+        return streams.parse(sys.modules["torch"].cuda.current_stream(x.device))
+    if _is_a(x, "cupy", "ndarray"):
+        return streams.parse(sys.modules["cupy"].cuda.get_current_stream(gpu.ordinal))
+    return None
+
+
+def _selected(x: Any) -> Any:
+    """Makes the tensor's device its framework's current one, without which neither exports it."""
+    if _is_a(x, "torch", "Tensor"):
+        return sys.modules["torch"].cuda.device(x.device)
+    return x.device if _is_a(x, "cupy", "ndarray") else nullcontext()
+
+
+def _compactor(x: Any) -> Callable[[], Any] | None:
+    if _is_a(x, "torch", "Tensor"):
+        return partial(x.contiguous)
+    return partial(x.copy, order="C") if _is_a(x, "cupy", "ndarray") else None

@@ -1,0 +1,40 @@
+"""The two reasons for which a request is tried again later."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from bridge.table.handles import Extent
+
+
+class Space(Protocol):
+    """The host arena, or a GPU's."""
+
+    @property
+    def capacity_bytes(self) -> int: ...
+
+    @property
+    def used_bytes(self) -> int: ...
+
+    @property
+    def largest_free(self) -> int: ...
+
+    def holds(self, extent: Extent) -> bool: ...
+
+    def fits_beside(self, size_bytes: int, kept: Iterable[Extent]) -> bool:
+        """Whether the block would fit if everything but `kept` were freed."""
+
+
+class NoRoom(Exception):
+    """A block cannot be had now. The request may wait for one, and then starts afresh."""
+
+    def __init__(self, size_bytes: int, cause: str, space: Space) -> None:
+        super().__init__(cause)
+        self.size_bytes = size_bytes
+        self.space = space
+
+
+class NotYet(Exception):
+    """A GPU is at work for the request. Its next attempt is given `progress`."""
+
+    def __init__(self, progress: Any = None) -> None:
+        self.progress = progress

@@ -1,0 +1,229 @@
+#include "background.hpp"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <csignal>
+#include <cstdlib>
+#include <deque>
+#include <list>
+#include <map>
+#include <optional>
+#include <thread>
+#include <utility>
+#include <vector>
+
+namespace bridge::gpu {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+// A thread with an inbox. `Work::pass` takes the new items, and says how long to sleep unless more
+// come: nothing for as long as it likes.
+template <typename Work>
+class Loop {
+ public:
+  using Item = typename Work::Item;
+
+  static void submit(Item item) {
+    if (Driver::forked()) {
+      [[maybe_unused]] static Item* volatile leaked;
+      leaked = new Item(std::move(item));
+      return;
+    }
+    Loop& self = instance();
+    const std::lock_guard lock(self.mutex_);
+    self.inbox_.push_back(std::move(item));
+    self.changed_.notify_all();
+  }
+
+ private:
+  static Loop& instance() {
+    static Loop* const self = new Loop;
+    return *self;
+  }
+
+  Loop() {
+    sigset_t all, before;  // signals are for the application's threads
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    std::thread([this] { run(); }).detach();
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    // Registered after the driver's own exit handlers, and so run before them.
+    std::atexit([] {
+      if (!Driver::forked()) instance().stop();
+    });
+  }
+
+  void stop() {
+    std::unique_lock lock(mutex_);
+    stopped_ = true;
+    changed_.wait_for(lock, 1s, [&] { return !in_pass_; });
+  }
+
+  void run() {
+    std::optional<Clock::duration> pause;
+    std::vector<Item> items;
+    std::unique_lock lock(mutex_);
+    while (true) {
+      const auto due = [&] { return !inbox_.empty() && !stopped_; };
+      if (!pause || stopped_) {
+        changed_.wait(lock, due);
+      } else if (pause->count() > 0) {
+        changed_.wait_for(lock, *pause, due);
+      }
+      if (stopped_) continue;
+      items.swap(inbox_);
+      in_pass_ = true;
+      lock.unlock();
+      pause = work_.pass(items);
+      items.clear();
+      lock.lock();
+      in_pass_ = false;
+      if (stopped_) changed_.notify_all();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<Item> inbox_;
+  bool stopped_ = false, in_pass_ = false;
+  Work work_;
+};
+
+std::atomic<uint64_t> pending{0};
+
+Event record_event(const Scope& scope, Stream stream) {
+  Event event = nullptr;
+  scope.driver.call(&Calls::event_create, &event, kEventDisableTiming);
+  try {
+    scope.driver.call(&Calls::event_record, event, stream);
+  } catch (...) {
+    scope.driver.attempt(&Calls::event_destroy, event);
+    throw;
+  }
+  return event;
+}
+
+class Watcher {
+ public:
+  struct Item {
+    Device* device;
+    Stream stream;
+    Event event;  // null until it is recorded
+    Action action;
+  };
+
+  std::optional<Clock::duration> pass(std::vector<Item>& items) {
+    bool active = !items.empty();
+    for (Item& item : items) {
+      (item.event ? queues_[{item.device, item.stream}] : unrecorded_).push_back(std::move(item));
+    }
+    for (size_t count = unrecorded_.size(); count > 0; --count) {
+      Item item = std::move(unrecorded_.front());
+      unrecorded_.pop_front();
+      (record(item) ? queues_[{item.device, item.stream}] : unrecorded_).push_back(std::move(item));
+    }
+    // A stream passes its events in order, so only the oldest of each is asked about.
+    for (auto entry = queues_.begin(); entry != queues_.end();) {
+      auto& queue = entry->second;
+      for (; !queue.empty() && finish(queue.front()); active = true) {
+        queue.pop_front();
+        --pending;
+      }
+      entry = queue.empty() ? queues_.erase(entry) : std::next(entry);
+    }
+    if (queues_.empty() && unrecorded_.empty()) return std::nullopt;
+    if (active) last_active_ = Clock::now();
+    // Most waits are short. A long one is noticed within an eighth of its length, or a millisecond.
+    const auto waited = Clock::now() - last_active_;
+    if (waited > 200us) return std::min<Clock::duration>(waited / 8, 1ms);
+    std::this_thread::yield();
+    return Clock::duration::zero();
+  }
+
+ private:
+  // False while the stream is capturing a graph, which would swallow the event.
+  static bool record(Item& item) {
+    try {
+      const Scope scope(*item.device);
+      if (scope.is_capturing(item.stream)) return false;
+      item.event = record_event(scope, item.stream);
+      if (!scope.is_capturing(item.stream)) return true;
+      scope.driver.attempt(&Calls::event_destroy, std::exchange(item.event, nullptr));
+      return false;
+    } catch (const DriverError& error) {
+      return error.status != kOutOfMemory;  // otherwise the stream or its context is gone
+    }
+  }
+
+  static bool finish(Item& item) {
+    std::string error;
+    try {
+      const Scope scope(*item.device);
+      const int status = item.event ? scope.driver.attempt(&Calls::event_query, item.event) : 0;
+      if (status == kNotReady) return false;
+      if (status) error = scope.driver.describe(status);
+      if (!item.action(error)) return false;
+      if (item.event) scope.driver.attempt(&Calls::event_destroy, item.event);
+      return true;
+    } catch (const DriverError& failure) {
+      return item.action(failure.what());
+    }
+  }
+
+  std::deque<Item> unrecorded_;
+  std::map<std::pair<Device*, Stream>, std::deque<Item>> queues_;
+  Clock::time_point last_active_;
+};
+
+class Janitor {
+ public:
+  using Item = std::function<bool()>;
+
+  std::optional<Clock::duration> pass(std::vector<Item>& items) {
+    for (Item& item : items) chores_.push_back(std::move(item));
+    chores_.remove_if([](const Item& chore) {
+      try {
+        return chore();
+      } catch (const DriverError&) {
+        return true;  // the context has failed, and took what there was to tidy with it
+      }
+    });
+    return chores_.empty() ? std::nullopt : std::optional<Clock::duration>(100ms);
+  }
+
+ private:
+  std::list<Item> chores_;
+};
+
+}  // namespace
+
+Checkpoint::Checkpoint(Device& device, Stream stream)
+    : device_(device), stream_(stream), event_(record_event(Scope(device), stream)) {}
+
+Checkpoint::~Checkpoint() {
+  if (event_) device_.driver.attempt(&Calls::event_destroy, event_);
+}
+
+void Checkpoint::then(Action action) {
+  ++pending;
+  Loop<Watcher>::submit({&device_, stream_, std::exchange(event_, nullptr), std::move(action)});
+}
+
+void after_stream(Device& device, Stream stream, Action action) {
+  // Another thread cannot name this one's default stream, but the legacy stream waits for it.
+  if (stream == as_stream(kPerThreadStream)) stream = nullptr;
+  ++pending;
+  Loop<Watcher>::submit({&device, stream, nullptr, std::move(action)});
+}
+
+uint64_t actions_pending() { return Driver::forked() ? 0 : pending.load(); }
+
+void defer(std::function<bool()> chore) { Loop<Janitor>::submit(std::move(chore)); }
+
+}  // namespace bridge::gpu

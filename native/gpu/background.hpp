@@ -1,0 +1,49 @@
+// Two threads that act once a stream has passed a point. Neither needs Python's GIL.
+//
+// The watcher polls events. Unlike a host callback, an event does not hold its stream up, and it
+// tells when the context has failed. The janitor makes the calls that may block, such as unmapping.
+//
+// Both start on first use and stop when the process exits. What they hold then, or in a forked
+// child, is never released: the driver can no longer be asked whether that is safe.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "driver.hpp"
+
+namespace bridge::gpu {
+
+// Runs on the watcher and must not block. `error` is empty unless the context has failed, in which
+// case nothing runs on it any more. Returns false to be called again later. What it has captured is
+// released after it returns true.
+using Action = std::function<bool(const std::string& error)>;
+
+// Marks the end of the work that is queued on a stream now.
+class Checkpoint {
+ public:
+  Checkpoint(Device& device, Stream stream);  // throws DriverError
+  Checkpoint(const Checkpoint&) = delete;
+  Checkpoint& operator=(const Checkpoint&) = delete;
+  ~Checkpoint();
+
+  // Call once.
+  void then(Action action);
+
+ private:
+  Device& device_;
+  Stream stream_;
+  Event event_ = nullptr;
+};
+
+// The same as a Checkpoint made a little later, by the watcher. The caller makes no driver call, so
+// this is safe in a deleter, even with the GIL held or inside a host callback.
+void after_stream(Device& device, Stream stream, Action action);
+
+// The actions that have yet to be run and released.
+uint64_t actions_pending();
+
+// Has the janitor run `chore` at once, and then ten times a second until it returns true.
+void defer(std::function<bool()> chore);
+
+}  // namespace bridge::gpu

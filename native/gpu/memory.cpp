@@ -1,0 +1,196 @@
+#include "memory.hpp"
+
+#include <algorithm>
+#include <system_error>
+#include <vector>
+
+#include "background.hpp"
+
+namespace bridge::gpu {
+namespace {
+
+// Has the janitor call `release` in the device's context, once the last copy of the result is gone.
+template <typename Release>
+Hold release_later(Device& device, Release release) {
+  return {&device, [release](Device* owner) {
+            defer([owner, release] {
+              release(Scope(*owner));
+              return true;
+            });
+          }};
+}
+
+// One of the worker's segments, open in this process. The worker frees none that a board shows.
+class OpenSegment {
+ public:
+  OpenSegment(const DeviceBlock& block, Device& on, const IpcHandle& handle, uint64_t bytes)
+      : attachment(block.attachment()), index(segment_of(block.start)), device(on), size(bytes) {
+    attachment->count_mapping(index, true);
+    try {
+      Scope(device).driver.call(&Calls::ipc_open, &address, handle, kIpcLazyEnablePeerAccess);
+    } catch (...) {
+      attachment->count_mapping(index, false);
+      throw;
+    }
+  }
+  OpenSegment(const OpenSegment&) = delete;
+  OpenSegment& operator=(const OpenSegment&) = delete;
+
+  // Runs on the janitor, which holds the last reference.
+  ~OpenSegment() {
+    try {
+      Scope(device).driver.call(&Calls::ipc_close, address);
+    } catch (const DriverError&) {  // a failed context no longer touches it
+    }
+    attachment->count_mapping(index, false);
+  }
+
+  const std::shared_ptr<Attachment> attachment;
+  const uint32_t index;
+  Device& device;
+  const uint64_t size;
+  Address address = 0;
+};
+
+struct Segments {
+  std::mutex mutex;
+  std::vector<std::shared_ptr<OpenSegment>> open;
+};
+
+// Never destroyed, and never locked in a forked child.
+Segments& segments() {
+  static auto* const instance = new Segments;
+  return *instance;
+}
+
+bool close_if_unwanted(const OpenSegment* segment) {
+  if (segment->attachment->wants_mapping(segment->index)) return false;
+  std::shared_ptr<OpenSegment> last;  // dropped after the lock
+  const std::lock_guard lock(segments().mutex);
+  auto& open = segments().open;
+  const auto found =
+      std::find_if(open.begin(), open.end(), [&](auto& entry) { return entry.get() == segment; });
+  if (found->use_count() > 1) return false;
+  last = std::move(*found);
+  open.erase(found);
+  return true;
+}
+
+SharedMemory memory_in(const std::shared_ptr<OpenSegment>& segment, const DeviceBlock& block) {
+  const uint64_t offset = block.start - segment_start(segment->index);
+  if (offset > segment->size || block.size > segment->size - offset) {
+    throw std::invalid_argument("the handle's bytes lie outside their segment");
+  }
+  return std::make_shared<DeviceMemory>(
+      segment->device, segment->address + offset, block.size,
+      std::make_shared<std::pair<Hold, Hold>>(segment, block.pin));
+}
+
+}  // namespace
+
+DeviceMemory::~DeviceMemory() {
+  for (auto& [stream, keep] : streams_) {
+    after_stream(device, stream, [hold = hold_, keep = keep](const std::string&) { return true; });
+  }
+}
+
+void DeviceMemory::use_on(Stream stream, Hold keep) {
+  const std::lock_guard lock(mutex_);
+  if (Hold& kept = streams_[stream]; !kept) kept = std::move(keep);
+}
+
+SharedMemory allocate(Device& device, uint64_t size) {
+  const Scope scope(device);
+  const Stream stream = device.own_stream();
+  const size_t bytes = std::max<uint64_t>(size, 1);
+  Address address = 0;
+  // Freeing a plain allocation may wait for the whole device, so that is the second choice.
+  const bool pooled = scope.driver.attempt(&Calls::alloc_async, &address, bytes, stream) == 0;
+  if (!pooled) scope.driver.call(&Calls::alloc, &address, bytes);
+  return std::make_shared<DeviceMemory>(
+      device, address, size, release_later(device, [=](const Scope& current) {
+        pooled ? current.driver.call(&Calls::free_async, address, stream)
+               : current.driver.call(&Calls::free, address);
+      }));
+}
+
+SharedMemory map_block(const DeviceBlock& block) {
+  if (Driver::forked()) return nullptr;
+  const std::lock_guard lock(segments().mutex);
+  for (const auto& segment : segments().open) {
+    if (segment->attachment == block.attachment() && segment->index == segment_of(block.start)) {
+      return memory_in(segment, block);
+    }
+  }
+  return nullptr;
+}
+
+SharedMemory map_block(const DeviceBlock& block, Device& device, const IpcHandle& handle,
+                       uint64_t segment_bytes) {
+  auto segment = std::make_shared<OpenSegment>(block, device, handle, segment_bytes);
+  {
+    const std::lock_guard lock(segments().mutex);
+    segments().open.push_back(segment);
+  }
+  defer([open = segment.get()] { return close_if_unwanted(open); });
+  return memory_in(segment, block);
+}
+
+std::optional<DeviceBlock> locate(Attachment& attachment, Address address, uint64_t size) {
+  if (Driver::forked()) return std::nullopt;
+  const std::lock_guard lock(segments().mutex);
+  for (const auto& segment : segments().open) {
+    const uint64_t offset = address - segment->address;
+    if (offset < segment->size && segment->attachment->arena_id() == attachment.arena_id()) {
+      return attachment.locate_on_device(segment_start(segment->index) + offset, size);
+    }
+  }
+  return std::nullopt;
+}
+
+std::pair<Address, IpcHandle> create_segment(Device& device, uint64_t size) {
+  const Scope scope(device);
+  Address address = 0;
+  IpcHandle handle{};
+  scope.driver.call(&Calls::alloc, &address, size);
+  try {
+    scope.driver.call(&Calls::ipc_get, &handle, address);
+  } catch (...) {
+    scope.driver.attempt(&Calls::free, address);
+    throw;
+  }
+  return {address, handle};
+}
+
+void free_segment(Device& device, Address address) {
+  Scope(device).driver.call(&Calls::free, address);
+}
+
+bool is_allocated(Device& device, Address address) {
+  Address base = 0;
+  size_t size = 0;
+  return Scope(device).driver.attempt(&Calls::address_range, &base, &size, address) == 0;
+}
+
+std::optional<Region> lock_pages(Device& device, const Region& region) {
+  // Through a mapping of its own, since two registrations may not share a page. None is kept: the
+  // worker may give the block's pages back, and the device would go on using the old ones.
+  Region locked;
+  try {
+    locked = Attachment::remap(region, Access::kWrite);
+  } catch (const std::system_error&) {
+    return std::nullopt;
+  }
+  const auto mapping = std::static_pointer_cast<Mapping>(locked.owner);
+  if (Scope(device).driver.attempt(&Calls::host_register, static_cast<void*>(mapping->data()),
+                                   mapping->size(), kHostRegisterPortable) != 0) {
+    return std::nullopt;
+  }
+  locked.pin = nullptr;
+  locked.owner = release_later(device, [mapping](const Scope& scope) {
+    scope.driver.call(&Calls::host_unregister, static_cast<void*>(mapping->data()));
+  });
+  return locked;
+}
+
+}  // namespace bridge::gpu

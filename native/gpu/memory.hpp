@@ -1,0 +1,65 @@
+// Device memory: a client's view of the worker's segments, and private allocations.
+// Functions that take a Device call the driver. Destructors never do: they leave it to the janitor.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "attachment.hpp"
+#include "driver.hpp"
+
+namespace bridge::gpu {
+
+using Hold = std::shared_ptr<void>;  // keeps something alive; may be dropped on any thread
+
+// Bytes on a device. Once the last owner has dropped it, the memory is held until every stream that
+// it was used on has passed the work queued so far.
+class DeviceMemory {
+ public:
+  DeviceMemory(Device& on, Address start, uint64_t bytes, Hold hold)
+      : device(on), address(start), size(bytes), hold_(std::move(hold)) {}
+  DeviceMemory(const DeviceMemory&) = delete;
+  DeviceMemory& operator=(const DeviceMemory&) = delete;
+  ~DeviceMemory();
+
+  // The stream must exist until then. `keep`, if set, sees to that. Makes no driver call.
+  void use_on(Stream stream, Hold keep);
+
+  Device& device;
+  const Address address;
+  const uint64_t size;
+
+ private:
+  Hold hold_;
+  std::mutex mutex_;
+  std::map<Stream, Hold> streams_;
+};
+
+using SharedMemory = std::shared_ptr<DeviceMemory>;
+
+// Uninitialised, and usable on the device's own stream, or on any other once that has passed here.
+SharedMemory allocate(Device& device, uint64_t size);
+
+// The block, if its segment is open in this process.
+SharedMemory map_block(const DeviceBlock& block);
+
+// Opens the block's segment. It stays open until nothing uses it and either the worker wants it
+// back or the client has left.
+SharedMemory map_block(const DeviceBlock& block, Device& device, const IpcHandle& handle,
+                       uint64_t segment_bytes);
+
+// Pins the block that holds these bytes, if this process holds it in that attachment's arena.
+std::optional<DeviceBlock> locate(Attachment& attachment, Address address, uint64_t size);
+
+// The worker's side: an allocation that other processes can open. Free it once none has it open.
+std::pair<Address, IpcHandle> create_segment(Device& device, uint64_t size);
+void free_segment(Device& device, Address address);
+
+bool is_allocated(Device& device, Address address);
+
+// The same arena bytes in page-locked memory, which a device copies at full speed. Nothing if the
+// system refuses. The result does not pin the block.
+std::optional<Region> lock_pages(Device& device, const Region& region);
+
+}  // namespace bridge::gpu
