@@ -7,10 +7,10 @@ import statistics
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
 
-from benchmarks import costs
+from benchmarks import costs, recorder
 from benchmarks.systems import SYSTEMS
+from benchmarks.tables import print_table
 
 # The case, the peer, and the most that Bridge's time may be as a share of the peer's.
 TARGETS = [
@@ -47,7 +47,7 @@ def main() -> None:
 
     cases = list(times["Bridge"])
     print(f"Median microseconds for one hand-off, on {len(os.sched_getaffinity(0))} cores:\n")
-    _table(
+    print_table(
         ["System", *cases],
         [
             [name, *(f"{row[c]:,.0f}" if c in row else "" for c in cases)]
@@ -63,18 +63,20 @@ def main() -> None:
     cpu, rss = costs.idle_worker(10 * options.seconds)
     rows.append(["Idle worker, CPU", "under 1%", f"{cpu:.1f}%", cpu < 1])
     rows.append(["Idle worker, memory", "under 60 MiB", f"{rss:.0f} MiB", rss < 60])
-    _table(
+    native_ns = recorder.native_mark_ns()
+    mark_ns, drain_ns, deque_ns = recorder.python_costs(max(int(200_000 * options.seconds), 1))
+    measured = f"{native_ns:.0f} ns ({mark_ns:.0f} from Python, where a deque takes {deque_ns:.0f})"
+    rows.append(["A host mark, natively", "under 1,000 ns", measured, native_ns < 1000])
+    measured = f"{1000 / drain_ns:.1f} million a second"
+    rows.append(["Draining events", "1 million a second", measured, drain_ns <= 1000])
+    print_table(
         ["Measure", "Target", "Measured", "Result"],
         [[*cells, "met" if met else "missed"] for *cells, met in rows],
     )
     profile = costs.staged_profile(20 * options.rounds)
-    _table(["Step, 64 MiB staged", "Microseconds"], [[k, f"{v:,.0f}"] for k, v in profile.items()])
-
-
-def _table(headings: list[str], rows: Sequence[Sequence[object]]) -> None:
-    for row in (headings, ["---"] * len(headings), *rows):
-        print("|", " | ".join(map(str, row)), "|")
-    print()
+    print_table(
+        ["Step, 64 MiB staged", "Microseconds"], [[k, f"{v:,.0f}"] for k, v in profile.items()]
+    )
 
 
 if __name__ == "__main__":

@@ -225,10 +225,13 @@ class Bridge(System):
 class BridgeWatched(Bridge):
     """With `bridge watch` receiving and printing every event, on the same cores."""
 
-    @staticmethod
+    flags: tuple[str, ...] = ()
+
+    @classmethod
     @contextmanager
-    def service(directory: str) -> Iterator[None]:
+    def service(cls, directory: str) -> Iterator[None]:
         command = [sys.executable, "-m", "bridge", "watch", "--endpoint", f"{directory}/bridge"]
+        command += cls.flags
         with (
             Bridge.service(directory),
             subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as watch,
@@ -240,7 +243,23 @@ class BridgeWatched(Bridge):
                 watch.terminate()
 
 
+class BridgeMarked(BridgeWatched):
+    """With every transfer's marks printed too."""
+
+    flags = ("--with-marks",)
+
+
 SYSTEMS = {
     system.__name__: system
-    for system in (Floor, Bridge, BridgeWatched, Plasma, SharedMemory, Torch, Pyzmq, Pickle)
+    for system in (
+        Floor,
+        Bridge,
+        BridgeWatched,
+        BridgeMarked,
+        Plasma,
+        SharedMemory,
+        Torch,
+        Pyzmq,
+        Pickle,
+    )
 }

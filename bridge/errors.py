@@ -108,19 +108,17 @@ class FallbackWarning(RuntimeWarning):
     """A client copied data that it could not share. Given once for each reason."""
 
 
-_ABANDONED = "its producer died, or its GPU failed, before the stream had written it"
-
-
-def handle_not_found(ref_id: str, from_gpu: bool = False) -> HandleNotFound:
+def handle_not_found(ref_id: str) -> HandleNotFound:
     return HandleNotFound(
-        f"no open handle {ref_id[:80]!r}: it was closed or taken, it expired, "
-        f"{f'{_ABANDONED}, ' if from_gpu else ''}or it belongs to another worker"
+        f"no open handle {ref_id[:80]!r}: it was closed or taken, it expired, its producer died "
+        "before a GPU had written it, or it belongs to another worker"
     )
 
 
 def never_written(ref_id: str) -> HandleNotFound:
     return HandleNotFound(
-        f"handle {ref_id} ended while this import waited: {_ABANDONED}, or someone closed it"
+        f"handle {ref_id} ended while this import waited: its producer died, or its GPU failed, "
+        "before the stream had written it, or someone closed it"
     )
 
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 Operation = Literal["export", "import"]
 Unsigned = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
+_Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # seconds since the epoch
 
 _MAX_UNPAIRED = 1 << 16
 
@@ -36,8 +37,8 @@ class Span(msgspec.Struct, array_like=True):
     device: Annotated[str, msgspec.Meta(max_length=32)]
     stream: Unsigned | None
     thread: Unsigned
-    start: float
-    end: float
+    start: _Time
+    end: _Time
 
 
 class Sink(NamedTuple):

@@ -2,7 +2,6 @@ cmake_minimum_required(VERSION 3.18)
 project(bridge_native LANGUAGES CXX)
 
 option(BRIDGE_WERROR "Treat warnings as errors" ON)
-option(BRIDGE_PYTHON "Build the Python module as well as the core" ON)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -18,10 +17,6 @@ add_library(bridge_core STATIC
 target_include_directories(bridge_core PUBLIC core gpu)
 target_compile_options(bridge_core PRIVATE ${warnings})
 target_link_libraries(bridge_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
-
-if(NOT BRIDGE_PYTHON)
-  return()
-endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)

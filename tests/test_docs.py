@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from benchmarks.systems import SYSTEMS
 from tests.support import ROOT, cli, python
 
 PAGES = {
@@ -16,6 +17,7 @@ PAGES = {
         snippets := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
     )
 }
+GPU_PAGE = PAGES.pop("gpu.md")  # run by the GPU tests
 
 
 def run(*arguments):
@@ -43,6 +45,6 @@ def test_examples(example, output):
 
 def test_the_benchmark_reports_every_system():
     report = run("-m", "benchmarks", "--rounds", "1", "--seconds", "0.01")
-    for system in ("Floor", "Bridge", "BridgeWatched", "SharedMemory", "Torch", "Pyzmq", "Pickle"):
+    for system in SYSTEMS.keys() - {"Plasma"}:
         assert re.search(rf"^\| {system} \| [\d,]+ \|", report, re.MULTILINE)
-    assert len(re.findall(r"\| (met|missed) \|", report)) == 6
+    assert len(re.findall(r"\| (met|missed) \|", report)) == 8

@@ -195,7 +195,7 @@ class Client:
             return result
         attachment, handle = direct.attachment, connection.ids.parse(ref_id)
         if (opened := direct.run(attachment.open, handle)) is None:
-            raise handle_not_found(ref_id, isinstance(ref, Ref) and ref.device != "cpu")
+            raise handle_not_found(ref_id)
         source, encoded, details = opened
         try:
             if (layout := decode_layout(encoded)).kind != kind:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from bridge import _native
 from bridge._native import DeviceRegion, Fence, Region
@@ -56,14 +56,31 @@ def plan(
     return runs, tuple(packed.get(axis, item_bytes) for axis in range(len(shape)))
 
 
-def _at(runs: Sequence[Run], to: int, source: int) -> list[Run]:
-    return [(to + at, source + offset, size) for at, offset, size in runs]
+def _queue(
+    copy: Callable[[int, Sequence[Run], object], Fence],
+    gpu: Gpu,
+    stream: int,
+    runs: Sequence[Run],
+    ends: tuple[int, int],
+    owners: object,
+    trace: Trace,
+) -> Fence:
+    to, source = ends
+    runs = [(to + at, source + offset, size) for at, offset, size in runs]
+    try:
+        with trace.span(sum(size for _, _, size in runs), gpu, stream):
+            return copy(stream, runs, owners)
+    finally:
+        releaser.wake()
 
 
 def _locked(gpu: Gpu, region: Region) -> Region:
     if region.in_arena and region.size >= _LOCK_FROM_BYTES:
         return gpu.native.lock_pages(region) or region
     return region
+
+
+# These return at once. `owner` keeps the source valid, and is held until the copy has run.
 
 
 def on_device(
@@ -75,47 +92,29 @@ def on_device(
     owner: object,
     trace: Trace,
 ) -> Fence:
-    """Returns at once. `owner` keeps the source valid, and is held until the copy has run."""
-    with trace.span(to.size, gpu, stream):
-        fence = gpu.native.copy(stream, _at(runs, to.address, source), (to, owner))
-    releaser.wake()
-    return fence
+    return _queue(gpu.native.copy, gpu, stream, runs, (to.address, source), (to, owner), trace)
 
 
 def download(
-    gpu: Gpu,
-    stream: int,
-    to: Region,
-    source: int,
-    runs: Sequence[Run],
-    owner: object,
-    trace: Trace,
+    gpu: Gpu, stream: int, to: Region, source: int, runs: Sequence[Run], owner: object, trace: Trace
 ) -> Fence:
     locked = _locked(gpu, to)
-    with trace.span(to.size, gpu, stream):
-        return gpu.native.download(stream, _at(runs, locked.address, source), (to, locked, owner))
+    owners = (to, locked, owner)
+    return _queue(gpu.native.download, gpu, stream, runs, (locked.address, source), owners, trace)
 
 
 def upload(gpu: Gpu, to: DeviceRegion, source: int, owner: object, trace: Trace) -> Fence:
-    """On Bridge's own stream. `owner` keeps the source valid."""
+    """On Bridge's own stream."""
     locked = _locked(gpu, owner) if isinstance(owner, Region) else None
-    stream, run = (
-        gpu.native.own_stream(),
-        (to.address, locked.address if locked else source, to.size),
-    )
-    with trace.span(to.size, gpu, stream):
-        return gpu.native.upload(stream, [run], (to, locked, owner))
+    stream, ends = gpu.native.own_stream(), (to.address, locked.address if locked else source)
+    runs = [(0, 0, to.size)]
+    return _queue(gpu.native.upload, gpu, stream, runs, ends, (to, locked, owner), trace)
 
 
 def wait(fence: Fence, timeout_s: float | None) -> None:
-    """Whether it returns or raises, the copy's two sides stay valid until it has run."""
+    """Even if this raises, the copy's two sides stay valid until it has run."""
     deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
-    try:
-        while not fence.wait(SLICE_S):
-            if time.monotonic() > deadline:
-                raise NotReady(f"the GPU's stream did not finish the copy in {timeout_s:g} s")
-    except BaseException:
-        releaser.wake()
-        raise
-    finally:
-        _native.release_kept()
+    while not fence.wait(SLICE_S):
+        if time.monotonic() > deadline:
+            raise NotReady(f"the GPU's stream did not finish the copy in {timeout_s:g} s")
+    _native.release_kept()

@@ -217,6 +217,10 @@ class Devices:
             segment.wanted_back = wanted
             self._keeper.want_back(segment.index, wanted)
 
+    @property
+    def in_use(self) -> bool:
+        return any(segment.allocator.used_bytes for segment in self._segments.values())
+
     def stats(self) -> tuple[DeviceStats, ...]:
         return tuple(
             DeviceStats(a.gpu.name, uuid, a.used_bytes, a.reserved_bytes, a.capacity_bytes)

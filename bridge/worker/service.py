@@ -109,9 +109,8 @@ class Service:
     def remove(self, session: Session, now: float) -> None:
         self.settle(now)  # its last notes
         store, pid = self._store, self.sessions.pid_of(session)
-        used_gpu = session.board is not None and store.keeper.maps_any(session.board)
         self.sessions.remove(session, now)
-        for handle in store.table.pending_from(session.id) if used_gpu else ():
+        for handle in store.table.pending_from(session.id) if store.devices.in_use else ():
             self._transfers.close(handle, "abandoned", pid, now)
 
     def settle(self, now: float) -> bool:
@@ -180,7 +179,7 @@ class Service:
 
     def is_idle(self) -> bool:
         # A GPU view, unlike one on the host, would not survive the worker.
-        if any(device.used_bytes for device in self._store.devices.stats()):
+        if self._store.devices.in_use:
             return False
         return not (len(self._store.table) or self.sessions.count() or self._publisher.wanted)
 

@@ -56,7 +56,8 @@ std::shared_ptr<Fence> copy(Device& device, Stream stream, Direction direction,
   return fence;
 }
 
-void seal_after(Device& device, Stream stream, const DeviceBlock& block, const Sealing& sealing) {
+void seal_after(Device& device, Stream stream, const DeviceBlock& block, const Sealing& sealing,
+                Hold hold) {
   const Scope scope(device);
   scope.refuse_capture(stream);
   const std::shared_ptr<Attachment>& attachment = block.attachment();
@@ -68,7 +69,7 @@ void seal_after(Device& device, Stream stream, const DeviceBlock& block, const S
   attachment->seal(block, sealing, State::kPending);
   ++pending;
   // The pin outlasts a close, since the stream may still be writing.
-  checkpoint.then([block, handle = sealing.slots[0]](const std::string& error) {
+  checkpoint.then([block, hold, handle = sealing.slots[0]](const std::string& error) {
     if (error.empty()) {
       block.attachment()->make_ready(handle);
     } else if (!block.attachment()->abandon(handle)) {

@@ -35,8 +35,9 @@ std::shared_ptr<Fence> copy(Device& device, Stream stream, Direction direction,
                             const std::vector<Run>& runs, Hold hold);
 
 // Seals the block as a handle that imports wait for until the stream has passed its queued work.
-// If the context fails first, the handle is closed.
-void seal_after(Device& device, Stream stream, const DeviceBlock& block, const Sealing& sealing);
+// If the context fails first, the handle is closed. `hold` keeps the block mapped until then.
+void seal_after(Device& device, Stream stream, const DeviceBlock& block, const Sealing& sealing,
+                Hold hold);
 
 // The handles of this process that are still waiting for their stream.
 uint64_t seals_pending();

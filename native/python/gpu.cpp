@@ -91,12 +91,13 @@ void bind_device(nb::module_& module) {
       .def("upload", &copy_runs<Direction::kUpload>)
       .def("download", &copy_runs<Direction::kDownload>)
       .def("copy", &copy_runs<Direction::kOnDevice>)
-      .def("seal_after",
-           [](Device& self, uintptr_t stream, const DeviceBlock& block, const nb::tuple& fields) {
-             const Sealing sealing = sealing_of(fields);
-             const nb::gil_scoped_release released;
-             seal_after(self, as_stream(stream), block, sealing);
-           });
+      .def("seal_after", [](Device& self, uintptr_t stream, const DeviceBlock& block,
+                            nb::handle owner, const nb::tuple& fields) {
+        Hold hold = keep(owner);
+        const Sealing sealing = sealing_of(fields);
+        const nb::gil_scoped_release released;
+        seal_after(self, as_stream(stream), block, sealing, std::move(hold));
+      });
 }
 
 }  // namespace

@@ -23,6 +23,9 @@ constexpr size_t kMaxEventBytes = 64 << 10;
   PyErr_Clear();
   const nb::object type = nb::module_::import_("bridge.errors").attr(error);
   PyErr_Format(type.ptr(), "%s: expected %s, got %.80A", field, expected, value.ptr());
+  if (!PyErr_ExceptionMatches(type.ptr())) {  // the value cannot be shown
+    PyErr_Format(type.ptr(), "%s: expected %s", field, expected);
+  }
   throw nb::python_error();
 }
 

@@ -10,7 +10,7 @@ from bridge.errors import CapacityExceeded, DeviceError, DeviceMemoryError, Zero
 from bridge.gpu.devices import Gpu
 from bridge.wire.messages import GetSegment, Loan, Segment
 
-_RELEASE_POLL_S = 0.002
+_RELEASE_POLL_S = 0.005
 _LEAST_RELEASE_WAIT_S = 0.1
 
 
@@ -46,8 +46,9 @@ def borrow(
             raise
         except CapacityExceeded as error:
             # To the worker, what we have dropped looks like ours until our streams have passed it.
-            if isinstance(error, TimeoutError) or not _await_release(releasing, deadline):
+            if isinstance(error, TimeoutError) or not releasing or time.monotonic() > deadline:
                 raise
+            time.sleep(_RELEASE_POLL_S)
     block = direct.attachment.claim_on_device(lent.block, size_bytes)
     if block is None:
         raise transport.gone("took its loan back")
@@ -56,14 +57,6 @@ def borrow(
     except BaseException:
         del block  # or the traceback would keep it
         raise
-
-
-def _await_release(releasing: int, deadline: float) -> bool:
-    while releasing and time.monotonic() < deadline:
-        if _native.actions_pending() < releasing:
-            return True
-        time.sleep(_RELEASE_POLL_S)
-    return False
 
 
 def map_block(direct: Direct, gpu: Gpu, block: DeviceBlock) -> DeviceRegion:

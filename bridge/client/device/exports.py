@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from bridge import _native
 from bridge._native import DeviceRegion, Region
 from bridge.client.connection import Connection
 from bridge.client.device import arena
@@ -46,8 +47,9 @@ def _export(
     connection.policy.check_device_size(layout.size_bytes)
     here = source if isinstance(source, DeviceSource) and source.gpu is gpu else None
     stream = here.stream if here else gpu.native.own_stream()
-    if located := here and here.locate(direct.attachment):
-        block, strides = located
+    owner: object  # of the mapping
+    if here and (located := here.locate(direct.attachment)):
+        (block, strides), owner = located, here.owner
         layout = replace(layout, route="shared", strides=strides)
         with trace.span(layout.size_bytes, gpu, stream):
             pass  # there is nothing to copy; the marks show when the stream had written it
@@ -59,10 +61,13 @@ def _export(
             copies.on_device(gpu, stream, region, here.address, runs, here.owner, trace)
         else:
             strides = _upload(source, gpu, region, trace, connection.copy_timeout_s)
-        layout = replace(layout, route="staged", strides=strides)
-    handle = direct.seal(gpu.native.seal_after, (stream, block), layout, labels, trace)
+        layout, owner = replace(layout, route="staged", strides=strides), region
     copies.releaser.patience_s = math.inf if timeout_s is None else timeout_s
-    copies.releaser.wake()
+    try:
+        handle = direct.seal(gpu.native.seal_after, (stream, block, owner), layout, labels, trace)
+    finally:
+        _native.release_kept()
+        copies.releaser.wake()
     return handle, layout
 
 

@@ -130,7 +130,7 @@ class DeviceSource:
 
 
 def _is_a(x: Any, module: str, name: str) -> bool:
-    return module in sys.modules and isinstance(x, getattr(sys.modules[module], name))
+    return isinstance(x, getattr(sys.modules.get(module), name, ()))
 
 
 def _gpu_of(x: Any) -> Gpu:

@@ -1,0 +1,123 @@
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from importlib.util import find_spec
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+import bridge
+from bridge import config
+from bridge._native import Driver
+from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, given
+from bridge.cli.terminal import print_table, printable
+from bridge.cli.trials import FRAMEWORKS, Trial
+from bridge.endpoint import Endpoint
+from bridge.errors import BridgeError
+from bridge.gpu import devices
+from bridge.sizes import short_size
+
+_TRIAL_S = 180
+
+
+def doctor(
+    context: typer.Context,
+    endpoint: EndpointOption = None,
+    config_file: ConfigOption = None,
+    timeout_s: TimeoutOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object.")] = False,
+) -> None:
+    """Report the GPU driver, devices and frameworks, and try the route that each would get."""
+    flags = {name: str(value) for name, value in given(context).items()}
+    settings = config.load("client", flags)
+    found = Endpoint.resolve(settings.endpoint)
+    report = _hardware()
+    with ExitStack() as stack:
+        if settings.endpoint is None and not found.is_live():
+            worker = stack.enter_context(bridge.serve(config=flags.get("config")))
+            report["worker"], url = None, worker.endpoint
+        else:
+            found.probe()
+            report["worker"] = url = found.url
+        places = ["cpu", *(device["device"] for device in report["devices"])]
+        with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+            results = pool.map(lambda f: _try(f, places, flags | {"endpoint": url}), FRAMEWORKS)
+            report["routes"] = [msgspec.to_builtins(t) for trials in results for t in trials]
+    if as_json:
+        print(json.dumps(report))
+    else:
+        _show(report)
+
+
+def _hardware() -> dict[str, Any]:
+    try:
+        driver, gpus = Driver.get(), devices.visible()
+    except BridgeError as error:
+        return {"driver": None, "no_driver": str(error), "devices": []}
+    number = driver.version
+    major, minor = divmod(number // 10, 100) if driver.is_cuda else divmod(number // 100_000, 100)
+    platform = "CUDA" if driver.is_cuda else "HIP"
+    return {
+        "driver": {"platform": platform, "version": f"{major}.{minor}", "library": driver.library},
+        "no_driver": None,
+        "devices": [
+            {
+                "device": gpu.name,
+                "name": gpu.native.name.decode(errors="replace"),
+                "uuid": gpu.uuid,
+                "memory_bytes": gpu.native.total_bytes,
+                "ipc": gpu.native.supports_ipc,
+            }
+            for gpu in gpus
+        ],
+    }
+
+
+def _try(framework: str, places: list[str], settings: dict[str, str]) -> list[Trial]:
+    """In a process of its own, since a broken installation may crash or hang on import."""
+    if find_spec(framework) is None:
+        return [Trial(framework, None, None, None, "not installed")]
+    command = [sys.executable, "-P", "-m", "bridge.cli.trials", framework, json.dumps(settings)]
+    environ = os.environ | {
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
+    try:
+        done = subprocess.run(command + places, capture_output=True, timeout=_TRIAL_S, env=environ)
+    except subprocess.TimeoutExpired:
+        return [Trial(framework, None, None, None, f"gave no answer in {_TRIAL_S} s")]
+    if done.returncode == 0:
+        return msgspec.json.decode(done.stdout.splitlines()[-1], type=list[Trial])
+    last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    return [Trial(framework, None, None, None, f"ended with status {done.returncode}: {last}")]
+
+
+def _show(report: dict[str, Any]) -> None:
+    driver = report["driver"]
+    if driver:
+        print(f"Driver: {driver['platform']} {driver['version']} ({driver['library']})")
+    else:
+        print(printable(f"Driver: {report['no_driver']}"))
+    print(printable(f"Worker: {report['worker'] or 'none was running, so a temporary one'}"))
+    if report["devices"]:
+        print()
+        print_table(
+            ("DEVICE", "NAME", "MEMORY", "IPC", "UUID"),
+            (
+                (d["device"], d["name"], short_size(d["memory_bytes"]), _yes(d["ipc"]), d["uuid"])
+                for d in report["devices"]
+            ),
+        )
+    print()
+    print_table(
+        ("FRAMEWORK", "VERSION", "DEVICE", "ROUTE", "WHY"),
+        ([value or "-" for value in route.values()] for route in report["routes"]),
+    )
+
+
+def _yes(value: bool) -> str:
+    return "yes" if value else "no"

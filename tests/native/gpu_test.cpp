@@ -1,0 +1,290 @@
+// The native core with many threads and no Python, for the sanitizers. Linked with the stand-in.
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <future>
+#include <thread>
+
+#include "background.hpp"
+#include "engine.hpp"
+#include "keeper.hpp"
+#include "recorder.hpp"
+#include "transfer.hpp"
+
+using namespace bridge;
+using namespace bridge::gpu;
+using namespace std::chrono_literals;
+
+#define CHECK(condition)                                                 \
+  if (!(condition)) {                                                    \
+    std::fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition); \
+    std::_Exit(1);                                                       \
+  }
+
+namespace {
+
+constexpr int kThreads = 4;
+constexpr uint64_t kSegmentBytes = 2 << 20;
+
+IpcHandle foreign_segment;  // another process's, since none can open its own
+
+Device& device(size_t ordinal = 0) { return Driver::get().devices()[ordinal]; }
+
+Stream new_stream(Device& on = device()) {
+  Stream stream = nullptr;
+  Scope(on).driver.call(&Calls::stream_create, &stream, kStreamNonBlocking);
+  return stream;
+}
+
+void synchronize(Stream stream, Device& on = device()) {
+  const Scope scope(on);
+  standin::stream_synchronize(stream);
+}
+
+// Stops a stream until the promise is kept.
+std::promise<void> hold(Stream stream, Device& on = device()) {
+  std::promise<void> release;
+  const HostFunction wait = [](void* future) {
+    std::unique_ptr<std::future<void>>(static_cast<std::future<void>*>(future))->wait();
+  };
+  Scope(on).driver.call(&Calls::launch, stream, wait, new std::future(release.get_future()));
+  return release;
+}
+
+template <typename Work>
+void in_threads(Work work) {
+  std::vector<std::thread> threads;
+  for (int i = 0; i < kThreads; ++i) threads.emplace_back(work, i);
+  for (std::thread& thread : threads) thread.join();
+}
+
+template <typename Condition>
+void eventually(Condition condition) {
+  const auto deadline = std::chrono::steady_clock::now() + 60s;
+  for (; !condition(); std::this_thread::sleep_for(1ms)) {
+    CHECK(std::chrono::steady_clock::now() < deadline);
+  }
+}
+
+template <typename Call>
+bool throws(Call call) {
+  try {
+    call();
+  } catch (const DriverError&) {
+    return true;
+  }
+  return false;
+}
+
+struct Numbered {
+  int thread, number;
+  std::string_view bytes() const { return {reinterpret_cast<const char*>(this), sizeof *this}; }
+};
+
+}  // namespace
+
+void test_marks_keep_each_streams_order_while_they_are_drained() {
+  constexpr int kEach = 3000;
+  Recorder& recorder = Recorder::create();
+  std::thread drainer([&] {
+    int next[kThreads] = {};
+    for (int seen = 0; seen < kThreads * kEach; Recorder::write_off_failed()) {
+      const Marks marks = recorder.drain();
+      for (const Mark* mark = marks.first(); mark; mark = mark->next, ++seen) {
+        Numbered event;
+        std::memcpy(&event, mark->bytes().data(), sizeof event);
+        CHECK(event.number == next[event.thread]++);
+      }
+    }
+  });
+  in_threads([&](int thread) {
+    const Stream stream = new_stream();
+    for (int number = 0; number < kEach; ++number) {
+      const Numbered event{thread, number};
+      thread ? recorder.record(device(), stream, event.bytes()) : recorder.record(event.bytes());
+    }
+    synchronize(stream);
+  });
+  drainer.join();
+  const auto counts = recorder.counts();
+  CHECK(counts.pending + counts.buffered + counts.dropped + counts.lost == 0);
+}
+
+void test_the_bound_is_exact_under_contention() {
+  Recorder& recorder = Recorder::create(100);
+  in_threads([&](int) {
+    for (int i = 0; i < 1000; ++i) recorder.record("x");
+  });
+  CHECK(recorder.counts().buffered == 100 && recorder.counts().dropped == kThreads * 1000 - 100);
+  recorder.drain();
+}
+
+void test_a_failed_launch_frees_its_mark() {
+  Recorder& recorder = Recorder::create(1);
+  const Stream stream = new_stream();
+  standin_fail("launch", 1, 10);
+  for (int i = 0; i < 10; ++i) CHECK(throws([&] { recorder.record(device(), stream, "x"); }));
+  CHECK(recorder.counts().pending + recorder.counts().buffered + recorder.counts().dropped == 0);
+}
+
+void test_a_mark_that_slips_into_a_graph_fires_once() {
+  Recorder& recorder = Recorder::create();
+  const Stream stream = new_stream();
+  standin_begin_capture(stream);
+  standin_hide_capture(true);  // as if it began just after the check
+  recorder.record(device(), stream, "once");
+  standin_hide_capture(false);
+  {
+    const Scope scope(device());
+    CHECK(standin_end_capture(stream, 1000) == 1);
+  }
+  eventually([&] { return recorder.counts().buffered > 0; });
+  CHECK(recorder.drain().first()->next == nullptr);  // frees it, with replays still to come
+  synchronize(stream);
+  CHECK(recorder.drain().first() == nullptr);
+}
+
+void test_handles_turn_ready_and_blocks_come_back() {
+  constexpr uint32_t kRounds = 200, kBytes = 2048;
+  Keeper keeper({1, kThreads * kRounds, 2}, 1 << 20);
+  const auto attach = [&](uint32_t board) {
+    keeper.open_board(board);
+    return Attachment::create(keeper.control_fd(), keeper.arena_fd(), {{}, board, board, ""}, "");
+  };
+  const auto producer = attach(0), reader = attach(1);
+  std::vector<Ticket> blocks, slots;
+  for (uint32_t i = 0; i < kThreads * kRounds; ++i) {
+    const uint64_t offset = segment_start(1) + i * uint64_t{kSegmentBytes / (kThreads * kRounds)};
+    blocks.push_back(keeper.lend_block(i, 0, offset, kBytes));
+    slots.push_back(keeper.lend_slot(i, 0));
+  }
+  const auto map = [](const DeviceBlock& block) {
+    const SharedMemory known = map_block(block);
+    return known ? known : map_block(block, device(), foreign_segment, kSegmentBytes);
+  };
+
+  in_threads([&](int thread) {
+    const Stream writes = new_stream(), reads = new_stream();
+    for (uint32_t round = 0; round < kRounds; ++round) {
+      const size_t i = static_cast<size_t>(thread) * kRounds + round;
+      const auto values = std::make_shared<std::string>(kBytes, static_cast<char>(i));
+      {
+        const DeviceBlock block = *producer->claim_on_device(blocks[i], values->size());
+        const SharedMemory memory = map(block);
+        const Run run{memory->address, reinterpret_cast<uint64_t>(values->data()), memory->size};
+        copy(device(), writes, Direction::kUpload, {run},
+             std::make_shared<std::pair<Hold, Hold>>(memory, values));
+        CHECK(locate(*producer, memory->address + 8, 16)->start == block.start + 8);
+        seal_after(device(), writes, block, {{slots[i]}, {"layout", ""}, -1, 0, {}}, memory);
+      }
+      const auto block = std::get<DeviceBlock>(reader->open(slots[i])->bytes);
+      while (reader->await_ready(slots[i], 1'000'000'000) == State::kPending) {
+      }
+      CHECK(reader->finish_import(slots[i], "layout", true, {}));
+      const SharedMemory memory = map(block);
+      memory->use_on(reads, nullptr);
+      std::string found(values->size(), 0);
+      const Run run{reinterpret_cast<uint64_t>(found.data()), memory->address, memory->size};
+      CHECK(copy(device(), reads, Direction::kDownload, {run}, nullptr)->wait(60s));
+      CHECK(found == *values);
+    }
+  });
+  eventually([&] { return keeper.unpinned(blocks).size() == blocks.size(); });
+  CHECK(keeper.is_mapped(1));
+  keeper.want_back(1, true);
+  eventually([&] { return !keeper.is_mapped(1) && !seals_pending() && !actions_pending(); });
+}
+
+void test_memory_is_held_until_every_stream_has_passed() {
+  const Stream first = new_stream(), second = new_stream();
+  auto gates = std::pair(hold(first), hold(second));
+  auto token = std::make_shared<int>();
+  const std::weak_ptr<int> held = token;
+  {
+    DeviceMemory memory(device(), 0, 0, std::move(token));
+    in_threads([&](int thread) { memory.use_on(thread % 2 ? first : second, nullptr); });
+  }
+  gates.first.set_value();
+  eventually([] { return actions_pending() == 1; });
+  CHECK(!held.expired());
+  gates.second.set_value();
+  eventually([&] { return held.expired(); });
+}
+
+void test_private_memory_and_locked_pages_are_given_back() {
+  Keeper keeper({2, kThreads, 1}, kThreads << 20);
+  keeper.open_board(0);
+  const auto own = Attachment::create(keeper.control_fd(), keeper.arena_fd(), {}, "");
+  const Region host = *own->claim(keeper.lend_block(0, 0, 64, 100'000));
+  std::memset(host.data, 5, host.size);
+  Address addresses[kThreads];
+  in_threads([&](int thread) {
+    const SharedMemory memory = allocate(device(), host.size);
+    const Region locked = *lock_pages(device(), host);
+    const Run run{memory->address, reinterpret_cast<uint64_t>(locked.data), host.size};
+    CHECK(
+        copy(device(), device().own_stream(), Direction::kUpload, {run}, locked.owner)->wait(60s));
+    addresses[thread] = memory->address;
+  });
+  for (const Address address : addresses)
+    eventually([&] { return !is_allocated(device(), address); });
+}
+
+void test_a_context_fails_while_marks_are_queued_and_drained() {
+  Recorder& recorder = Recorder::create();
+  std::atomic<uint64_t> queued{0}, drained{0};
+  in_threads([&](int thread) {
+    const Stream stream = thread ? nullptr : new_stream(device(1));
+    if (thread == 1) {
+      eventually([&] { return queued > 2000; });
+      standin_fail_context(1);
+    }
+    while (thread == 0 && !throws([&] { recorder.record(device(1), stream, "x"); })) ++queued;
+    while (thread > 1 && !device(1).has_failed()) {
+      Recorder::write_off_failed();
+      const Marks marks = recorder.drain();
+      for (const Mark* mark = marks.first(); mark; mark = mark->next) ++drained;
+    }
+  });
+  eventually([&] { return Recorder::write_off_failed(), recorder.counts().pending == 0; });
+  const auto counts = recorder.counts();
+  CHECK(drained + counts.buffered + counts.lost + counts.dropped == queued);
+  recorder.drain();
+}
+
+void test_exit_with_marks_and_actions_pending() {
+  Recorder& recorder = Recorder::create();
+  const Stream stream = new_stream();
+  for (int i = 0; i < 2000; ++i) {
+    Scope(device()).driver.call(&Calls::launch, stream, +[](void*) { usleep(100); }, nullptr);
+    recorder.record(device(), stream, "late");
+    after_stream(device(), stream, [](const std::string&) { return true; });
+  }
+  CHECK(actions_pending() > 0);
+}
+
+int main() {
+  int ends[2];
+  CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+  if (fork() == 0) {
+    close(ends[0]);
+    const IpcHandle handle = create_segment(device(), kSegmentBytes).second;
+    CHECK(write(ends[1], &handle, sizeof handle) == sizeof handle);
+    std::_Exit(static_cast<int>(read(ends[1], &ends, 1)));  // when the parent has gone
+  }
+  CHECK(read(ends[0], &foreign_segment, sizeof foreign_segment) == sizeof foreign_segment);
+
+#define RUN(test) test(), std::puts(#test " passed"), std::fflush(stdout)
+  RUN(test_marks_keep_each_streams_order_while_they_are_drained);
+  RUN(test_the_bound_is_exact_under_contention);
+  RUN(test_a_failed_launch_frees_its_mark);
+  RUN(test_a_mark_that_slips_into_a_graph_fires_once);
+  RUN(test_handles_turn_ready_and_blocks_come_back);
+  RUN(test_memory_is_held_until_every_stream_has_passed);
+  RUN(test_private_memory_and_locked_pages_are_given_back);
+  RUN(test_a_context_fails_while_marks_are_queued_and_drained);
+  RUN(test_exit_with_marks_and_actions_pending);
+}
