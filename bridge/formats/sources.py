@@ -33,6 +33,11 @@ class OnDevice(Exception):
         self.tensor = tensor
 
 
+def is_a(x: Any, module: str, name: str) -> bool:
+    """Imports nothing. Another thread may be half way through importing the module."""
+    return isinstance(x, getattr(sys.modules.get(module), name, ()))
+
+
 def as_array(x: Any, admit: Admit) -> tuple[Array, str | None]:
     """The array, and the element type's name where the array's dtype may not tell it.
 
@@ -40,13 +45,13 @@ def as_array(x: Any, admit: Admit) -> tuple[Array, str | None]:
     """
     if type(x) is np.ndarray:
         return x, None
-    if (ma := sys.modules.get("numpy.ma")) and isinstance(x, ma.MaskedArray):
+    if is_a(x, "numpy.ma", "MaskedArray"):
         raise UnsupportedType(_MASKED)
     if isinstance(x, np.ndarray | np.generic):
         return np.asarray(x), None
-    if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
-        return _from_producer(_plain_torch(torch, x, admit), admit)
-    if (jax := sys.modules.get("jax")) and isinstance(x, jax.Array):
+    if is_a(x, "torch", "Tensor"):
+        return _from_producer(_plain_torch(sys.modules["torch"], x, admit), admit)
+    if is_a(x, "jax", "Array"):
         return _from_jax(x, admit)
     if ".sparse" in f".{type(x).__module__}":
         raise UnsupportedType(_SPARSE.format("array", "todense()"))

@@ -63,7 +63,8 @@ def from_dlpack(gpu: Gpu, stream: Any) -> int:
 
 def owner_of(gpu: Gpu, handle: int) -> object:
     """The object to keep so that the stream is not destroyed. PyTorch and JAX never destroy one."""
-    if handle > _PER_THREAD and (cupy := sys.modules.get("cupy")):
-        current = cupy.cuda.get_current_stream(gpu.ordinal)
+    current_stream = getattr(sys.modules.get("cupy.cuda"), "get_current_stream", None)
+    if handle > _PER_THREAD and current_stream:
+        current = current_stream(gpu.ordinal)
         return current if current.ptr == handle else None
     return None

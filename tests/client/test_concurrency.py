@@ -112,6 +112,7 @@ def test_a_living_child_does_not_hide_its_parents_death(worker, peer, attached):
     parent(f"linger = True; {TAKE_SEVENS}")
     child_pid = parent(FORK)
     try:
+        assert parent("child('result = True')")  # it has run, and closed its parent's socket
         parent(f"later = client.empty({2 * MiB}, 'uint8')")
         assert attached.stats().used_bytes == 3 * MiB
         parent.kill()

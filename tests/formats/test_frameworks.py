@@ -1,5 +1,8 @@
 """PyTorch and JAX, as sources and as consumers."""
 
+import sys
+import types
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -194,3 +197,9 @@ def test_a_clean_exit_with_tensors_alive(worker, mode):
         """
     )
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("name", ["numpy.ma", "torch", "jax"])
+def test_a_framework_that_is_half_imported_is_no_obstacle(any_client, monkeypatch, name):
+    monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+    assert any_client.to_dlpack(b"abc").shape == (3,)

@@ -12,6 +12,7 @@ from bridge._native import Foreign, Region, Strided
 from bridge.descriptor import Layout, Strides, extent, row_major
 from bridge.errors import BadRequest, UnsupportedType
 from bridge.formats import numpy_types, sources, tensors
+from bridge.formats.sources import is_a
 from bridge.gpu import copies, devices, streams
 from bridge.gpu.devices import Gpu
 from bridge.trace import Trace
@@ -129,10 +130,6 @@ class DeviceSource:
         return Strided.of_region(region, self._shape, strides, self._item_bytes)
 
 
-def _is_a(x: Any, module: str, name: str) -> bool:
-    return isinstance(x, getattr(sys.modules.get(module), name, ()))
-
-
 def _gpu_of(x: Any) -> Gpu:
     if isinstance(x, Foreign):
         return devices.of_dlpack(x.device_type, x.device_id)
@@ -140,21 +137,21 @@ def _gpu_of(x: Any) -> Gpu:
 
 
 def _current_stream(x: Any, gpu: Gpu) -> int | None:
-    if _is_a(x, "torch", "Tensor"):
+    if is_a(x, "torch", "Tensor"):
         return streams.parse(sys.modules["torch"].cuda.current_stream(x.device))
-    if _is_a(x, "cupy", "ndarray"):
+    if is_a(x, "cupy", "ndarray"):
         return streams.parse(sys.modules["cupy"].cuda.get_current_stream(gpu.ordinal))
     return None
 
 
 def _selected(x: Any) -> Any:
     """Makes the tensor's device its framework's current one, without which neither exports it."""
-    if _is_a(x, "torch", "Tensor"):
+    if is_a(x, "torch", "Tensor"):
         return sys.modules["torch"].cuda.device(x.device)
-    return x.device if _is_a(x, "cupy", "ndarray") else nullcontext()
+    return x.device if is_a(x, "cupy", "ndarray") else nullcontext()
 
 
 def _compactor(x: Any) -> Callable[[], Any] | None:
-    if _is_a(x, "torch", "Tensor"):
+    if is_a(x, "torch", "Tensor"):
         return partial(x.contiguous)
-    return partial(x.copy, order="C") if _is_a(x, "cupy", "ndarray") else None
+    return partial(x.copy, order="C") if is_a(x, "cupy", "ndarray") else None
