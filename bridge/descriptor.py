@@ -11,7 +11,7 @@ from bridge.dtypes import Field
 from bridge.errors import BadRequest
 from bridge.ref import Ref, Route
 
-Kind = Literal["dlpack", "arrow"]
+Kind = Literal["dlpack", "arrow", "tree"]
 Form = Literal["table", "array", "chunked_array"]
 Strides = tuple[int, ...] | None  # in bytes; None for row-major
 
@@ -41,6 +41,7 @@ class Details(msgspec.Struct, frozen=True, omit_defaults=True):
     owner: str = "python"
     metadata: dict[str, Any] = {}
     fields: tuple[Field, ...] | None = None
+    framework: str | None = None  # that `get` gives it in
 
 
 class Labels(NamedTuple):
@@ -57,13 +58,19 @@ decode_details = msgspec.msgpack.Decoder(Details).decode
 
 
 def make_labels(
-    owner: object, metadata: object, fields: tuple[Field, ...] | None, ttl_s: float | None
+    owner: object,
+    metadata: object,
+    fields: tuple[Field, ...] | None,
+    ttl_s: float | None,
+    framework: str | None = None,
 ) -> Labels:
     if not isinstance(owner, str):
         raise BadRequest(f"owner: expected a string, got {type(owner).__name__}")
     if metadata is not None and not isinstance(metadata, Mapping):
         raise BadRequest(f"metadata: expected a dict, got {type(metadata).__name__}")
-    details = Details(str(owner), _plain(metadata, "metadata", 0) if metadata else {}, fields)
+    details = Details(
+        str(owner), _plain(metadata, "metadata", 0) if metadata else {}, fields, framework
+    )
     try:
         encoded = encode(details)
     except UnicodeError as error:

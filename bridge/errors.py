@@ -79,6 +79,10 @@ class WorkerTimeout(WorkerUnavailable, TimeoutError):
     """The worker is there but did not answer within `timeout_s`."""
 
 
+class MissingFramework(UnsupportedType, ImportError):
+    """The framework that the data should be opened in does not import."""
+
+
 class DeviceError(ZeroCopyUnavailable, RuntimeError):
     """There is no such GPU, or its driver refused a call."""
 
@@ -123,6 +127,7 @@ def never_written(ref_id: str) -> HandleNotFound:
 
 
 def invalid_kind(ref_id: str, stored_kind: str) -> InvalidKind:
+    call = "get" if stored_kind == "tree" else f"from_{stored_kind}"
     return InvalidKind(
-        f"handle {ref_id} holds {stored_kind} data: import it with from_{stored_kind}", stored_kind
+        f"handle {ref_id} holds {stored_kind} data: import it with {call}", stored_kind
     )

@@ -18,6 +18,7 @@ REASONS = {
     "via_host": "the tensor's producer had to send it through host memory",
     "to_host": "the consumer needs on the host a tensor that is on a GPU",
     "to_device": "the consumer needs on a GPU a tensor that is on the host",
+    "tree": "a tree's GPU tensors travel through host memory",
     "requested": "the import names another device than the tensor's",
 }
 REQUESTED = "requested"  # a copy that was asked for: only `strict` refuses it
@@ -31,6 +32,7 @@ class Policy:
         self.device_max_bytes = device_max_bytes  # None if it is each GPU's own capacity
         self.marks = all(switches.marks for switches in sides.values())
         self._strict = [side for side, switches in sides.items() if switches.strict]
+        self.is_strict = bool(self._strict)
         self._no_fallback = [side for side, s in sides.items() if not s.allow_fallback]
         # Why each kind may not be shared, or None where it may.
         self.obstacles: dict[Kind, str | None] = {"dlpack": None, "arrow": None}
@@ -39,6 +41,7 @@ class Policy:
                 self.obstacles[kind] = "disabled"
             elif not all(getattr(switches, kind) for switches in sides.values()):
                 self.obstacles[kind] = f"{kind}_disabled"
+        self.obstacles["tree"] = self.obstacles["dlpack"]
 
     def check_size(self, size_bytes: int, exact: bool = True) -> None:
         _check_size(size_bytes, self.max_bytes, exact)

@@ -36,3 +36,7 @@ def exact_size(size_bytes: int) -> str:
     if size_bytes < 1024 or size_bytes >> 80:
         return f"{size_bytes} bytes"
     return f"{size_bytes} bytes ({short_size(size_bytes)})"
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

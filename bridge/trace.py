@@ -3,7 +3,6 @@
 These marks have a recorder of their own, so that draining them never takes a user's events.
 """
 
-import itertools
 import os
 import threading
 from collections import defaultdict
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 import msgspec
 
-from bridge._native import Recorder, now_ns
+from bridge._native import Recorder, next_id, now_ns
 from bridge.errors import DeviceError, DeviceMemoryError
 
 if TYPE_CHECKING:
@@ -51,8 +50,6 @@ class _State:
         self.reset()
 
     def reset(self) -> None:
-        # From a random start, so that processes need not agree. JSON readers keep 53 bits.
-        self.ids = itertools.count(int.from_bytes(os.urandom(8)) >> 12 or 1)
         self.starts: dict[str | int, float] = {}
         self.refused = 0  # marks that the driver would not queue
         self.reported = 0
@@ -69,12 +66,12 @@ class Trace:
 
     def __init__(self, operation: Operation, sink: Sink | None, correlation_id: int = 0) -> None:
         self.started_ns = now_ns()
-        self.id = correlation_id or next(_state.ids)
+        self.id = correlation_id or next_id()
         self.operation = operation
         self.sink = sink
 
     def start(self, gpu: "Gpu | None" = None, stream: int = 0) -> int:
-        key = next(_state.ids)
+        key = next_id()
         _mark(gpu, stream, "start", key, None, None)
         return key
 

@@ -6,10 +6,12 @@ import sys
 import warnings
 import weakref
 
+from bridge._native import Lane
 from bridge.client import marks
 from bridge.client.attach import attach
 from bridge.client.direct import Direct
 from bridge.client.inline import Inline
+from bridge.client.lane import Rules
 from bridge.client.lease import Lease
 from bridge.config import Settings
 from bridge.descriptor import Kind, Labels, make_ref
@@ -48,6 +50,8 @@ class Connection:
             self._lease = Lease(self.transport, welcome.lease_s)
             self.transport.call(Ping(), Done)
             self._lease.start()
+        usable = self.direct_for("dlpack")
+        self.lane = Lane(usable.attachment if usable else None, Rules(self.policy))
         _connections.add(self)
 
     def _attach(self, endpoint: Endpoint, welcome: Welcome) -> None:
@@ -134,6 +138,7 @@ class Connection:
 
     def close(self) -> None:
         """The attachment itself lasts until the last view has gone."""
+        self.lane.shut()
         self.end_lease()
         self.transport.close()
         direct, self.direct = self.direct, None

@@ -1,28 +1,20 @@
-"""The attached routes: `shared` and `staged`. Only a loan waits for the worker."""
+"""The attached routes: `shared` and `staged`. Only an unforeseen loan waits for the worker."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from bridge import _native
-from bridge._native import Attachment, Detached, Region, RingFull
+from bridge._native import Attachment, Detached, NoSlots, Region, RingFull
 from bridge.descriptor import Kind, Labels, Layout, encode
-from bridge.errors import DeviceError
 from bridge.formats.payload import Payload
 from bridge.policy import Policy
 from bridge.trace import Trace
-from bridge.wire.messages import SMALL_LOAN_BYTES, Done, Lent, Loan, Ping, Reserve
+from bridge.wire.messages import Done, Lent, Loan, Ping, Reserve
 from bridge.wire.transport import Transport
 
 T = TypeVar("T")
-
-_SPARE_SLOTS = 16  # asked for with a loan, so that sealing needs no request of its own
-# A round trip costs a small export more than all the rest of it. So after this many loans of one
-# size, each request also asks for a batch in advance.
-_STEADY_AFTER = 16
-_AHEAD = 32
 
 
 class Direct:
@@ -34,11 +26,6 @@ class Direct:
 
     def reset(self) -> None:
         """Take on the attachment's seat. In a forked child that is a new one."""
-        self._slots: list[int] = []
-        # The last loan asked for, and more blocks like it.
-        self._ahead: tuple[object, list[int]] = None, []
-        self._streak = 0
-        self._session = self.attachment.session
         self.transport.identity = {"token": self.attachment.token}
 
     def run(self, step: Callable[..., T], *arguments: Any) -> T:
@@ -51,32 +38,15 @@ class Direct:
             except Detached as error:
                 raise self.transport.gone(str(error)) from None
 
-    def borrow(self, kind: Kind, size_bytes: int, staged: bool, slots: int) -> tuple[Region, bool]:
-        """A block to fill, and whether it lacks pages."""
-        self.run(self.attachment.require_worker)
-        last, ahead = self._ahead
-        if (again := last == (size_bytes, staged)) and ahead:
-            with suppress(IndexError):  # another thread took the last
-                if block := self.attachment.claim(ahead.pop()):
-                    return block.slice(0, size_bytes), False
-        self._streak = self._streak + 1 if again else 0
-        steady = self._streak >= _STEADY_AFTER and size_bytes <= SMALL_LOAN_BYTES
-        wanted = _AHEAD if steady else 0
-        slots = self.slots_wanted(slots + wanted)
-        lent = self.ask(Loan(kind, size_bytes, staged, slots, self.transport.timeout_s, wanted))
-        block = self.attachment.claim(lent.block)
-        self._ahead = (size_bytes, staged), lent.ahead
+    def borrow(self, kind: Kind, size_bytes: int, staged: bool, wait: bool = True) -> Region:
+        """A block to fill."""
+        if block := self.run(self.attachment.borrow, size_bytes, staged):
+            return block
+        request = Loan(kind, size_bytes, staged, self.transport.timeout_s if wait else 0)
+        block = self.attachment.claim(self.transport.call(request, Lent).block, size_bytes, staged)
         if block is None:
             raise self.transport.gone("took its loan back")
-        return block.slice(0, size_bytes), lent.cold
-
-    def slots_wanted(self, needed: int) -> int:
-        return needed + _SPARE_SLOTS if len(self._slots) < needed else 0
-
-    def ask(self, request: Loan | Reserve) -> Lent:
-        lent = self.transport.call(request, Lent)
-        self._slots.extend(lent.slots)
-        return lent
+        return block
 
     def export(
         self, payload: Payload, labels: Labels, trace: Trace, reason: str
@@ -88,15 +58,13 @@ class Direct:
             layout = replace(layout, route="shared", strides=in_place[1])
         else:
             self._policy.check_staging()
-            # Enough for the descriptor whatever strides staging gives it.
-            slots = _native.slots_for(len(labels.encoded) + 256 + 18 * len(layout.shape))
-            region, cold = self.borrow(layout.kind, layout.size_bytes, True, slots)
-            layout = replace(layout, route="staged", strides=payload.stage(region, cold))
+            region = self.borrow(layout.kind, layout.size_bytes, True)
+            layout = replace(layout, route="staged", strides=payload.stage(region, region.is_cold))
         return self.seal(self.attachment.seal, (region,), layout, labels, trace, reason), layout
 
     def seal(
         self,
-        step: Callable[..., None],
+        step: Callable[..., int],
         where: tuple[object, ...],
         layout: Layout,
         labels: Labels,
@@ -105,24 +73,11 @@ class Direct:
     ) -> int:
         """Make a handle with `step(*where, sealing)`. A `reason` says that it is a fallback."""
         encoded, (_, details, ttl_s) = encode(layout), labels
-        taken = self._take_slots(_native.slots_for(len(encoded) + len(details)))
         ttl = -1.0 if ttl_s is None else ttl_s
-        sealing = (taken, encoded, details, ttl, self._session, trace.started_ns, trace.id, reason)
-        try:
-            self.run(step, *where, sealing)
-        except DeviceError:  # raised before anything is sealed
-            self._slots.extend(taken)
-            raise
-        return taken[0]
-
-    def _take_slots(self, count: int) -> list[int]:
-        """One `pop` at a time, since other threads take from the same list."""
-        taken: list[int] = []
-        while len(taken) < count:
+        sealing = (encoded, details, ttl, 0, trace.started_ns, trace.id, reason)
+        while True:
             try:
-                taken.append(self._slots.pop())
-            except IndexError:
-                self._slots.extend(taken)
-                taken = []
-                self.ask(Reserve(count + _SPARE_SLOTS))
-        return taken
+                return self.run(step, *where, sealing)
+            except NoSlots:
+                request = Reserve(_native.slots_for(len(encoded) + len(details)))
+                self.attachment.add_slots(self.transport.call(request, Lent).slots)

@@ -1,5 +1,7 @@
 """The inline route: the bytes travel in ZeroMQ frames. Everything here copies tensor data."""
 
+from typing import cast
+
 from bridge._native import Region
 from bridge.descriptor import Details, Kind, Labels, Layout
 from bridge.formats.payload import Payload
@@ -36,6 +38,7 @@ class Inline:
             wait_s=transport.timeout_s,
             reason=reason,
             home=Home(layout.device, layout.uuid) if layout.uuid else None,
+            framework=details.framework,
             correlation_id=trace.id,
             marks=self._marks,
         )
@@ -55,7 +58,7 @@ class Inline:
         return written.ref
 
     def open(
-        self, ref_id: str, kind: Kind, take: bool, trace: Trace, reason: str
+        self, ref_id: str, kind: Kind | None, take: bool, trace: Trace, reason: str
     ) -> tuple[Region, Layout, Details]:
         transport = self._transport
         request = Import(
@@ -79,7 +82,7 @@ class Inline:
                 target[offset : offset + len(piece)] = piece
                 offset += len(piece)
         layout = Layout(
-            kind,
+            cast(Kind, ref.kind),
             ref.dtype,
             ref.shape,
             ref.bytes,
@@ -88,4 +91,8 @@ class Inline:
             device=ref.device,
             uuid=opened.home.uuid if opened.home else None,
         )
-        return region.as_read_only(), layout, Details(ref.owner, ref.metadata, opened.fields)
+        return (
+            region.as_read_only(),
+            layout,
+            Details(ref.owner, ref.metadata, opened.fields, opened.framework),
+        )

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from bridge import _native, dtypes
@@ -10,6 +9,7 @@ from bridge._native import Attachment, DeviceRegion, Region, Strided
 from bridge.descriptor import Details, Layout, Strides, encode, make_ref, row_major
 from bridge.errors import DeviceError, UnsupportedType, ZeroCopyUnavailable
 from bridge.formats import numpy_types, tensors
+from bridge.formats.frameworks import load
 from bridge.formats.sources import Array, array_over
 from bridge.gpu import devices
 from bridge.gpu.devices import Gpu
@@ -90,7 +90,7 @@ class View:
 
     def cupy(self) -> Any:
         """An array over the shared GPU memory. From the host, a copy on the current GPU."""
-        framework("cupy")
+        load("cupy", ".cupy()")
         gpu = devices.of_stream(0)
         with self._copying("to_device") as trace:
             return self._moved(gpu, trace).cupy()
@@ -150,13 +150,13 @@ class View:
         return dtypes.is_narrow(self._dtype)
 
     def _torch(self) -> Any:
-        torch = framework("torch")
+        torch = load("torch", ".torch()")
         if not hasattr(torch, self._dtype) or self._is_narrow():
             raise UnsupportedType(f"PyTorch has no {self._dtype} tensors; use .numpy()")
         return torch
 
     def _jax(self) -> Any:
-        jax = framework("jax")
+        jax = load("jax", ".jax()")
         if self._dtype not in dtypes.DLPACK_TYPES or not hasattr(jax.numpy, self._dtype):
             raise UnsupportedType(f"JAX has no {self._dtype} arrays; use .numpy()")
         dtype = numpy_types.resolve(self._dtype)
@@ -311,10 +311,3 @@ class _Offer:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _CPU
-
-
-def framework(name: str) -> Any:
-    try:
-        return import_module(name)
-    except ImportError as error:
-        raise ImportError(f".{name}() needs the {name} package: {error}", name=name) from error

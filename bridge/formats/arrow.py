@@ -117,8 +117,11 @@ def _from_capsules(x: Any) -> Any:
     raise UnsupportedType(f"{type(x).__name__} has no Arrow PyCapsule interface; {advice}")
 
 
-def read(region: Region, layout: Layout) -> Any:
-    """The table or array, over the region's memory, which it keeps alive."""
+def read(region: Region, layout: Layout, whole: bool = True) -> Any:
+    """The table or array, over the region's memory, which it keeps alive.
+
+    `whole` says that the layout is its handle's, and can serve for exporting it again.
+    """
     try:
         data = pa.ipc.open_stream(pa.py_buffer(region), options=_READ).read_all()
         if layout.route == "inline":  # any peer may have written it
@@ -129,7 +132,7 @@ def read(region: Region, layout: Layout) -> Any:
             data = data.chunk(0)
     except (pa.ArrowException, OSError, IndexError) as error:
         raise BadRequest(f"the handle does not hold valid Arrow data: {error}") from None
-    if region.in_arena:
+    if region.in_arena and whole:
         key, forget = id(data), _imported.pop
         _imported[key] = region, layout, weakref.ref(data, lambda _: forget(key, None))
     return data

@@ -121,12 +121,3 @@ def read(region: Region, layout: Layout, fields: Fields) -> Array:
         return array_over(layout.shape, dtype, region)
     below, _ = extent(layout.shape, layout.strides, dtype.itemsize)
     return array_over(layout.shape, dtype, region, below, layout.strides)
-
-
-def freeze(x: Any) -> None:
-    """Make an exported array read-only if its memory is ours, so that refilling it fails loudly."""
-    base = x
-    while isinstance(base, np.ndarray):
-        base = base.base
-    if base is not x and isinstance(base, Region):
-        x.setflags(write=False)

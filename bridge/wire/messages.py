@@ -15,7 +15,6 @@ from bridge.trace import Span
 
 VERSION = 1
 MAX_HEADER_BYTES = MAX_DETAILS_BYTES + (64 << 10)
-SMALL_LOAN_BYTES = 64 << 10
 MAX_SPANS = 1024  # in one request
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
@@ -66,9 +65,7 @@ class Loan(Request):
     kind: Kind
     size_bytes: Count
     staged: bool = False
-    slots: SlotCount = 0
     wait_s: Seconds | None = 0
-    ahead: Annotated[int, msgspec.Meta(ge=0, le=256)] = 0  # more blocks like it, if it is small
     gpu: Uuid | None = None
 
 
@@ -123,6 +120,7 @@ class Export(Request):
     wait_s: Seconds | None = 0
     reason: Name = "not_attached"
     home: Home | None = None
+    framework: Name | None = None
     correlation_id: Count = 0
     marks: bool = True
 
@@ -156,6 +154,7 @@ class Read(Request):
 
 class Close(Request):
     ref: str
+    take: bool = False  # fail unless this request is the one that closes it
 
 
 class Cancel(Request):
@@ -236,9 +235,7 @@ class Listing(msgspec.Struct):
 
 class Lent(msgspec.Struct, omit_defaults=True):
     block: int = 0
-    cold: bool = False  # some of its pages are not resident
     slots: list[int] = []
-    ahead: list[int] = []  # revocable until claimed
 
 
 class Segment(msgspec.Struct):
@@ -257,6 +254,7 @@ class Opened(msgspec.Struct, omit_defaults=True):
     fields: tuple[Field, ...] | None = None
     transfer: int = 0  # if there are more pieces
     home: Home | None = None
+    framework: str | None = None
 
 
 class Failure(msgspec.Struct, omit_defaults=True):

@@ -5,12 +5,12 @@ calls can take seconds, so they run on a second thread while the request waits i
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from bridge._native import SEGMENT_BITS, SEGMENTS, Keeper
+from bridge._native import DEVICE_ALIGNMENT, SEGMENT_BITS, SEGMENTS, Allocator, IndexPool, Keeper
 from bridge.errors import (
     BadRequest,
     CapacityExceeded,
@@ -20,15 +20,12 @@ from bridge.errors import (
 )
 from bridge.gpu import devices
 from bridge.gpu.devices import Gpu
-from bridge.table.handles import Extent
-from bridge.table.pool import IndexPool
+from bridge.sizes import round_up
 from bridge.wire.messages import DeviceStats
-from bridge.worker.allocator import Allocator, round_up
-from bridge.worker.waits import NoRoom, NotYet
+from bridge.worker.waits import Extent, NoRoom, NotYet
 
 T = TypeVar("T")
 
-ALIGNMENT = 256  # what the driver's own allocations have, and kernels assume
 LEAST_SEGMENT_BYTES = 256 << 20
 IDLE_S = 10.0  # an empty segment goes back to the driver after this long
 # A dead client's socket may close before the driver has stopped its streams.
@@ -67,7 +64,7 @@ class Arena:
     @property
     def room_bytes(self) -> int:
         """For more segments."""
-        return round_up(self.capacity_bytes, ALIGNMENT) - self.reserved_bytes
+        return round_up(self.capacity_bytes, DEVICE_ALIGNMENT) - self.reserved_bytes
 
     @property
     def largest_free(self) -> int:
@@ -76,8 +73,8 @@ class Arena:
     def holds(self, extent: Extent) -> bool:
         return extent[0] >> SEGMENT_BITS in self.segments
 
-    def fits_beside(self, size_bytes: int, kept: Iterable[Extent]) -> bool:
-        size, room, kept = _block_bytes(size_bytes), self.room_bytes, list(kept)
+    def fits_beside(self, size_bytes: int, kept: Sequence[Extent]) -> bool:
+        size, room = _block_bytes(size_bytes), self.room_bytes
         for index, segment in self.segments.items():
             inside = [(at & _OFFSET_MASK, n) for at, n in kept if at >> SEGMENT_BITS == index]
             if segment.allocator.fits_beside(size, inside):
@@ -87,7 +84,7 @@ class Arena:
 
 
 def _block_bytes(size_bytes: int) -> int:
-    return round_up(size_bytes or 1, ALIGNMENT)
+    return round_up(size_bytes or 1, DEVICE_ALIGNMENT)
 
 
 class Devices:
@@ -135,9 +132,9 @@ class Devices:
         needed, failure = self._adopt(arena, now)
         for segment in arena.segments.values():
             if found := segment.allocator.find(size):
-                segment.allocator.take(*found)
+                segment.allocator.take(found)
                 self._want_back(segment, False)
-                return segment.index << SEGMENT_BITS | found[1][0], size
+                return segment.index << SEGMENT_BITS | found[0], size
         if arena.growing:
             raise NotYet
         if isinstance(failure, DeviceError):

@@ -1,9 +1,9 @@
 """What the worker tells people about its table."""
 
-import heapq
 import math
 from collections import Counter
 
+from bridge._native import SEGMENT_BITS
 from bridge.descriptor import decode_details, decode_layout, make_ref
 from bridge.sizes import exact_size, short_size
 from bridge.wire.messages import Entry, List, Listing
@@ -17,7 +17,7 @@ _HOLDERS_NAMED = 5
 
 def listing(store: Store, sessions: Sessions, request: List, now: float) -> Listing:
     after = store.ids.parse(request.after)
-    handles = heapq.nsmallest(request.limit + 1, (h for h in store.table if h > after))
+    handles = store.table.handles_after(after, request.limit + 1)
     pids = {session.id: sessions.pid_of(session) for session in sessions if session.connected}
     entries: list[Entry] = []
     size = 0
@@ -29,7 +29,7 @@ def listing(store: Store, sessions: Sessions, request: List, now: float) -> List
         layout, details = descriptor
         size += len(details)
         ref = make_ref(store.ids.format(handle), decode_layout(layout), decode_details(details))
-        due = store.table.deadlines.when(handle)
+        due = store.table.due(handle)
         expires_in_s = None if math.isinf(due) else max(due - now, 0.0)
         entries.append(Entry(ref, pids.get(store.table.producer_of(handle)), expires_in_s))
     return Listing(entries, more=False)
@@ -46,7 +46,9 @@ def shortage(store: Store, sessions: Sessions, no_room: NoRoom) -> str:
     if space.largest_free < free:
         text += f" (the largest free piece is {short_size(space.largest_free)})"
     held: Counter[str] = Counter()
-    by_producer = store.table.bytes_by_producer(space.holds)
+    by_producer: Counter[int] = Counter()
+    for producer, segment, size in store.table.bytes_by_producer():
+        by_producer[producer] += size if space.holds((segment << SEGMENT_BITS, 0)) else 0
     for session in sessions:
         pid = sessions.pid_of(session)
         who = f"pid {pid}" if pid else "an unattached client"

@@ -18,6 +18,7 @@ from bridge.errors import (
     CapacityExceeded,
     CapacityTimeout,
     ZeroCopyUnavailable,
+    handle_not_found,
 )
 from bridge.policy import REASONS, Policy
 from bridge.telemetry.publisher import Publisher
@@ -74,6 +75,7 @@ class Service:
         self._sink = Sink("", self._expect_marks)
         self._marked = False  # whether the worker's own recorder may have something to drain
         self._next_rescan = 0.0
+        self._room_wanted = False
         self._welcome = m.Welcome(
             m.VERSION,
             os.getpid(),
@@ -95,10 +97,7 @@ class Service:
         except BadRequest as error:
             self._send(route, codec.encode_error(codec.request_id(header), error), None)
             return
-        # A small loan gains nothing from reusing the block that was freed last, so it leaves the
-        # rings to the next tick, which drains them in one batch. If there is no room, it waits.
-        if type(request) is not m.Loan or request.size_bytes > m.SMALL_LOAN_BYTES:
-            self.settle(now)
+        self.settle(now)
         self._attempt(_Call(route, request, piece), now)
 
     def attach(self, pid: int | None) -> Session:
@@ -127,8 +126,8 @@ class Service:
             )
         for board in settled.left:
             self.sessions.disconnect(self.sessions.on_board(board), now)
-        for handle, reason in store.table.deadlines.pop_due(now):
-            self._transfers.close(handle, reason, None, now)
+        for handle, orphaned in store.table.pop_due(now):
+            self._transfers.close(handle, "orphaned" if orphaned else "expired", None, now)
         if self._on_gpu:
             calls, self._on_gpu = self._on_gpu, []
             self._retry(calls, now)
@@ -137,7 +136,16 @@ class Service:
             self._retry(calls, now)
         if self._marked:
             self._publish_marks()
+        self._restock(now)
         return settled.active
+
+    def _restock(self, now: float) -> None:
+        """While an export waits for room, nobody is lent more in advance, nor may renew a block."""
+        if self._room_wanted != bool(self._waiting):
+            self._room_wanted = not self._room_wanted
+            self._store.keeper.want_room(self._room_wanted)
+        if not self._room_wanted:
+            self._store.restock(now)
 
     def _retry(self, calls: list[_Call], now: float) -> None:
         for call in calls:
@@ -156,7 +164,7 @@ class Service:
 
     def tidy(self, now: float) -> None:
         """End the leases that have lapsed, and the advance loans that lie unused."""
-        self._loans.recall()
+        self._store.advance.tidy(now)
         waiting = {call.session for call in (*self._waiting, *self._on_gpu)}
         for session in self.sessions.lapsed(now):
             if session in waiting:
@@ -171,7 +179,7 @@ class Service:
         if self._on_gpu or self._marked:
             return now + _GPU_POLL_S
         rescan = self._next_rescan if self._waiting else math.inf
-        return min(rescan, self._store.table.deadlines.earliest(), self._store.devices.next_due)
+        return min(rescan, self._store.table.next_due, self._store.devices.next_due)
 
     @property
     def has_waiters(self) -> bool:
@@ -220,9 +228,11 @@ class Service:
         store, session = self._store, call.session
         match request := call.request:
             case m.Loan():
-                return self._loans.lend(session, request, not self._waiting, now), None
+                lent = self._loans.lend(session, request, now)
+                self._restock(now)  # before the reply, so that its slots are there
+                return lent, None
             case m.Reserve():
-                return self._loans.reserve(session, request), None
+                return self._loans.reserve(session, request, now), None
             case m.GetSegment():
                 return self._loans.segment(session, request), None
             case m.Download():
@@ -241,15 +251,17 @@ class Service:
             case m.Hello():
                 return self._welcome, None
             case m.GetStats():
-                if self._loans.recall() or store.table.unsettled:  # neither counts as used
+                if store.table.unsettled:
                     self.settle(now)
-                totals = (len(store.table), store.allocator.used_bytes, store.capacity_bytes)
+                totals = (len(store.table), store.used_bytes(now), store.capacity_bytes)
                 return m.Stats(*totals, self.sessions.count(), store.devices.stats()), None
             case m.List():
                 return reports.listing(store, self.sessions, request, now), None
             case m.Close():
                 pid = session and self.sessions.pid_of(session)
-                self._transfers.close(store.ids.parse(request.ref), "closed", pid, now)
+                handle, reason = store.ids.parse(request.ref), "taken" if request.take else "closed"
+                if not self._transfers.close(handle, reason, pid, now) and request.take:
+                    raise handle_not_found(request.ref)
             case m.Marks() if self._policy.marks:
                 self._publisher.publish_spans(request.spans, request.lost, request.pid or None)
             case m.Cancel() if session:
@@ -291,7 +303,7 @@ class Service:
         store, session, wait_s = self._store, call.session, call.request.wait_s
         if call.deadline is None:
             call.deadline = math.inf if wait_s is None else now + wait_s
-        if self._loans.recall() or not call.refusals:
+        if store.stock.recall(now) or not call.refusals:
             self._next_rescan = now  # even `wait_s=0` gets another attempt, with all reclaimed
             call.refusals = 0
         elif call.refusals == 1 and not self._could_fit(session, no_room):
@@ -304,8 +316,9 @@ class Service:
             raise CapacityTimeout(f"{report}. Waited {wait_s:g} s" if wait_s else report)
         call.refusals += 1
         self._queue(self._waiting, call)
+        self._restock(now)
 
     def _could_fit(self, session: Session, no_room: NoRoom) -> bool:
         """Whether there would be room if every other client let go of everything."""
         own = [] if session.board is None else self._store.table.pinned_by(session.board)
-        return no_room.space.fits_beside(no_room.size_bytes, filter(no_room.space.holds, own))
+        return no_room.space.fits_beside(no_room.size_bytes, [*filter(no_room.space.holds, own)])

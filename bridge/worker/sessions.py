@@ -86,6 +86,8 @@ class Sessions:
         """It makes no more calls. An attached client's views keep their pins."""
         session.connected = False
         session.transfers.clear()
+        if session.board in self._by_board:
+            self._store.advance.forget(session.board, now)
         self._store.table.remove_producer(session.id, now)
 
     def remove(self, session: Session, now: float) -> None:
@@ -95,6 +97,7 @@ class Sessions:
             del self._by_token[session.key], self._by_board[session.board]
             if self._store.keeper.maps_any(session.board):
                 self._store.devices.after_death(now)
+            self._store.advance.forget(session.board, now)
             self._store.table.close_board(session.board, now)
         self.disconnect(session, now)
 

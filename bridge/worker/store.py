@@ -4,23 +4,37 @@ import math
 import mmap
 import os
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from bridge import _native
-from bridge._native import DeviceBlock, Keeper, Region
+from bridge._native import Allocator, DeviceBlock, Keeper, Ledger, Region, Stock
 from bridge.descriptor import Labels, Layout, decode_layout, encode
 from bridge.errors import CapacityExceeded
 from bridge.ref import RefIds
-from bridge.sizes import exact_size
-from bridge.table.handles import HandleTable, Settled
-from bridge.worker.allocator import Allocator, round_up
+from bridge.sizes import exact_size, round_up
+from bridge.worker.advance import Advance
 from bridge.worker.devices import Arena, Devices
 from bridge.worker.waits import NoRoom
+
+if TYPE_CHECKING:
+    from bridge._native import Extent, Note
 
 ENTRIES = 1 << 21
 BOARDS = 1024
 IDLE_PAGES_S = 10.0  # free pages go back to the system after this long
 _TRIM_BYTES = 128 << 20  # for each call, so that requests are not held up
 _SPARE_BYTES = 16 << 20  # headroom left for everything else
+
+
+@dataclass(slots=True)
+class Settled:
+    """What `settle` found."""
+
+    freed: "list[Extent]" = field(default_factory=list)
+    notes: "list[Note]" = field(default_factory=list)
+    left: list[int] = field(default_factory=list)  # boards whose client has disconnected
+    active: bool = False
 
 
 class Store:
@@ -38,7 +52,11 @@ class Store:
         self.ids = RefIds(arena_id)
         self.allocator = Allocator(capacity_bytes)
         self.keeper = Keeper(arena_id, entries, boards, round_up(capacity_bytes, mmap.PAGESIZE))
-        self.table = HandleTable(self.keeper, entries, boards, orphan_ttl_s)
+        ttl_s = math.inf if orphan_ttl_s is None else orphan_ttl_s
+        self.table = Ledger(self.keeper, self.allocator, ttl_s)
+        self.stock = Stock(self.keeper, self.table, self.allocator)
+        self.advance = Advance(self.stock)
+        self._unreported, self._with_notes = Settled(), False
         self.devices = Devices(self.keeper, device_capacity)
         self._headroom = headroom
         # The worker's own access, on behalf of clients that are not attached.
@@ -47,44 +65,76 @@ class Store:
             self.keeper.control_fd, self.keeper.arena_fd, -1, self._board, 0, "", b""
         )
 
-    def lend(
-        self, board: int, size_bytes: int, now: float, staged: bool = False
-    ) -> tuple[int, bool]:
-        """A block for that board's client, and whether it lacks pages."""
-        found = self.allocator.find(size_bytes)
-        if found is None:
-            raise NoRoom(size_bytes, "the arena has no room", self.allocator)
-        start, extent = found
-        cold_bytes = self.allocator.cold_bytes(extent)
+    def lend(self, board: int, size_bytes: int, now: float) -> int:
+        allocator = self.allocator
+        if (extent := allocator.find(size_bytes)) is None:
+            raise NoRoom(size_bytes, "the arena has no room", allocator)
+        cold_bytes = allocator.cold_bytes(extent)
         if cold_bytes and cold_bytes + _SPARE_BYTES > self._headroom():
             self._release(math.inf, self.capacity_bytes)  # warm pages are a luxury now
-            cold_bytes = self.allocator.cold_bytes(extent)
+            cold_bytes = allocator.cold_bytes(extent)
             if cold_bytes + _SPARE_BYTES > (headroom := self._headroom()):
                 cause = f"the host or its cgroup has only {exact_size(headroom)} to spare"
-                raise NoRoom(size_bytes, cause, self.allocator)
-        self.allocator.take(start, extent)
+                raise NoRoom(size_bytes, cause, allocator)
+        allocator.take(extent)
+        return self._lend_block(board, allocator, extent, bool(cold_bytes), now)
+
+    def lend_on_device(self, board: int, arena: Arena, size_bytes: int, now: float) -> int:
+        extent = self.devices.take(arena, size_bytes, now)
+        return self._lend_block(board, self.devices, extent, False, now)
+
+    def _lend_block(
+        self, board: int, source: Allocator | Devices, extent: "Extent", cold: bool, now: float
+    ) -> int:
+        if not self.table.blocks_left:
+            self.stock.recall(now)
+            self._reclaim(now, self._unreported)
         try:
-            return self.table.lend_block(board, extent, staged), bool(cold_bytes)
+            return self.table.lend_block(board, extent, cold)
         except CapacityExceeded:
-            self.allocator.free(extent, now)
+            source.free(extent, now)
             raise
 
-    def lend_on_device(
-        self, board: int, arena: Arena, size_bytes: int, now: float, staged: bool
-    ) -> int:
-        extent = self.devices.take(arena, size_bytes, now)
-        try:
-            return self.table.lend_block(board, extent, staged)
-        except CapacityExceeded:
-            self.devices.free(extent, now)
-            raise
+    def lend_slots(self, board: int, count: int, now: float) -> list[int]:
+        if self.table.slots_left < count:
+            self.stock.recall(now)
+        return self.table.lend_slots(board, count)
 
     def settle(self, now: float, with_notes: bool) -> Settled:
-        settled = self.table.settle(now, with_notes)
-        for extent in settled.freed:
-            (self.allocator if self.allocator.holds(extent) else self.devices).free(extent, now)
+        """Drain every ring, and reclaim the blocks that nothing holds."""
+        settled, self._unreported = self._unreported, Settled()
+        self._with_notes = with_notes
+        self._drain(now, settled)
+        self._reclaim(now, settled)
         self.devices.settle(now)
         return settled
+
+    def _drain(self, now: float, settled: Settled) -> None:
+        active, left, notes = self.table.drain(now, self._with_notes)
+        settled.active |= active
+        settled.left += left
+        settled.notes += notes
+
+    def _reclaim(self, now: float, settled: Settled) -> None:
+        if not self.table.scan():
+            return
+        self._drain(now, settled)  # `ledger.hpp` says why
+        freed = self.table.reclaim(now)
+        settled.freed += freed
+        settled.active = True
+        for extent in freed if self.devices.in_use else ():
+            if not self.allocator.holds(extent):
+                self.devices.free(extent, now)
+
+    def restock(self, now: float) -> None:
+        """Fill the clients' shelves. Only new pages need the costly look at the headroom."""
+        if self.stock.refill(0, now):
+            self.stock.refill(max(self._headroom() // 2 - _SPARE_BYTES, 0), now)
+
+    def used_bytes(self, now: float) -> int:
+        """Of the host arena, leaving out what is only lent in advance."""
+        idle = self.stock.idle_bytes(now)
+        return self.allocator.used_bytes - idle
 
     def trim(self, now: float) -> bool:
         """Give some idle pages back. True if there may be more."""
@@ -97,16 +147,13 @@ class Store:
             _native.release_pages(self.keeper.arena_fd, offset, size)
         return bool(pages)
 
-    def recount(self) -> None:
-        self.allocator.recount(filter(self.allocator.holds, self.table.recount()))
-
     # On behalf of others
 
     def borrow(self, size_bytes: int, now: float) -> tuple[int, Region]:
-        block, _ = self.lend(self._board, size_bytes, now)
-        region = self._own.claim(block)
+        block = self.lend(self._board, size_bytes, now)
+        region = self._own.claim(block, size_bytes, False)
         assert region is not None
-        return block, region.slice(0, size_bytes)
+        return block, region
 
     def seal(
         self,
@@ -117,11 +164,12 @@ class Store:
         now: float,
     ) -> int:
         encoded, details = encode(layout), labels.encoded
-        slots = self.table.lend_slots(self._board, _native.slots_for(len(encoded) + len(details)))
+        count = _native.slots_for(len(encoded) + len(details))
+        self._own.add_slots(self.lend_slots(self._board, count, now))
         ttl_s = -1 if labels.ttl_s is None else labels.ttl_s
-        self._own.seal(region, (slots, encoded, details, ttl_s, producer, 0, 0, ""))
-        self.table.reconcile(slots[0], now)
-        return slots[0]
+        handle = self._own.seal(region, (encoded, details, ttl_s, producer, 0, 0, ""))
+        self.table.reconcile(handle, now)
+        return handle
 
     def open(self, handle: int) -> tuple[Region | DeviceBlock, bytes, bytes] | None:
         return self._own.open(handle)

@@ -71,7 +71,9 @@ class Transfers:
         self._policy.check_fallback(request.reason)
         layout = _layout_of(request, len(piece))
         self._policy.check_size(layout.size_bytes)
-        labels = make_labels(request.owner, request.metadata, request.fields, request.ttl_s)
+        labels = make_labels(
+            request.owner, request.metadata, request.fields, request.ttl_s, request.framework
+        )
         self._check_piece(piece, 0, layout)
         _, region = self._store.borrow(layout.size_bytes, now)
         span = trace.start() if trace.sink else 0
@@ -106,7 +108,7 @@ class Transfers:
         ref = make_ref(request.ref, layout, details)
         piece = self._next_piece(session, download, now)
         home = Home(layout.device, layout.uuid) if layout.uuid else None
-        return Opened(ref, layout.form, details.fields, transfer, home), piece
+        return Opened(ref, layout.form, details.fields, transfer, home, details.framework), piece
 
     def read(self, session: Session, request: Read, now: float) -> tuple[Done, Region]:
         download = _find(session, request, _Download)
@@ -114,10 +116,12 @@ class Transfers:
             del session.transfers[request.transfer]
         return Done(), self._next_piece(session, download, now)
 
-    def close(self, handle: int, reason: str, pid: int | None, now: float) -> None:
+    def close(self, handle: int, reason: str, pid: int | None, now: float) -> bool:
+        """True if this call is the one that closed it."""
         started_ns = now_ns()
         if (layout := self._store.close(handle, now)) is not None:
             self._publisher.publish(events.CLOSE, handle, layout, pid, started_ns, reason=reason)
+        return layout is not None
 
     def _check_piece(self, piece: memoryview, offset: int, layout: Layout) -> None:
         if len(piece) > self._max_frame_bytes:
@@ -208,9 +212,9 @@ def _find(session: Session, request: Read | Write, expected: type[T]) -> T:
 def _layout_of(request: Export, piece_bytes: int) -> Layout:
     """Check a peer's description. What it leaves out follows from the piece that came with it."""
     size = piece_bytes if request.size_bytes is None else request.size_bytes
-    if request.kind == "arrow":
+    if request.kind != "dlpack":
         tensor_bytes(shape := request.shape or (), 0)
-        return Layout("arrow", request.dtype, shape, size, "inline", form=request.form)
+        return Layout(request.kind, request.dtype, shape, size, "inline", form=request.form)
     dtype = request.dtype or "uint8"
     item_bytes = dtypes.item_bytes(dtype)
     if request.fields is not None:

@@ -1,9 +1,9 @@
 """The two reasons for which a request is tried again later."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, Protocol
 
-from bridge.table.handles import Extent
+Extent = tuple[int, int]  # offset and size
 
 
 class Space(Protocol):
@@ -18,9 +18,9 @@ class Space(Protocol):
     @property
     def largest_free(self) -> int: ...
 
-    def holds(self, extent: Extent) -> bool: ...
+    def holds(self, extent: Extent, /) -> bool: ...
 
-    def fits_beside(self, size_bytes: int, kept: Iterable[Extent]) -> bool:
+    def fits_beside(self, size_bytes: int, kept: Sequence[Extent], /) -> bool:
         """Whether the block would fit if everything but `kept` were freed."""
 
 

@@ -21,13 +21,9 @@ Registry& registry() {
   return *instance;
 }
 
-using Lock = std::lock_guard<std::mutex>;
-
-bool is_live(uint64_t word, Ticket handle) {
-  return word == make_word(handle, State::kOpen) || word == make_word(handle, State::kPending);
-}
-
 }  // namespace
+
+std::mutex& Attachment::mutex() { return registry().mutex; }
 
 Attachment::Attachment(int control_fd, int arena_fd, Seat seat, std::string socket_path)
     : control_(control_fd),
@@ -43,14 +39,14 @@ std::shared_ptr<Attachment> Attachment::create(int control_fd, int arena_fd, Sea
   std::call_once(hooks, pthread_atfork, before_fork, after_fork_in_parent, after_fork_in_child);
   std::shared_ptr<Attachment> attachment(
       new Attachment(control_fd, arena_fd, std::move(seat), std::move(socket_path)));
-  const Lock lock(registry().mutex);
+  const Lock lock(mutex());
   registry().attachments.push_back(attachment.get());
   return attachment;
 }
 
 std::vector<std::shared_ptr<Attachment>> Attachment::all() {
   std::vector<std::shared_ptr<Attachment>> live;
-  const Lock lock(registry().mutex);
+  const Lock lock(mutex());
   live.reserve(registry().attachments.size());
   for (Attachment* attachment : registry().attachments) {
     if (auto shared = attachment->weak_from_this().lock()) live.push_back(std::move(shared));
@@ -59,7 +55,7 @@ std::vector<std::shared_ptr<Attachment>> Attachment::all() {
 }
 
 Attachment::~Attachment() {
-  const Lock lock(registry().mutex);
+  const Lock lock(mutex());
   auto& all = registry().attachments;
   all.erase(std::remove(all.begin(), all.end(), this), all.end());
   seat_.socket.reset();  // under the mutex, or a fork just now would keep it open unseen
@@ -81,8 +77,8 @@ void Attachment::require_worker() const {
 bool Attachment::mark(Ticket block) {
   const uint64_t bit = Control::pin_bit(index_of(block));
   const bool fresh = !(control_.pins(seat_.board, index_of(block)).fetch_or(bit) & bit);
-  // Pairs with the fence in Keeper::unpinned: either the worker sees this bit, or the caller's
-  // next read sees that the handle was closed.
+  // Pairs with the fences in Keeper::unpinned and `renew`: either they see this bit, or the
+  // caller's next read sees that the handle was closed.
   std::atomic_thread_fence(std::memory_order_seq_cst);
   return fresh;
 }
@@ -107,7 +103,7 @@ void Attachment::hold(Pin& pin, Ticket block) {
 }
 
 void Attachment::release(const Pin& pin) {
-  const Lock lock(registry().mutex);
+  const Lock lock(mutex());
   if (segment_of(pin.offset_) && pin.forks_ != forks_) return;  // it stayed with the parent
   const auto held = held_.find(pin.offset_);
   if (--held->second.count > 0) return;
@@ -115,41 +111,12 @@ void Attachment::release(const Pin& pin) {
   held_.erase(held);
 }
 
-std::shared_ptr<Pin> Attachment::claim_block(Ticket block, bool on_device) {
-  if (!control_.in_range(block)) return nullptr;
-  auto pin = std::make_shared<Pin>(shared_from_this());
-  const Lock lock(registry().mutex);
-  if (severed_) return nullptr;
-  const bool fresh = mark(block);
-  uint64_t lent = make_word(block, State::kLent, seat_.board);
-  if (!control_.block(block).word.compare_exchange_strong(lent, make_word(block, State::kOpen))) {
-    if (fresh) unmark(block);
-    return nullptr;
-  }
-  hold(*pin, block);
-  if (on_device != (segment_of(pin->offset_) != 0)) {
-    throw std::invalid_argument("the loan is of another kind of memory");
-  }
-  return pin;
-}
-
-std::optional<Region> Attachment::claim(Ticket block) {
-  const auto pin = claim_block(block, false);
-  if (!pin) return std::nullopt;
-  return Region{writable_.data() + pin->offset_, pin->size_, true, pin, nullptr};
-}
-
-std::optional<DeviceBlock> Attachment::claim_on_device(Ticket block, uint64_t size) {
-  const auto pin = claim_block(block, true);
-  if (!pin) return std::nullopt;
-  return DeviceBlock{pin, pin->offset_, std::min(size, pin->size_)};
-}
-
 bool Attachment::hold_as_in(const Attachment& holder, Pin& pin, uint64_t start, uint64_t size) {
   auto held = holder.held_.upper_bound(start);
   if (severed_ || holder.arena_id() != arena_id() || held == holder.held_.begin()) return false;
   const auto& [offset, block] = *--held;
   if (start >= offset + block.size || size > offset + block.size - start) return false;
+  if (&holder != this) control_.block(block.block).forbid_renewal();
   mark(block.block);
   hold(pin, block.block);
   return true;
@@ -157,7 +124,7 @@ bool Attachment::hold_as_in(const Attachment& holder, Pin& pin, uint64_t start, 
 
 std::optional<Region> Attachment::locate(const std::byte* data, uint64_t size) {
   auto pin = std::make_shared<Pin>(shared_from_this());
-  const Lock lock(registry().mutex);
+  const Lock lock(mutex());
   for (const Attachment* holder : registry().attachments) {
     const bool writable = holder->writable_.contains(data);
     if (!writable && !holder->readable_.contains(data)) continue;
@@ -170,7 +137,7 @@ std::optional<Region> Attachment::locate(const std::byte* data, uint64_t size) {
 
 std::optional<DeviceBlock> Attachment::locate_on_device(uint64_t start, uint64_t size) {
   auto pin = std::make_shared<Pin>(shared_from_this());
-  const Lock lock(registry().mutex);
+  const Lock lock(mutex());
   for (const Attachment* holder : registry().attachments) {
     if (hold_as_in(*holder, *pin, start, size)) return DeviceBlock{pin, start, size};
   }
@@ -194,62 +161,68 @@ Region Attachment::remap(const Region& region, Access access) {
 }
 
 void Attachment::count_mapping(uint32_t segment, bool opened) {
-  const Lock lock(registry().mutex);
+  const Lock lock(mutex());
   uint32_t& count = mappings_[segment];
   opened ? ++count : --count;
   control_.board(seat_.board).mapped.set(segment, count > 0);
 }
 
 bool Attachment::wants_mapping(uint32_t segment) const {
-  const Lock lock(registry().mutex);
+  const Lock lock(mutex());
   return !left_ && !control_.unwanted().has(segment);
 }
 
 // Handles
 
-void Attachment::seal(const Region& region, const Sealing& sealing) {
-  seal(region.pin.get(), offset_of(region.data), region.size, sealing, State::kOpen);
+Ticket Attachment::seal(const Region& region, const Sealing& sealing) {
+  return seal(region.pin.get(), offset_of(region.data), region.size, sealing, State::kOpen);
 }
 
-void Attachment::seal(const DeviceBlock& block, const Sealing& sealing, State state) {
-  seal(block.pin.get(), block.start, block.size, sealing, state);
+Ticket Attachment::seal(const DeviceBlock& block, const Sealing& sealing, State state) {
+  return seal(block.pin.get(), block.start, block.size, sealing, state);
 }
 
-void Attachment::seal(const Pin* pin, uint64_t start, uint64_t span, const Sealing& sealing,
-                      State state) {
-  const auto& [slots, descriptor, ttl_s, producer, trace] = sealing;
-  const std::string text = descriptor.layout + descriptor.details;
-  if (descriptor.layout.size() > kMaxLayoutBytes || slots.size() != slots_for(text.size())) {
-    throw std::invalid_argument("the descriptor does not match its slots");
-  }
+Ticket Attachment::seal(const Pin* pin, uint64_t start, uint64_t span, const Sealing& sealing,
+                        State state) {
+  const auto& [layout, details, ttl_s, producer, trace] = sealing;
+  if (layout.size() > kMaxLayoutBytes) throw std::invalid_argument("the layout is too long");
   if (!pin || pin->attachment_.get() != this) {
     throw std::invalid_argument("only memory pinned through this attachment can be sealed");
   }
   require_worker();
+  const std::string text = std::string(layout).append(details);
+  const uint64_t count = slots_for(text.size());
+  const Lock lock(mutex());
+  // The note must be in the ring before the pin goes: that is how a worker that has just scanned
+  // the boards learns of a handle sealed meanwhile.
+  if (!has_room()) throw RingFull();
+  if (!gather_slots(count)) throw NoSlots();
+  const Ticket* slots = &slots_[slots_.size() - count];
+  const Ticket handle = slots[0];
   SlotBody body{pin->block_,
                 0,
                 start,
                 span,
-                producer,
+                producer ? producer : seat_.session,
                 ttl_s,
-                static_cast<uint32_t>(descriptor.layout.size()),
-                static_cast<uint32_t>(descriptor.details.size()),
+                static_cast<uint32_t>(layout.size()),
+                static_cast<uint32_t>(details.size()),
                 {}};
-  const Lock lock(registry().mutex);
-  // The note must be in the ring before the pin goes: that is how a worker that has just scanned
-  // the boards learns of a handle sealed meanwhile.
-  if (!has_room()) throw RingFull();
-  for (size_t i = 0; i < slots.size(); ++i) {
+  for (size_t i = 0; i < count; ++i) {
     if (!control_.in_range(slots[i]) ||
         control_.slot(slots[i]).word.load() != make_word(slots[i], State::kLent, seat_.board)) {
+      slots_.clear();
       throw std::invalid_argument("the slot is not lent to this client");
     }
-    body.next = i + 1 < slots.size() ? slots[i + 1] : 0;
+    body.next = i + 1 < count ? slots[i + 1] : 0;
     text.copy(body.text, sizeof body.text, i * sizeof body.text);
     control_.slot(slots[i]).store(body);
   }
-  control_.slot(slots[0]).word.store(make_word(slots[0], state));
-  post(NoteType::kExported, slots[0], trace, descriptor.layout);
+  slots_.resize(slots_.size() - count);
+  note_sealed(*pin, handle);
+  control_.slot(handle).word.store(make_word(handle, state));
+  post(NoteType::kExported, handle, trace, layout);
+  return handle;
 }
 
 void Attachment::make_ready(Ticket handle) {
@@ -283,7 +256,10 @@ std::optional<Opened> Attachment::open(Ticket handle) {
   }
 
   auto pin = std::make_shared<Pin>(shared_from_this());
-  const Lock lock(registry().mutex);
+  const Lock lock(mutex());
+  Word& importers = control_.block(head.block).importers;
+  if (const uint64_t bit = uint64_t{1} << seat_.board % 64; !(importers.load() & bit))
+    importers |= bit;
   const bool fresh = mark(head.block);
   if (!is_live(control_.slot(handle).word.load(), handle)) {
     if (fresh) unmark(head.block);
@@ -321,7 +297,7 @@ bool Attachment::swap_to_closed(Ticket handle) {
 
 bool Attachment::finish_import(Ticket handle, std::string_view layout, bool take,
                                const Trace& trace) {
-  const Lock lock(registry().mutex);
+  const Lock lock(mutex());
   if (severed_ || !control_.in_range(handle)) return false;
   if (!has_room()) throw RingFull();
   if (take && !swap_to_closed(handle)) return false;
@@ -331,7 +307,7 @@ bool Attachment::finish_import(Ticket handle, std::string_view layout, bool take
 }
 
 void Attachment::report_copy(Ticket handle, std::string_view layout, const Trace& trace) {
-  const Lock lock(registry().mutex);
+  const Lock lock(mutex());
   if (!severed_ && has_room()) post(NoteType::kImported, handle, trace, layout);
 }
 
@@ -345,7 +321,7 @@ bool Attachment::close(Ticket handle, const Trace& trace) {
     return false;
   }
   const auto content = control_.read(handle);  // now, since the slot may be reused once closed
-  const Lock lock(registry().mutex);
+  const Lock lock(mutex());
   if (!has_room()) throw RingFull();
   if (!content || !swap_to_closed(handle)) return false;
   post(NoteType::kClosed, handle, trace, content->descriptor.layout);
@@ -363,8 +339,10 @@ void Attachment::post(NoteType type, Ticket ticket, const Trace& trace, std::str
   if (timed && !seat_.socket) return;
   const uint64_t duration_ns = timed ? now_ns() - trace.started_ns : 0;
   const NoteHead head{ticket, trace.started_ns, duration_ns, trace.correlation, 0, 0, type};
-  RingView(control_, seat_.board).write(head, layout, trace.reason);
-  wake_worker();
+  RingView ring(control_, seat_.board);
+  const bool roomy = ring.used() < kRingBytes / 4;
+  ring.write(head, layout, trace.reason);
+  roomy&& ring.used() >= kRingBytes / 4 ? ring_bell() : wake_worker();
 }
 
 void Attachment::signal(Board::Signal signal) {
@@ -377,8 +355,12 @@ void Attachment::wake_worker() {
   if (seat_.socket && asleep.load() && asleep.exchange(0)) send_byte(seat_.socket.get());
 }
 
+void Attachment::ring_bell() {
+  if (seat_.socket) send_byte(seat_.socket.get());
+}
+
 void Attachment::leave() {
-  const Lock lock(registry().mutex);
+  const Lock lock(mutex());
   left_ = true;
   if (!severed_) signal(Board::kLeft);
 }
@@ -387,7 +369,7 @@ void Attachment::leave() {
 // set of pins that its memory shows, whatever other threads were doing.
 
 void Attachment::prepare_fork(std::optional<Seat> seat) {
-  const Lock lock(registry().mutex);
+  const Lock lock(mutex());
   heirs_[std::this_thread::get_id()] = std::move(seat);
 }
 
@@ -400,6 +382,7 @@ void Attachment::before_fork() {
       if (segment_of(offset)) break;
       const uint32_t index = index_of(held.block);
       if (heir->second) {
+        self->control_.block(held.block).forbid_renewal();
         self->control_.pins(heir->second->board, index).fetch_or(Control::pin_bit(index));
       } else {
         ++held.count;
@@ -427,6 +410,8 @@ void Attachment::after_fork_in_child() {
     }
     self->heirs_.clear();
     self->held_.erase(self->held_.lower_bound(segment_start(1)), self->held_.end());
+    self->recent_.clear();
+    self->slots_.clear();
     ++self->forks_;
   }
   registry().mutex.unlock();

@@ -7,6 +7,7 @@
 
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -20,9 +21,12 @@
 
 namespace bridge {
 
-// These two are thrown before anything has changed. After RingFull, any request empties the ring.
+// These three are thrown before anything has changed. After RingFull, any request empties the ring.
 struct RingFull : std::runtime_error {
   RingFull() : std::runtime_error("the note ring is full") {}
+};
+struct NoSlots : std::runtime_error {
+  NoSlots() : std::runtime_error("this client has too few slots") {}
 };
 struct Detached : std::runtime_error {
   using std::runtime_error::runtime_error;
@@ -61,10 +65,9 @@ struct Trace {
 };
 
 struct Sealing {
-  std::vector<Ticket> slots;  // slots_for(descriptor) lent ones; the first names the handle
-  Descriptor descriptor;
+  std::string_view layout, details;
   double ttl_s;
-  uint64_t producer;
+  uint64_t producer;  // zero for this seat's own session
   Trace trace;
 };
 
@@ -84,8 +87,20 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   void require_worker() const;
 
   // Takes over a loan, as writable memory. Nothing if the worker has revoked it.
-  std::optional<Region> claim(Ticket block);
-  std::optional<DeviceBlock> claim_on_device(Ticket block, uint64_t size);
+  // `staging` says that it is for an export's copy, not for an array.
+  std::optional<Region> claim(Ticket block, uint64_t size, bool staging);
+  std::optional<DeviceBlock> claim_on_device(Ticket block, uint64_t size, bool staging);
+
+  // The same with no request: a recent block of this client's that nothing holds any more, or else
+  // one from its shelves. Nothing if there is neither.
+  using SegmentList = std::vector<uint32_t>;
+  std::optional<Region> borrow(uint64_t size, bool staging);
+  std::optional<DeviceBlock> renew_on_device(uint64_t size, uint64_t block_size, bool staging,
+                                             const SegmentList& segments);
+
+  // Slots come from this client's shelf, or else by request.
+  void add_slots(const std::vector<Ticket>& slots);
+  bool can_seal(uint64_t descriptor_bytes);
 
   // Pins the block that holds these bytes, if they lie in a kept mapping of this arena in this
   // process. The caller keeps them alive for as long as it keeps the result.
@@ -94,8 +109,8 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
 
   // Makes the bytes a handle. A pending one is then made ready, or else abandoned, which closes it.
   // `abandon` returns false, and has done nothing, while the ring is full.
-  void seal(const Region& region, const Sealing& sealing);
-  void seal(const DeviceBlock& block, const Sealing& sealing, State state);
+  Ticket seal(const Region& region, const Sealing& sealing);
+  Ticket seal(const DeviceBlock& block, const Sealing& sealing, State state);
   void make_ready(Ticket handle);
   bool abandon(Ticket handle);
 
@@ -140,17 +155,29 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
     Ticket block;
     uint64_t size;
     uint64_t count;
+    bool unsealed = false;  // it is this client's loan, and has had no handle yet
   };
+  struct Loan {
+    Ticket block, handle;
+    uint64_t offset, size;
+  };
+  using Lock = std::lock_guard<std::mutex>;
+  static std::mutex& mutex();
 
   Attachment(int control_fd, int arena_fd, Seat seat, std::string socket_path);
 
   uint64_t offset_of(const std::byte* address) const;
-  std::shared_ptr<Pin> claim_block(Ticket block, bool on_device);
-  void seal(const Pin* pin, uint64_t start, uint64_t span, const Sealing& sealing, State state);
+  Ticket seal(const Pin* pin, uint64_t start, uint64_t span, const Sealing& sealing, State state);
   bool close(Ticket handle, const Trace& trace);
   void release(const Pin& pin);
 
   // The rest need the mutex.
+  bool claim_into(Pin& pin, Ticket block, uint64_t size, bool staging);
+  bool renew(Pin& pin, uint64_t size, bool staging, const SegmentList& segments);
+  void begin_loan(Pin& pin, Ticket block);
+  void note_sealed(const Pin& pin, Ticket handle);
+  Ticket take_from(Shelf& shelf);
+  bool gather_slots(uint64_t count);
   bool mark(Ticket block);
   void unmark(Ticket block);
   void hold(Pin& pin, Ticket block);
@@ -159,7 +186,8 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   bool has_room() const;
   void post(NoteType type, Ticket ticket, const Trace& trace, std::string_view layout);
   void signal(Board::Signal signal);
-  void wake_worker();
+  void wake_worker();  // if it is asleep
+  void ring_bell();    // even if it is only waiting for its next tick
 
   static void before_fork();
   static void after_fork_in_parent();
@@ -176,6 +204,8 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   uint32_t forks_ = 0;             // between the process that attached and this one
   std::map<uint64_t, Held> held_;  // by the block's offset; one entry for each bit on the board
   std::map<uint32_t, uint32_t> mappings_;  // by segment
+  std::vector<Loan> recent_;               // oldest first
+  std::vector<Ticket> slots_;
   std::map<std::thread::id, std::optional<Seat>> heirs_;
 };
 
@@ -189,6 +219,8 @@ class Pin {
     if (block_) attachment_->release(*this);
   }
 
+  bool is_cold() const { return cold_; }  // it is a new loan, and lacks pages
+
  private:
   friend class Attachment;
   friend struct DeviceBlock;
@@ -197,6 +229,7 @@ class Pin {
   uint64_t offset_ = 0;
   uint64_t size_ = 0;
   uint32_t forks_ = 0;
+  bool cold_ = false;
 };
 
 inline const std::shared_ptr<Attachment>& DeviceBlock::attachment() const {

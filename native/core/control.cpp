@@ -14,6 +14,8 @@ struct Header {
   uint64_t magic;
   Geometry geometry;
   Word marks_wanted;
+  Word room_wanted;
+  Word boards_used;
   SegmentSet unwanted;
   alignas(64) Word asleep;
 };
@@ -79,6 +81,10 @@ Word& Control::asleep() const { return header_of(mapping_).asleep; }
 
 Word& Control::marks_wanted() const { return header_of(mapping_).marks_wanted; }
 
+Word& Control::room_wanted() const { return header_of(mapping_).room_wanted; }
+
+Word& Control::boards_used() const { return header_of(mapping_).boards_used; }
+
 SegmentSet& Control::unwanted() const { return header_of(mapping_).unwanted; }
 
 Board& Control::board(uint32_t index) const {
@@ -91,6 +97,18 @@ std::byte* Control::ring(uint32_t board) const {
 
 Word& Control::pins(uint32_t board, uint32_t block_index) const {
   return reinterpret_cast<Word*>(ring(board) + kRingBytes)[block_index / 64];
+}
+
+bool Control::is_imported(uint32_t block_index, uint32_t except_board) const {
+  const uint64_t importers = blocks_[block_index].importers.load();
+  const uint64_t boards = std::min(boards_used().load(), geometry_.boards);
+  for (uint64_t bits = importers; bits; bits &= bits - 1) {
+    for (auto board = static_cast<uint32_t>(__builtin_ctzll(bits)); board < boards; board += 64) {
+      if (board != except_board && pins(board, block_index).load() & pin_bit(block_index))
+        return true;
+    }
+  }
+  return false;
 }
 
 std::optional<SlotContent> Control::read(Ticket handle) const {

@@ -1,6 +1,6 @@
 // The control segment: the one copy of the handle table, shared by the worker and its clients.
 //
-//   header | slots | blocks | one board for each client (signals, ring, pin bits)
+//   header | slots | blocks | one board for each client (signals, shelves, ring, pin bits)
 //
 // Nothing here is a lock or a shared count. Every change is one store or one swap of a word, so a
 // process killed at any instruction leaves nothing half done.
@@ -14,16 +14,19 @@
 //   block  Free -> Lent    worker: loan
 //          Lent -> Open    client: claim, after pinning it
 //          Lent -> Free    worker: revoke
+//          Open -> Open    its borrower: renew, once it has no handle and no pin
 //          Open -> Lent    worker: hand over a block that it has filled
 //          Open -> Free    worker: reclaim, once it has no handle and no pin
 //
-// Lending raises the word's generation, so a stale ticket never matches.
+// Lending and renewing raise the word's generation, so a stale ticket never matches.
+// `tests/model` checks these steps on a weak memory model; change the two together.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "os.hpp"
@@ -53,6 +56,25 @@ constexpr uint64_t make_word(Ticket ticket, State state, uint32_t board = 0) {
          (ticket & kGenerationMask);
 }
 constexpr State state_of(uint64_t word) { return static_cast<State>(word >> 56); }
+
+constexpr bool is_live(uint64_t word, Ticket handle) {
+  return word == make_word(handle, State::kOpen) || word == make_word(handle, State::kPending);
+}
+
+constexpr Ticket next_ticket(uint32_t index, uint64_t word) {
+  const uint64_t generation = (word + 1) & kGenerationMask;
+  return make_ticket(index, generation ? generation : 1);
+}
+
+constexpr uint64_t kBlockAlignment = 64;
+constexpr uint64_t block_bytes(uint64_t size) {
+  return size ? (size + kBlockAlignment - 1) & -kBlockAlignment : kBlockAlignment;
+}
+
+// The exponent of the power of two that a block fits. Small blocks are all of one class.
+constexpr int size_class(uint64_t bytes) {
+  return bytes <= 1024 ? 10 : 64 - __builtin_clzll(bytes - 1);
+}
 
 // The host arena and the worker's GPU allocations are segments of one range of offsets. The host
 // arena is segment 0.
@@ -100,9 +122,45 @@ struct Slot {
 static_assert(sizeof(Slot) == 256);
 
 struct Block {
+  enum Flag : uint64_t {
+    kCold = 1,     // as lent, it lacks pages
+    kSized = 2,    // its claimer has set `size`
+    kStaging = 4,  // an export is copying into it
+  };
   Word word;
   Word offset;
   Word size;
+  Word flags;
+  Word importers;  // a bit for each board that has opened it since it was lent, modulo 64
+
+  // For whoever pins it, before making a hold that its borrower could not know of: a second handle,
+  // or a pin that comes from another pin. It sets a bit that an open word does not otherwise use.
+  void forbid_renewal() { word.fetch_or(uint64_t{1} << kGenerationBits); }
+};
+
+// Slots or blocks that are lent in advance. The worker adds, and either side may take.
+struct Shelf {
+  static constexpr uint32_t kSize = 1024;
+  alignas(64) Word put;
+  Word low;  // the client wakes the worker as it gets down to this many
+  Word taken;
+  Word tickets[kSize];
+
+  uint64_t count() const { return put.load() - taken.load(); }
+  void add(Ticket ticket) {
+    tickets[put.load() % kSize].store(ticket, std::memory_order_relaxed);
+    put.store(put.load() + 1);
+  }
+
+  // Zero if it is empty. Also tells whether that has just brought it down to `low`.
+  std::pair<Ticket, bool> take() {
+    for (uint64_t next = taken.load(), end; next != (end = put.load());) {
+      const Ticket ticket = tickets[next % kSize].load(std::memory_order_relaxed);
+      if (taken.compare_exchange_weak(next, next + 1))
+        return {ticket, end - next - 1 == low.load()};
+    }
+    return {};
+  }
 };
 
 // The head of a client's area. Only that client and the worker touch it.
@@ -116,6 +174,11 @@ struct Board {
   Word pid;               // set by a forked child, whose socket was opened by its parent
   SegmentSet mapped;      // the GPU segments that it has open
   alignas(64) Word read;  // ring position, moved by the worker
+
+  static constexpr uint32_t kBlockShelves = 8;
+  alignas(64) Word shelf_bytes[kBlockShelves];  // the size of each one's blocks, or zero
+  Shelf slots;
+  Shelf blocks[kBlockShelves];
 };
 
 struct Geometry {
@@ -153,6 +216,8 @@ class Control {
   // Non-zero while the worker wants a byte on an attach socket for the next note.
   Word& asleep() const;
   Word& marks_wanted() const;    // non-zero while a subscriber listens to marks
+  Word& room_wanted() const;     // non-zero while an export waits, so that nobody renews a block
+  Word& boards_used() const;     // one more than the highest ever opened
   SegmentSet& unwanted() const;  // the GPU segments that the worker would like to free
   Slot& slot(Ticket ticket) const { return slots_[index_of(ticket)]; }
   Block& block(Ticket ticket) const { return blocks_[index_of(ticket)]; }
@@ -160,6 +225,9 @@ class Control {
   std::byte* ring(uint32_t board) const;
   Word& pins(uint32_t board, uint32_t block_index) const;  // the word with that block's bit
   static uint64_t pin_bit(uint32_t block_index) { return uint64_t{1} << block_index % 64; }
+
+  // Whether any board but that one pins the block through an import.
+  bool is_imported(uint32_t block_index, uint32_t except_board) const;
 
   uint64_t board_offset(uint32_t index) const { return boards_offset_ + index * board_bytes_; }
   uint64_t board_bytes() const { return board_bytes_; }

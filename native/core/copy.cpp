@@ -5,10 +5,9 @@
 #include <cstring>
 #include <new>
 #include <stdexcept>
-#include <system_error>
-#include <thread>
 #include <type_traits>
 
+#include "helpers.hpp"
 #include "os.hpp"
 
 #ifdef __x86_64__
@@ -18,11 +17,18 @@
 namespace bridge {
 namespace {
 
-// Below these, starting a thread costs more than it saves, and the data is better left in cache.
-constexpr uint64_t kBytesPerThread = 2 << 20;
-constexpr uint64_t kStreamingBytes = 8 << 20;
 constexpr uint64_t kStreamingRunBytes = 4096;
+constexpr uint64_t kPartBytes = 256 << 10;
 constexpr unsigned kMaxThreads = 4;  // memory bandwidth runs out about here
+
+// Waking a helper takes about as long as copying this much. `benchmarks/copies.py` measures both.
+constexpr uint64_t kBytesPerThread = 1 << 20;
+
+// While source and destination both fit in the last cache, the reader will find the data there.
+uint64_t streaming_bytes() {
+  static const uint64_t bytes = std::clamp<uint64_t>(last_cache_bytes() / 2, 4 << 20, 32 << 20);
+  return bytes;
+}
 
 #ifdef __x86_64__
 // Non-temporal stores skip reading the destination into the cache first.
@@ -156,37 +162,34 @@ void StridedView::gather(std::byte* destination, uint64_t from, uint64_t count,
   }
 }
 
-void StridedView::copy_to(std::byte* destination, uint64_t from, uint64_t count, bool cold) const {
+CopyMethod CopyMethod::choose(uint64_t size, bool cold) {
+  if (size < 2 * kBytesPerThread) return {1, false};
+  const auto threads = std::min<uint64_t>({size / kBytesPerThread, usable_cpus(), kMaxThreads});
+  // Fresh pages are in the cache already.
+  return {static_cast<unsigned>(threads), size >= streaming_bytes() && !cold};
+}
+
+void StridedView::copy_to(std::byte* destination, uint64_t from, uint64_t count, bool cold,
+                          CopyMethod method) const {
   if (from > size_ || count > size_ - from) throw std::out_of_range("copy passes the tensor's end");
+  if (count == 0) return;
+  if (method.threads <= 1 && !cold) return gather(destination, from, count, method.streaming);
   std::atomic<uint64_t> next{0};
   std::atomic<bool> exhausted{false};
-  const bool streaming = count >= kStreamingBytes && !cold;  // fresh pages are already in cache
-  // Threads take the destination's huge pages in turn, so a slow thread delays little.
-  const uint64_t lead = reinterpret_cast<uintptr_t>(destination) % kHugePageBytes;
-  const auto work = [&] {
-    for (uint64_t page; !exhausted && (page = next.fetch_add(kHugePageBytes)) < lead + count;) {
-      const uint64_t at = std::max(page, lead) - lead;
-      const uint64_t part = std::min(page + kHugePageBytes - lead, count) - at;
+  // Threads take parts in turn, so a slow one delays little. Cold parts are whole huge pages.
+  const uint64_t step = cold || method.streaming ? kHugePageBytes : kPartBytes;
+  const uint64_t lead = reinterpret_cast<uintptr_t>(destination) % step;
+  run_with_helpers(std::max(method.threads, 1u) - 1, [&] {
+    for (uint64_t start; !exhausted && (start = next.fetch_add(step)) < lead + count;) {
+      const uint64_t at = std::max(start, lead) - lead;
+      const uint64_t part = std::min(start + step - lead, count) - at;
       if (cold && !populate(destination + at, part)) {
         exhausted = true;
       } else {
-        gather(destination + at, from + at, part, streaming);
+        gather(destination + at, from + at, part, method.streaming);
       }
     }
-  };
-
-  std::vector<std::thread> helpers;
-  if (count >= 2 * kBytesPerThread) {
-    const auto threads = std::min<uint64_t>({count / kBytesPerThread, usable_cpus(), kMaxThreads});
-    helpers.reserve(threads);
-    try {
-      while (helpers.size() + 1 < threads) helpers.emplace_back(work);
-    } catch (const std::system_error&) {
-      // At the thread limit, those that did start share the work.
-    }
-  }
-  work();
-  for (std::thread& helper : helpers) helper.join();
+  });
   if (exhausted) throw std::bad_alloc();
 }
 

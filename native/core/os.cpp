@@ -121,6 +121,14 @@ unsigned usable_cpus() {
   return std::max(1u, std::thread::hardware_concurrency());
 }
 
+uint64_t last_cache_bytes() {
+#ifdef _SC_LEVEL3_CACHE_SIZE
+  if (const long bytes = sysconf(_SC_LEVEL3_CACHE_SIZE); bytes > 0)
+    return static_cast<uint64_t>(bytes);
+#endif
+  return 16 << 20;
+}
+
 UniqueFd create_segment(const char* label, uint64_t size) {
 #ifdef __linux__
   UniqueFd fd(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING));

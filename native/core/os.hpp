@@ -61,6 +61,7 @@ uint64_t page_size();
 uint64_t file_size(int fd);
 uint64_t now_ns();  // monotonic
 unsigned usable_cpus();
+uint64_t last_cache_bytes();  // a guess, where the system does not tell
 
 // Anonymous shared memory of a fixed size. It has no name, so no crash can leave it behind.
 UniqueFd create_segment(const char* label, uint64_t size);

@@ -136,6 +136,21 @@ SharedMemory map_block(const DeviceBlock& block, Device& device, const IpcHandle
   return memory_in(segment, block);
 }
 
+std::optional<DeviceBlock> renew(Attachment& attachment, Device& device, uint64_t size,
+                                 bool staging) {
+  if (Driver::forked()) return std::nullopt;
+  Attachment::SegmentList indexes;
+  // Held throughout, so that no index comes to name a segment on another device.
+  const std::lock_guard lock(segments().mutex);
+  for (const auto& segment : segments().open) {
+    if (segment->attachment.get() == &attachment && &segment->device == &device) {
+      indexes.push_back(segment->index);
+    }
+  }
+  const uint64_t block_size = (std::max<uint64_t>(size, 1) + kAlignment - 1) & -kAlignment;
+  return attachment.renew_on_device(size, block_size, staging, indexes);
+}
+
 std::optional<DeviceBlock> locate(Attachment& attachment, Address address, uint64_t size) {
   if (Driver::forked()) return std::nullopt;
   const std::lock_guard lock(segments().mutex);

@@ -11,6 +11,8 @@
 
 namespace bridge::gpu {
 
+constexpr uint64_t kAlignment = 256;  // what the driver's own allocations have, and kernels assume
+
 using Hold = std::shared_ptr<void>;  // keeps something alive; may be dropped on any thread
 
 // Bytes on a device. Once the last owner has dropped it, the memory is held until every stream that
@@ -48,6 +50,10 @@ SharedMemory map_block(const DeviceBlock& block);
 // back or the client has left.
 SharedMemory map_block(const DeviceBlock& block, Device& device, const IpcHandle& handle,
                        uint64_t segment_bytes);
+
+// A recent block of that client's on that device, if nothing holds it any more.
+std::optional<DeviceBlock> renew(Attachment& attachment, Device& device, uint64_t size,
+                                 bool staging);
 
 // Pins the block that holds these bytes, if this process holds it in that attachment's arena.
 std::optional<DeviceBlock> locate(Attachment& attachment, Address address, uint64_t size);

@@ -56,20 +56,19 @@ std::shared_ptr<Fence> copy(Device& device, Stream stream, Direction direction,
   return fence;
 }
 
-void seal_after(Device& device, Stream stream, const DeviceBlock& block, const Sealing& sealing,
-                Hold hold) {
+Ticket seal_after(Device& device, Stream stream, const DeviceBlock& block, const Sealing& sealing,
+                  Hold hold) {
   const Scope scope(device);
   scope.refuse_capture(stream);
   const std::shared_ptr<Attachment>& attachment = block.attachment();
   if (scope.driver.attempt(&Calls::stream_query, stream) == 0) {
-    attachment->seal(block, sealing, State::kOpen);
-    return;
+    return attachment->seal(block, sealing, State::kOpen);
   }
   Checkpoint checkpoint(device, stream);
-  attachment->seal(block, sealing, State::kPending);
+  const Ticket handle = attachment->seal(block, sealing, State::kPending);
   ++pending;
   // The pin outlasts a close, since the stream may still be writing.
-  checkpoint.then([block, hold, handle = sealing.slots[0]](const std::string& error) {
+  checkpoint.then([block, hold, handle](const std::string& error) {
     if (error.empty()) {
       block.attachment()->make_ready(handle);
     } else if (!block.attachment()->abandon(handle)) {
@@ -78,6 +77,7 @@ void seal_after(Device& device, Stream stream, const DeviceBlock& block, const S
     --pending;
     return true;
   });
+  return handle;
 }
 
 uint64_t seals_pending() { return Driver::forked() ? 0 : pending.load(); }

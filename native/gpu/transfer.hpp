@@ -36,8 +36,8 @@ std::shared_ptr<Fence> copy(Device& device, Stream stream, Direction direction,
 
 // Seals the block as a handle that imports wait for until the stream has passed its queued work.
 // If the context fails first, the handle is closed. `hold` keeps the block mapped until then.
-void seal_after(Device& device, Stream stream, const DeviceBlock& block, const Sealing& sealing,
-                Hold hold);
+Ticket seal_after(Device& device, Stream stream, const DeviceBlock& block, const Sealing& sealing,
+                  Hold hold);
 
 // The handles of this process that are still waiting for their stream.
 uint64_t seals_pending();

@@ -32,14 +32,25 @@ struct DeviceRegion {
 inline std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 inline nb::bytes bytes_of(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 
-// Reads what Python gives `seal`: slots, layout, details, ttl_s, producer and the trace's fields.
+// Reads what Python gives `seal`: layout, details, ttl_s, producer and the trace's fields. The
+// result borrows from the tuple.
 Sealing sealing_of(const nb::tuple& fields);
+
+// Taking the GIL back can cost a whole switch interval, far more than a copy this small.
+constexpr uint64_t kCopyWithGilBytes = 64 << 10;
+
+// Unique among processes, in practice, and within the 53 bits that JSON readers keep.
+uint64_t next_id();
 
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 void bind_memory(nb::module_& module);
 void bind_capsules(nb::module_& module);
-void bind_table(nb::module_& module);
+void bind_attachment(nb::module_& module);
+void bind_worker(nb::module_& module);
+void bind_lane(nb::module_& module);
+void bind_arrays(nb::module_& module);
+void bind_allocating(nb::module_& module);
 void bind_gpu(nb::module_& module);
 void bind_recorder(nb::module_& module);
 

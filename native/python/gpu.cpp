@@ -96,7 +96,7 @@ void bind_device(nb::module_& module) {
         Hold hold = keep(owner);
         const Sealing sealing = sealing_of(fields);
         const nb::gil_scoped_release released;
-        seal_after(self, as_stream(stream), block, sealing, std::move(hold));
+        return seal_after(self, as_stream(stream), block, sealing, std::move(hold));
       });
 }
 
@@ -152,6 +152,8 @@ void bind_gpu(nb::module_& module) {
 
   module.def("map_block", [](const DeviceBlock& block) { return region_of(map_block(block)); });
   module.def("locate_on_device", &gpu::locate);
+  module.def("renew_on_device", &gpu::renew);
+  module.attr("DEVICE_ALIGNMENT") = gpu::kAlignment;
   module.def("actions_pending", &actions_pending);
   module.def("seals_pending", &seals_pending);
   module.def("release_kept", &release_kept);

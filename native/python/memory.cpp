@@ -5,9 +5,6 @@
 namespace bridge::python {
 namespace {
 
-// Taking the GIL back can cost a whole switch interval, far more than a copy this small.
-constexpr uint64_t kCopyWithGilBytes = 64 << 10;
-
 int get_buffer(PyObject* self, Py_buffer* buffer, int flags) {
   if (!nb::inst_ready(self)) {
     PyErr_SetString(PyExc_BufferError, "the region is not initialised");
@@ -68,6 +65,7 @@ void bind_memory(nb::module_& module) {
       .def_ro("size", &Region::size)
       .def_ro("writable", &Region::writable)
       .def_prop_ro("in_arena", [](const Region& self) { return self.pin != nullptr; })
+      .def_prop_ro("is_cold", [](const Region& self) { return self.pin && self.pin->is_cold(); })
       .def("slice", &Region::slice)
       .def("as_read_only",
            [](Region self) {
@@ -87,7 +85,14 @@ void bind_memory(nb::module_& module) {
   nb::class_<Strided>(module, "Strided")
       .def_static("of_array", &of_array)
       .def_static("of_region", &of_region)
-      .def("copy_to", &copy_to);
+      .def("copy_to", &copy_to)
+      .def(
+          "copy_by",
+          [](const Strided& self, const Region& to, unsigned threads, bool streaming) {
+            if (!to.writable) throw std::invalid_argument("the destination is read-only");
+            self.view.copy_to(to.data, 0, to.size, false, {threads, streaming});
+          },
+          WithoutGil());
 }
 
 }  // namespace bridge::python

@@ -155,11 +155,11 @@ void test_handles_turn_ready_and_blocks_come_back() {
     return Attachment::create(keeper.control_fd(), keeper.arena_fd(), {{}, board, board, ""}, "");
   };
   const auto producer = attach(0), reader = attach(1);
-  std::vector<Ticket> blocks, slots;
+  std::vector<Ticket> blocks;
   for (uint32_t i = 0; i < kThreads * kRounds; ++i) {
     const uint64_t offset = segment_start(1) + i * uint64_t{kSegmentBytes / (kThreads * kRounds)};
-    blocks.push_back(keeper.lend_block(i, 0, offset, kBytes));
-    slots.push_back(keeper.lend_slot(i, 0));
+    blocks.push_back(keeper.lend_block(i, 0, offset, kBytes, false));
+    producer->add_slots({keeper.lend_slot(i, 0)});
   }
   const auto map = [](const DeviceBlock& block) {
     const SharedMemory known = map_block(block);
@@ -171,19 +171,20 @@ void test_handles_turn_ready_and_blocks_come_back() {
     for (uint32_t round = 0; round < kRounds; ++round) {
       const size_t i = static_cast<size_t>(thread) * kRounds + round;
       const auto values = std::make_shared<std::string>(kBytes, static_cast<char>(i));
+      Ticket handle;
       {
-        const DeviceBlock block = *producer->claim_on_device(blocks[i], values->size());
+        const DeviceBlock block = *producer->claim_on_device(blocks[i], values->size(), true);
         const SharedMemory memory = map(block);
         const Run run{memory->address, reinterpret_cast<uint64_t>(values->data()), memory->size};
         copy(device(), writes, Direction::kUpload, {run},
              std::make_shared<std::pair<Hold, Hold>>(memory, values));
         CHECK(locate(*producer, memory->address + 8, 16)->start == block.start + 8);
-        seal_after(device(), writes, block, {{slots[i]}, {"layout", ""}, -1, 0, {}}, memory);
+        handle = seal_after(device(), writes, block, {"layout", "", -1, 0, {}}, memory);
       }
-      const auto block = std::get<DeviceBlock>(reader->open(slots[i])->bytes);
-      while (reader->await_ready(slots[i], 1'000'000'000) == State::kPending) {
+      const auto block = std::get<DeviceBlock>(reader->open(handle)->bytes);
+      while (reader->await_ready(handle, 1'000'000'000) == State::kPending) {
       }
-      CHECK(reader->finish_import(slots[i], "layout", true, {}));
+      CHECK(reader->finish_import(handle, "layout", true, {}));
       const SharedMemory memory = map(block);
       memory->use_on(reads, nullptr);
       std::string found(values->size(), 0);
@@ -192,7 +193,7 @@ void test_handles_turn_ready_and_blocks_come_back() {
       CHECK(found == *values);
     }
   });
-  eventually([&] { return keeper.unpinned(blocks).size() == blocks.size(); });
+  for (const Ticket block : blocks) eventually([&] { return keeper.unpinned(index_of(block)); });
   CHECK(keeper.is_mapped(1));
   keeper.want_back(1, true);
   eventually([&] { return !keeper.is_mapped(1) && !seals_pending() && !actions_pending(); });
@@ -218,7 +219,7 @@ void test_private_memory_and_locked_pages_are_given_back() {
   Keeper keeper({2, kThreads, 1}, kThreads << 20);
   keeper.open_board(0);
   const auto own = Attachment::create(keeper.control_fd(), keeper.arena_fd(), {}, "");
-  const Region host = *own->claim(keeper.lend_block(0, 0, 64, 100'000));
+  const Region host = *own->claim(keeper.lend_block(0, 0, 64, 100'000, false), 100'000, false);
   std::memset(host.data, 5, host.size);
   Address addresses[kThreads];
   in_threads([&](int thread) {

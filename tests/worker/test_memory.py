@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from bridge.worker.allocator import Allocator
+from bridge._native import Allocator
 from bridge.worker.host import HostMemory
 from bridge.worker.store import IDLE_PAGES_S, Store
 from bridge.worker.waits import NoRoom
@@ -12,16 +12,15 @@ from tests.support import MiB
 
 
 def allocate(allocator, size):
-    start, block = allocator.find(size)
-    allocator.take(start, block)
+    allocator.take(block := allocator.find(size))
     return block
 
 
 def test_a_warm_extent_is_preferred_to_a_cold_one_that_fits_better():
     allocator = Allocator(64 * MiB)
     cold, _, warm, _ = (allocate(allocator, size * MiB) for size in (4, 2, 8, 2))
-    allocator.free(cold, now=0)
-    allocator.free(warm, now=100)
+    allocator.free(cold, 0)
+    allocator.free(warm, 100)
     assert sum(size for _, size in allocator.trim(50, 64 * MiB)) == 4 * MiB
     assert (allocator.cold_bytes(cold), allocator.cold_bytes(warm)) == (4 * MiB, 0)
     assert allocate(allocator, 4 * MiB)[0] == warm[0]

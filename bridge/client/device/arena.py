@@ -8,7 +8,7 @@ from bridge._native import DeviceBlock, DeviceRegion
 from bridge.client.direct import Direct
 from bridge.errors import CapacityExceeded, DeviceError, DeviceMemoryError, ZeroCopyUnavailable
 from bridge.gpu.devices import Gpu
-from bridge.wire.messages import GetSegment, Loan, Segment
+from bridge.wire.messages import GetSegment, Lent, Loan, Segment
 
 _RELEASE_POLL_S = 0.005
 _LEAST_RELEASE_WAIT_S = 0.1
@@ -27,6 +27,17 @@ def borrow(
 ) -> tuple[DeviceBlock, DeviceRegion]:
     """A block to fill."""
     _check_ipc(gpu)
+    _native.release_kept()
+    renewal = (direct.attachment, gpu.native, size_bytes, staged)
+    block = direct.run(_native.renew_on_device, *renewal) or _ask(direct, gpu, size_bytes, staged)
+    try:
+        return block, map_block(direct, gpu, block)
+    except BaseException:
+        del block  # or the traceback would keep it
+        raise
+
+
+def _ask(direct: Direct, gpu: Gpu, size_bytes: int, staged: bool) -> DeviceBlock:
     transport = direct.transport
     timeout_s = transport.timeout_s
     deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
@@ -36,9 +47,9 @@ def borrow(
         _native.release_kept()
         releasing = max(releasing, _native.actions_pending())
         wait_s = None if timeout_s is None else min(max(deadline - time.monotonic(), 0), timeout_s)
-        request = Loan("dlpack", size_bytes, staged, direct.slots_wanted(2), wait_s, gpu=gpu.uuid)
+        request = Loan("dlpack", size_bytes, staged, wait_s, gpu=gpu.uuid)
         try:
-            lent = direct.ask(request)
+            lent = transport.call(request, Lent)
             break
         except ZeroCopyUnavailable as error:
             if error.reason in ("worker_no_device", "ipc"):
@@ -49,14 +60,10 @@ def borrow(
             if isinstance(error, TimeoutError) or not releasing or time.monotonic() > deadline:
                 raise
             time.sleep(_RELEASE_POLL_S)
-    block = direct.attachment.claim_on_device(lent.block, size_bytes)
+    block = direct.attachment.claim_on_device(lent.block, size_bytes, staged)
     if block is None:
         raise transport.gone("took its loan back")
-    try:
-        return block, map_block(direct, gpu, block)
-    except BaseException:
-        del block  # or the traceback would keep it
-        raise
+    return block
 
 
 def map_block(direct: Direct, gpu: Gpu, block: DeviceBlock) -> DeviceRegion:

@@ -32,6 +32,17 @@ from bridge.trace import Trace
 from bridge.wire.messages import Download, Lent
 
 
+def nearest_gpu(uuid: str | None) -> tuple[Gpu | None, str]:
+    """That GPU, or else the current one, or else the host, and why it is not the first."""
+    try:
+        return (devices.with_uuid(uuid) if uuid else devices.of_stream(0)), ""
+    except DeviceError as error:
+        cause = str(error)
+    with suppress(DeviceError):
+        return devices.of_stream(0), cause
+    return None, cause
+
+
 class Importer:
     """One call of `from_dlpack`. Its `device` is checked before anything is opened or taken."""
 
@@ -84,24 +95,18 @@ class Importer:
                 raise
             # The handle is gone, and this is the only copy.
             message = f"Bridge took a tensor but has left it on the host: {error}"
-            warnings.warn(message, FallbackWarning, stacklevel=4)
+            warnings.warn(message, FallbackWarning, stacklevel=5)
             return view
 
     def _target(self, layout: Layout) -> Gpu | None:
-        """Unless one was named: the tensor's own GPU, or else the current one, or else the host."""
         if self._requested:
             if self._gpu:
                 check_dtype(layout.dtype)
             return self._gpu
         if layout.uuid is None or layout.dtype not in dtypes.DLPACK_TYPES:
             return None
-        try:
-            return devices.with_uuid(layout.uuid)
-        except DeviceError as error:
-            self._cause = str(error)
-        with suppress(DeviceError):
-            return devices.of_stream(0)
-        return None
+        gpu, self._cause = nearest_gpu(layout.uuid)
+        return gpu
 
     def _admit(self, reason: str, layout: Layout) -> None:
         if layout.mutable and reason != REQUESTED:
@@ -127,7 +132,7 @@ class Importer:
         """The worker has the GPU, so it copies the tensor into a block that it then lends us."""
         trace, transport = self._trace, direct.transport
         request = Download(self._ref_id, reason, transport.timeout_s, trace.id, bool(trace.sink))
-        block = direct.attachment.claim(transport.call(request, Lent).block)
+        block = direct.attachment.claim(transport.call(request, Lent).block, span, False)
         if block is None:
             raise transport.gone("took its loan back")
-        return block.slice(0, span).as_read_only()
+        return block.as_read_only()

@@ -77,6 +77,11 @@ class DeviceSource:
                     "GPU's memory; export a contiguous copy"
                 )
 
+    @property
+    def identity(self) -> object:
+        """The same for tensors that are the same memory."""
+        return self.address, self._dtype, self._shape, self._strides
+
     def _is_row_major(self) -> bool:
         dense = row_major(self._shape, self._item_bytes)
         axes = zip(self._shape, self._strides, dense, strict=True)

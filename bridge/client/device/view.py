@@ -6,9 +6,10 @@ from msgspec.structs import replace
 
 from bridge import _native, dtypes
 from bridge._native import Attachment, DeviceRegion, Region
-from bridge.client.view import View, framework
+from bridge.client.view import View
 from bridge.descriptor import Details, Layout
 from bridge.errors import UnsupportedType
+from bridge.formats.frameworks import load
 from bridge.formats.sources import Array, OnDevice
 from bridge.gpu import copies, streams
 from bridge.gpu.devices import Gpu
@@ -65,11 +66,11 @@ class DeviceView(View):
 
     def suits_cupy(self) -> bool:
         if self._dtype == "bfloat16":
-            return int(framework("cupy").__version__.split(".")[0]) >= 14
+            return int(load("cupy", ".cupy()").__version__.split(".")[0]) >= 14
         return self._dtype in _CUPY_TYPES
 
     def cupy(self) -> Any:
-        cupy = framework("cupy")
+        cupy = load("cupy", ".cupy()")
         if not self.suits_cupy():
             raise UnsupportedType(f"CuPy has no {self._dtype} arrays")
         return cupy.from_dlpack(self)

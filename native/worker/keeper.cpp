@@ -7,11 +7,6 @@
 namespace bridge {
 namespace {
 
-Ticket next_ticket(uint32_t index, const Word& word) {
-  const uint64_t generation = (word.load() + 1) & kGenerationMask;
-  return make_ticket(index, generation ? generation : 1);
-}
-
 uint32_t checked_segment(uint32_t segment) {
   if (segment >= kSegments) throw std::out_of_range("no such segment");
   return segment;
@@ -34,7 +29,10 @@ Ticket Keeper::checked(Ticket ticket) const {
   return ticket;
 }
 
-void Keeper::open_board(uint32_t board) { boards_.push_back(checked_board(board)); }
+void Keeper::open_board(uint32_t board) {
+  boards_.push_back(checked_board(board));
+  if (board >= control_.boards_used().load()) control_.boards_used().store(board + 1);
+}
 
 void Keeper::close_board(uint32_t board) {
   boards_.erase(std::remove(boards_.begin(), boards_.end(), checked_board(board)), boards_.end());
@@ -49,7 +47,7 @@ uint64_t Keeper::board_pid(uint32_t board) const {
 
 Ticket Keeper::lend_slot(uint32_t index, uint32_t board) {
   Word& word = control_.slot(checked(make_ticket(index, 0))).word;
-  const Ticket ticket = next_ticket(index, word);
+  const Ticket ticket = next_ticket(index, word.load());
   word.store(make_word(ticket, State::kLent, board));
   slots_used_ = std::max(slots_used_, index + 1);
   return ticket;
@@ -57,6 +55,10 @@ Ticket Keeper::lend_slot(uint32_t index, uint32_t board) {
 
 void Keeper::free_slot(Ticket slot) {
   control_.slot(checked(slot)).word.store(make_word(slot, State::kFree));
+}
+
+Ticket Keeper::slot_at(uint32_t index) const {
+  return make_ticket(index, control_.slot(checked(make_ticket(index, 0))).word.load());
 }
 
 std::optional<Sealed> Keeper::inspect(Ticket slot) const {
@@ -80,47 +82,45 @@ std::vector<Ticket> Keeper::slots_in(State state) const {
   return found;
 }
 
-Ticket Keeper::lend_block(uint32_t index, uint32_t board, uint64_t offset, uint64_t size) {
+Ticket Keeper::lend_block(uint32_t index, uint32_t board, uint64_t offset, uint64_t size,
+                          bool cold) {
   Block& block = control_.block(checked(make_ticket(index, 0)));
-  const Ticket ticket = next_ticket(index, block.word);
+  const Ticket ticket = next_ticket(index, block.word.load());
   block.offset.store(offset, std::memory_order_relaxed);
   block.size.store(size, std::memory_order_relaxed);
+  block.flags.store(cold ? uint64_t{Block::kCold} : 0, std::memory_order_relaxed);
+  block.importers.store(0, std::memory_order_relaxed);
   block.word.store(make_word(ticket, State::kLent, board));
   blocks_used_ = std::max(blocks_used_, index + 1);
   return ticket;
 }
 
-void Keeper::revoke_block(Ticket block) {
+bool Keeper::revoke_block(Ticket block) {
   Word& word = control_.block(checked(block)).word;
   uint64_t seen = word.load();
-  if (state_of(seen) == State::kLent && make_ticket(index_of(block), seen) == block) {
-    word.compare_exchange_strong(seen, make_word(block, State::kFree));
-  }
+  return state_of(seen) == State::kLent && make_ticket(index_of(block), seen) == block &&
+         word.compare_exchange_strong(seen, make_word(block, State::kFree));
 }
 
 void Keeper::hand_over(Ticket block, uint32_t board) {
   control_.block(checked(block)).word.store(make_word(block, State::kLent, checked_board(board)));
 }
 
-void Keeper::free_block(Ticket block) {
-  control_.block(checked(block)).word.store(make_word(block, State::kFree));
+std::optional<uint64_t> Keeper::unpinned(uint32_t index) const {
+  // A hold only ever moves forward in this order: from the loan to its client's board, and from a
+  // parent's board to its forked child's. Reading in the same order cannot miss it.
+  const uint64_t word = control_.block(checked(make_ticket(index, 0))).word.load();
+  if (state_of(word) == State::kLent) return std::nullopt;
+  std::atomic_thread_fence(std::memory_order_seq_cst);  // pairs with Attachment::mark
+  for (const uint32_t board : boards_) {
+    if (control_.pins(board, index).load() & Control::pin_bit(index)) return std::nullopt;
+  }
+  return word;
 }
 
-std::vector<Ticket> Keeper::unpinned(const std::vector<Ticket>& blocks) const {
-  std::atomic_thread_fence(std::memory_order_seq_cst);  // pairs with Attachment::mark
-  std::vector<Ticket> free;
-  for (const Ticket block : blocks) {
-    // A hold only ever moves forward in this order: from the loan to its client's board, and from
-    // a parent's board to its forked child's. Reading in the same order cannot miss it.
-    if (state_of(control_.block(checked(block)).word.load()) == State::kLent) continue;
-    const uint32_t index = index_of(block);
-    const auto pins_it = [&](uint32_t board) {
-      return (control_.pins(board, index).load() & Control::pin_bit(index)) != 0;
-    };
-    if (std::find_if(boards_.begin(), boards_.end(), pins_it) == boards_.end())
-      free.push_back(block);
-  }
-  return free;
+bool Keeper::free_block(uint32_t index, uint64_t word) {
+  const Ticket block = checked(make_ticket(index, word));
+  return control_.block(block).word.compare_exchange_strong(word, make_word(block, State::kFree));
 }
 
 std::vector<Ticket> Keeper::pinned_by(uint32_t board) const {

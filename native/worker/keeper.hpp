@@ -28,6 +28,7 @@ class Keeper {
 
   int control_fd() const { return control_fd_.get(); }
   int arena_fd() const { return arena_fd_.get(); }
+  const Control& control() const { return control_; }
 
   void open_board(uint32_t board);
   void close_board(uint32_t board);  // drops its pins; its process must have let go of it
@@ -35,16 +36,17 @@ class Keeper {
 
   Ticket lend_slot(uint32_t index, uint32_t board);
   void free_slot(Ticket slot);
+  Ticket slot_at(uint32_t index) const;              // with its present generation
   std::optional<Sealed> inspect(Ticket slot) const;  // nothing unless it has been sealed
   std::vector<Ticket> slots_in(State state) const;
 
-  Ticket lend_block(uint32_t index, uint32_t board, uint64_t offset, uint64_t size);
-  void revoke_block(Ticket block);               // unless it has been claimed
+  Ticket lend_block(uint32_t index, uint32_t board, uint64_t offset, uint64_t size, bool cold);
+  bool revoke_block(Ticket block);               // unless it has been claimed
   void hand_over(Ticket block, uint32_t board);  // one that only the worker holds, as a new loan
-  void free_block(Ticket block);
 
-  // Those of `blocks` that are neither on loan nor on any board.
-  std::vector<Ticket> unpinned(const std::vector<Ticket>& blocks) const;
+  // The block's word, if it is neither on loan nor on any board. Freeing it fails if that changes.
+  std::optional<uint64_t> unpinned(uint32_t index) const;
+  bool free_block(uint32_t index, uint64_t word);
   std::vector<Ticket> pinned_by(uint32_t board) const;  // with its unclaimed loans
 
   // GPU segments. A client opens one only while it pins a block in it.
@@ -53,6 +55,8 @@ class Keeper {
   void want_back(uint32_t segment, bool wanted);
 
   void want_marks(bool wanted) { control_.marks_wanted().store(wanted); }
+
+  void want_room(bool wanted) { control_.room_wanted().store(wanted); }
 
   Drained drain();
 

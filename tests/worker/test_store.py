@@ -1,6 +1,7 @@
 """The table and the allocator, driven step by step with no worker process and a made-up clock."""
 
 import socket
+from contextlib import suppress
 
 import pytest
 from hypothesis import settings
@@ -10,7 +11,6 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 import bridge
 from bridge import _native
 from bridge.descriptor import Layout, encode
-from bridge.table.deadlines import Deadlines
 from bridge.worker.store import Store
 from bridge.worker.waits import NoRoom
 
@@ -20,7 +20,7 @@ ORPHAN_TTL_S = 10
 
 def new_store(**options):
     return Store(
-        1 << 20, ORPHAN_TTL_S, lambda: 1 << 40, **{"entries": 4096, "boards": 8, **options}
+        1 << 20, ORPHAN_TTL_S, lambda: 1 << 40, **{"entries": 16384, "boards": 8, **options}
     )
 
 
@@ -40,12 +40,20 @@ class Local:
             self.far.close()
 
     def borrow(self, size):
-        return self.table.claim(self.store.lend(self.board, size, 0)[0])
+        """Renewed, or from a shelf, or else by request."""
+        if region := self.table.borrow(size, False):
+            return region
+        block = self.store.lend(self.board, size, 0)
+        self.store.advance.asked_for_block(self.board, size, 0)
+        return self.table.claim(block, size, False)
 
     def seal(self, region, details=b"", ttl_s=-1):
-        slots = self.store.table.lend_slots(self.board, _native.slots_for(len(LAYOUT + details)))
-        self.table.seal(region, (slots, LAYOUT, details, ttl_s, self.session, 0, 0, ""))
-        return slots[0]
+        sealing = (LAYOUT, details, ttl_s, 0, 0, 0, "")
+        with suppress(_native.NoSlots):
+            return self.table.seal(region, sealing)
+        count = _native.slots_for(len(LAYOUT + details))
+        self.table.add_slots(self.store.lend_slots(self.board, count, 0))
+        return self.table.seal(region, sealing)
 
 
 class Lifetimes(RuleBasedStateMachine):
@@ -59,7 +67,7 @@ class Lifetimes(RuleBasedStateMachine):
         self.handles = {}  # handle -> [block, details, producer, deadline]
         self.closed = []
 
-    @rule(who=st.integers(0, 2), size=st.sampled_from([64, 192, 4096, 65536, 300_032]))
+    @rule(who=st.integers(0, 2), size=st.sampled_from([64, 192, 2560, 4096, 65536, 300_032]))
     def borrow(self, who, size):
         try:
             region = self.clients[who].borrow(size)
@@ -108,6 +116,7 @@ class Lifetimes(RuleBasedStateMachine):
         if self.store.allocator.find(64):
             self.store.lend(dead.board, 64, self.now)
         self.regions = [entry for entry in self.regions if entry[0] is not dead]
+        self.store.advance.forget(dead.board, self.now)
         self.store.table.close_board(dead.board, self.now)
         self.store.table.remove_producer(dead.session, self.now)
         for entry in self.handles.values():
@@ -115,19 +124,41 @@ class Lifetimes(RuleBasedStateMachine):
                 entry[3] = min(entry[3], self.now + ORPHAN_TTL_S)
         self.clients[who] = Local(self.store, dead.session + 3)
 
+    @rule(who=st.integers(0, 2), size=st.sampled_from([1024, 4096]))
+    def stock_a_shelf(self, who, size):
+        self.store.stock.supply_blocks(self.clients[who].board, 7, size, 3)
+        self.store.restock(self.now)
+
+    @rule()
+    def recall(self):
+        self.store.stock.recall(self.now)
+
+    @precondition(lambda self: self.regions)
+    @rule(who=st.integers(0, 2), pick=st.integers(0, 99), keep=st.booleans())
+    def hand_off_and_borrow_again(self, who, pick, keep):
+        """The steps that lead to a renewal, which chance alone would seldom line up."""
+        client, _, (_, size) = self.regions[pick % len(self.regions)]
+        self.seal(pick, 0, -1)
+        self.release(pick)
+        self.open(who, len(self.handles) - 1)
+        self.close(who, len(self.handles) - 1)
+        if not keep:
+            self.regions.pop()
+        self.borrow(self.clients.index(client), size)
+
     @rule(seconds=st.sampled_from([0, 3, 8]))
     def settle(self, seconds):
         self.store.settle(self.now, False)
         self.now += seconds
-        for handle, _ in self.store.table.deadlines.pop_due(self.now):
+        for handle, _ in self.store.table.pop_due(self.now):
             assert self.store.close(handle, self.now)
         self.handles = {h: entry for h, entry in self.handles.items() if entry[3] > self.now}
         self.store.settle(self.now, False)
         self.store.trim(self.now + 100)
-        self.store.recount()
-        assert set(self.store.table) == set(self.handles)
+        self.store.table.recount()
+        assert set(self.store.table.handles_after(0, 1 << 20)) == set(self.handles)
         held = {entry[2] for entry in self.regions} | {e[0] for e in self.handles.values()}
-        assert self.store.allocator.used_bytes == sum(size for _, size in held)
+        assert self.store.used_bytes(self.now) == sum(size for _, size in held)
 
     @invariant()
     def nothing_held_changes(self):
@@ -143,44 +174,65 @@ TestLifetimes = Lifetimes.TestCase
 TestLifetimes.settings = settings(max_examples=150, stateful_step_count=60)
 
 
-class Interrupted:
-    """A keeper that lets a client act just before the boards are scanned."""
-
-    def __init__(self, keeper, action):
-        self.keeper, self.actions = keeper, [action]
-
-    def __getattr__(self, name):
-        return getattr(self.keeper, name)
-
-    def unpinned(self, blocks):
-        while self.actions:
-            self.actions.pop()()
-        return self.keeper.unpinned(blocks)
-
-
 @pytest.mark.parametrize("closed_again", [False, True])
 def test_a_handle_sealed_during_a_reclaim_keeps_its_block(closed_again):
     store = new_store()
-    client = Local(store, 1)
-    held = [client.borrow(64)]
-    client.table.close(client.seal(held[0]), 0)
-
-    def reseal_and_unpin():
-        held.append(client.seal(held.pop()))
-
-    def import_and_close():
-        held.append(client.table.open(handle := held.pop()))
-        client.table.close(handle, 0)
-
-    keeper = store.table._keeper = Interrupted(store.keeper, reseal_and_unpin)
+    client, table = Local(store, 1), store.table
+    region = client.borrow(64)
+    client.table.close(client.seal(region), 0)
+    table.drain(0, False)
+    handle = client.seal(region)
+    del region
+    assert table.scan()
     if closed_again:  # after the scan, and before the notes are read
-        scan = keeper.unpinned
-        keeper.unpinned = lambda blocks: (scan(blocks), import_and_close())[0]
-    assert store.settle(0, False).freed == []
-    store.table._keeper = store.keeper
+        held = client.table.open(handle)
+        assert held and client.table.close(handle, 0)
+    table.drain(0, False)
+    assert table.reclaim(0) == []
     store.settle(0, False)
     assert store.allocator.used_bytes == 64
-    store.recount()
+    table.recount()
+
+
+def test_a_block_renewed_during_a_reclaim_stays():
+    store = new_store()
+    client, table = Local(store, 1), store.table
+    address = client.borrow(64).address
+    table.drain(0, False)
+    assert table.scan()
+    renewed = client.table.borrow(64, False)
+    table.drain(0, False)
+    assert (table.reclaim(0), renewed.address) == ([], address)
+    del renewed
+    assert store.settle(0, False).freed == [(0, 64)]
+    assert client.table.borrow(64, False) is None
+
+
+def test_only_a_block_that_nothing_holds_is_renewed():
+    store = new_store(boards=80)
+    producer = Local(store, 1)
+    for _ in range(70):  # so that the reader's bit among the importers is another board's too
+        store.table.open_board()
+    reader = Local(store, 2)
+    region = producer.borrow(64)
+    address, handle = region.address, producer.seal(region)
+    del region
+    assert producer.table.borrow(64, False) is None, "its handle is open"
+    view, *_ = reader.table.open(handle)
+    reader.table.close(handle, 0)
+    assert producer.table.borrow(64, False) is None, "it is pinned"
+    del view
+    store.keeper.want_room(True)
+    assert producer.table.borrow(64, False) is None, "an export is waiting for room"
+    store.keeper.want_room(False)
+    region = producer.table.borrow(64, False)
+    assert region.address == address
+
+    view, *_ = reader.table.open(handle := producer.seal(region))
+    reader.table.close(handle, 0)
+    reader.seal(view)
+    del region, view
+    assert producer.table.borrow(64, False) is None, "it has a second handle"
 
 
 def test_a_close_whose_note_never_comes_is_found():
@@ -189,7 +241,7 @@ def test_a_close_whose_note_never_comes_is_found():
     handle = client.seal(client.borrow(64))
     store.settle(0, False)
     client.table.close(handle, 0)
-    store.keeper.drain(False)  # as if it were stopped between the swap and the note
+    store.keeper.discard_notes()  # as if it were stopped between the swap and the note
     assert store.settle(0, False).freed == []
     store.table.rescan(0)
     assert store.settle(0, False).freed == [(0, 64)]
@@ -198,13 +250,13 @@ def test_a_close_whose_note_never_comes_is_found():
 def test_a_revoked_loan_cannot_be_claimed_and_a_claimed_one_stays():
     store = new_store()
     client = Local(store, 1)
-    (lost, _), (kept, _) = (store.lend(client.board, 64, 0) for _ in range(2))
-    region = client.table.claim(kept)
+    lost, kept = (store.lend(client.board, 64, 0) for _ in range(2))
+    region = client.table.claim(kept, 64, False)
     store.table.revoke_block(lost)
     store.table.revoke_block(kept)
     assert store.settle(0, False).freed == [(0, 64)]
     store.lend(client.board, 64, 0)  # the same entry, with a new generation
-    assert client.table.claim(lost) is None
+    assert client.table.claim(lost, 64, False) is None
     assert region.size == 64
 
 
@@ -214,28 +266,46 @@ def test_a_full_table_is_an_error_that_loses_nothing():
     regions = [client.borrow(64), client.borrow(64)]
     for call, what in (
         (lambda: client.borrow(64), "2 blocks"),
-        (lambda: store.table.lend_slots(client.board, 3), "2 handles"),
+        (lambda: store.lend_slots(client.board, 3, 0), "2 handles"),
         (store.table.open_board, "2 attached clients"),
     ):
         with pytest.raises(bridge.CapacityExceeded, match=what):
             call()
-    store.recount()
+    store.table.recount()
     assert store.allocator.used_bytes == 64 * len(regions)
+
+
+def test_shelves_give_way_when_the_table_fills():
+    store = new_store(entries=8192)
+    idle, busy = Local(store, 1), Local(store, 2)
+    store.stock.supply_slots(idle.board)
+    store.stock.supply_blocks(idle.board, 0, 64, 100)
+    store.restock(0)
+    assert (store.table.slots_left, store.table.blocks_left) == (8192 - 32, 8192 - 100)
+    assert len(store.lend_slots(busy.board, 8192, 0)) == 8192
+    assert len({store.lend(busy.board, 64, 0) for _ in range(8192)}) == 8192
 
 
 def test_a_recount_notices_a_wrong_total():
     store = new_store()
-    store.allocator.used_bytes += 64
-    with pytest.raises(AssertionError):
-        store.recount()
+    store.allocator.take(store.allocator.find(64))
+    with pytest.raises(RuntimeError, match="totals"):
+        store.table.recount()
 
 
 def test_deadlines_keep_the_earliest_and_do_not_pile_up():
-    deadlines = Deadlines()
-    for when, reason in ((5, "expired"), (9, "orphaned")):
-        deadlines.add(1, when, reason)
-    for handle in range(2, 10_000):
-        deadlines.add(handle, 1e9, "expired")
-        deadlines.discard(handle)
-    assert len(deadlines._heap) < 100
-    assert (deadlines.pop_due(4), deadlines.pop_due(1e10)) == ([], [(1, "expired")])
+    store = new_store()
+    client = Local(store, 1)
+    region = client.borrow(64)
+    soon, late = client.seal(region, ttl_s=5), client.seal(region, ttl_s=50)
+    for _ in range(1000):
+        handle = client.seal(region, ttl_s=1e9)
+        store.settle(0, False)
+        client.table.close(handle, 0)
+    store.settle(0, False)
+    store.table.remove_producer(1, 0)
+    store.table.recount()
+    assert (store.table.pop_due(4), store.table.pop_due(1e10)) == (
+        [],
+        [(soon, False), (late, True)],
+    )

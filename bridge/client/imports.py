@@ -1,0 +1,111 @@
+"""The general path of an import, on any route and of any kind."""
+
+import traceback
+from collections.abc import Callable
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from bridge._native import Attachment, Region
+from bridge.client.connection import Connection
+from bridge.client.direct import Direct
+from bridge.client.view import View
+from bridge.descriptor import Details, Kind, Layout, decode_details, decode_layout
+from bridge.errors import handle_not_found, invalid_kind
+from bridge.ref import RefLike, id_of
+from bridge.trace import Trace
+from bridge.wire.messages import Close, Done
+
+if TYPE_CHECKING:
+    from bridge.client.device.imports import Importer
+
+# Turns a view, Arrow data or a tree's region into what the caller wants. It runs before a take
+# closes the handle, so that a failure loses nothing.
+Convert = Callable[[Any, Layout, Details, Trace], Any]
+
+
+class Import:
+    def __init__(
+        self,
+        connection: Connection,
+        ref: RefLike,
+        kind: Kind | None,
+        take: bool,
+        device: Any = None,
+        convert: Convert | None = None,
+    ) -> None:
+        self._connection = connection
+        self._ref_id = id_of(ref)
+        self._kind = kind
+        self._take = bool(take)
+        self._convert = convert
+        self._trace = connection.trace("import")
+        self._mover = None if device is None else self._new_mover(device)
+
+    def run(self) -> Any:
+        connection, kind = self._connection, self._kind
+        connection.transport.check_open()
+        direct = connection.direct_for(kind) if kind else connection.direct
+        try:
+            return self._attached(direct) if direct else self._inline(kind or "dlpack")
+        except BaseException as error:
+            # Its frames would keep the block pinned for as long as the error is kept.
+            traceback.clear_frames(error.__traceback__)
+            self._convert = None
+            raise
+
+    def _attached(self, direct: Direct) -> Any:
+        ref_id, trace, attachment = self._ref_id, self._trace, direct.attachment
+        handle = self._connection.ids.parse(ref_id)
+        if (opened := direct.run(attachment.open, handle)) is None:
+            raise handle_not_found(ref_id)
+        source, encoded, details = opened[0], opened[1], decode_details(opened[2])
+        layout = decode_layout(encoded)
+        if self._kind not in (None, layout.kind):
+            raise invalid_kind(ref_id, layout.kind)
+        if self._connection.policy.obstacles[layout.kind]:
+            return self._inline(layout.kind)
+        if self._mover or layout.uuid or not isinstance(source, Region):
+            mover = self._mover or self._new_mover(None)
+            result, reason = mover.attached(direct, source, layout, details)
+        else:
+            span, reason = trace.sink and trace.start(), ""
+            result = self._build(source, layout, details, attachment)
+            if span:
+                trace.end(span, layout.size_bytes)
+        if self._convert:
+            result = self._convert(result, layout, details, trace)
+        noted = (trace.started_ns, trace.id, reason)
+        if not direct.run(attachment.finish_import, handle, encoded, self._take, *noted):
+            raise handle_not_found(ref_id)
+        return result
+
+    def _inline(self, kind: Kind) -> Any:
+        connection, ref_id, trace = self._connection, self._ref_id, self._trace
+        connection.fall_back(reason := connection.obstacle(kind))
+        take_now = self._take and not self._convert
+        copy, layout, details = connection.inline.open(ref_id, self._kind, take_now, trace, reason)
+        result = self._build(copy, layout, details, None)
+        if self._mover or layout.uuid:
+            result = (self._mover or self._new_mover(None)).inline(result, layout, take_now)
+        if self._convert:
+            result = self._convert(result, layout, details, trace)
+            if self._take:
+                connection.transport.call(Close(ref_id, take=True), Done)
+        return result
+
+    def _build(
+        self, region: Region, layout: Layout, details: Details, attachment: Attachment | None
+    ) -> Any:
+        if layout.kind == "dlpack":
+            return View(self._ref_id, region, layout, details, self._connection, attachment)
+        return arrow().read(region, layout) if layout.kind == "arrow" else region
+
+    def _new_mover(self, device: Any) -> "Importer":
+        from bridge.client.device.imports import Importer
+
+        return Importer(self._connection, self._ref_id, device, self._trace)
+
+
+def arrow() -> Any:
+    """Loaded on first use: pyarrow is slow to import."""
+    return import_module("bridge.formats.arrow")

@@ -1,0 +1,152 @@
+"""`put`'s way out of a GPU, and `get`'s way into each framework."""
+
+from collections.abc import Callable
+from typing import Any
+
+from bridge._native import Region
+from bridge.client.connection import Connection
+from bridge.client.imports import arrow
+from bridge.client.view import View
+from bridge.descriptor import Details, Layout, Strides, extent
+from bridge.errors import BadRequest, BridgeError
+from bridge.formats import frameworks, numpy_types, tree_index
+from bridge.formats.sources import Array, array_over
+from bridge.formats.tree_index import SCALAR, Index, TensorType
+from bridge.trace import Trace
+
+# What reading a tree that a peer has made up may raise
+_MALFORMED = (ValueError, TypeError, IndexError, OverflowError, RecursionError)
+
+
+class Downloads:
+    """Copies a tree's GPU tensors to the host, and tied ones only once."""
+
+    def __init__(self, connection: Connection, trace: Trace) -> None:
+        self._connection, self._trace = connection, trace
+        self.done: dict[object, tuple[Array, object]] = {}
+
+    def __call__(self, x: Any) -> tuple[Array, str, str]:
+        from bridge.client.device.source import DeviceSource
+
+        connection = self._connection
+        connection.policy.check_fallback("tree")
+        source = DeviceSource(x, None, None, None, False, self._trace, connection.copy_timeout_s)
+        layout, key, owner = source.layout, source.identity, source.owner
+        if key not in self.done:
+            connection.policy.check_size(layout.size_bytes, exact=False)
+            strides = source.stage(region := Region.allocate(layout.size_bytes), False)
+            dtype = numpy_types.resolve(layout.dtype)
+            self.done[key] = array_over(layout.shape, dtype, region, 0, strides), owner
+        return self.done[key][0], layout.dtype or "", source.gpu.uuid
+
+
+class Getter:
+    """One call of `get`, as the `Convert` of its import."""
+
+    def __init__(self, connection: Connection, framework: object) -> None:
+        self._connection = connection
+        self._for_tensors, self._for_tables = frameworks.parse(framework)
+        self._writable: Region | None = None
+        self._uploads: dict[object, View] = {}
+
+    def __call__(self, data: Any, layout: Layout, details: Details, trace: Trace) -> Any:
+        if layout.kind == "dlpack":
+            return self._open(data, details.framework)
+        if layout.kind == "arrow":
+            return frameworks.table_in(data, details.framework, self._for_tables)
+        try:
+            index = tree_index.unpack(data)
+            arrays = _arrays(data, index)
+        except BridgeError:
+            raise
+        except _MALFORMED as error:
+            raise _invalid(error) from None
+        if self._for_tensors not in (None, "numpy") or any(
+            k.framework or k.uuid for k in index.types
+        ):
+            arrays = [
+                self._leaf(data, array, index.types[number], trace)
+                for array, number in zip(arrays, index.type_of, strict=True)
+            ]
+        tables = [self._table(data, layout, table) for table in index.tables]
+        try:
+            return tree_index.assemble(index.root, arrays, tables)
+        except _MALFORMED as error:
+            raise _invalid(error) from None
+
+    def _open(self, view: View, origin: str | None) -> Any:
+        own = origin if origin in frameworks.FOR_TENSORS else None
+        name = self._for_tensors or own or ("numpy" if view.device == "cpu" else "cupy")
+        if name != "numpy":
+            as_put = "getting this tensor as it was put, rather than with framework='numpy',"
+            frameworks.load(name, f"framework={name!r}" if self._for_tensors else as_put)
+        return getattr(view, name)()
+
+    def _table(self, region: Region, layout: Layout, table: tree_index.Table) -> Any:
+        if table.offset + table.size_bytes > region.size:
+            raise _invalid("a table passes its end")
+        own = Layout("arrow", None, (), table.size_bytes, layout.route, form=table.form)
+        data = arrow().read(region.slice(table.offset, table.size_bytes), own, whole=False)
+        return frameworks.table_in(data, table.framework, self._for_tables)
+
+    def _leaf(self, region: Region, array: Array, kind: TensorType, trace: Trace) -> Any:
+        if kind.framework == SCALAR:
+            return array[()]
+        name = self._for_tensors or kind.framework or ("cupy" if kind.uuid else "numpy")
+        if name == "numpy":
+            return array
+        if self._writable is None:
+            # One mapping for the whole tree, so that what was tied stays tied.
+            self._writable = region.copy_on_write() if region.in_arena else region
+        strides = None if array.flags.c_contiguous else array.strides
+        layout = Layout("dlpack", kind.dtype, array.shape, array.nbytes, strides=strides)
+        start = array.ctypes.data - region.address if array.size else 0
+        memory = self._writable.slice(start, extent(array.shape, array.strides, array.itemsize)[1])
+        view: View = _Leaf("", memory, layout, Details(fields=kind.fields), self._connection, None)
+        if kind.uuid or name == "cupy":
+            key = (start, layout)
+            if key not in self._uploads:
+                self._uploads[key] = self._to_gpu(view, kind.uuid, trace)
+            view = self._uploads[key]
+        return self._open(view, kind.framework)
+
+    def _to_gpu(self, view: View, uuid: str | None, trace: Trace) -> View:
+        from bridge.client.device.imports import nearest_gpu
+        from bridge.client.device.view import upload
+
+        if (gpu := nearest_gpu(uuid)[0]) is None:
+            return view
+        self._connection.fall_back("via_host" if uuid else "to_device")
+        return upload(view, gpu, trace)
+
+
+class _Leaf(View):
+    """Its memory is private already, so consumers may have it as it is."""
+
+    __slots__ = ()
+
+    def _expose(
+        self, item_bytes: int, usable: Callable[[int], bool], copy: bool | None
+    ) -> tuple[Region, Strides]:
+        if self._layout.size_bytes and usable(item_bytes):
+            return self._region, self._layout.strides
+        return self._copy(), None
+
+
+def _arrays(region: Region, index: Index) -> list[Array]:
+    """NumPy checks that each lies inside the region."""
+    dtypes = [numpy_types.resolve(kind.dtype, kind.fields) for kind in index.types]
+    leaves = zip(index.shapes, index.type_of, index.offsets, strict=True)
+    arrays = [array_over(shape, dtypes[number], region, at) for shape, number, at in leaves]
+    for position, strides in index.strides.items():
+        array = arrays[position]
+        if index.offsets[position] + extent(array.shape, strides, array.itemsize)[1] > region.size:
+            raise ValueError("a tensor passes its end")
+        arrays[position] = array_over(
+            array.shape, array.dtype, region, index.offsets[position], strides
+        )
+    return arrays
+
+
+def _invalid(cause: object) -> BadRequest:
+    return BadRequest(f"the handle does not hold a valid tree: {cause}")

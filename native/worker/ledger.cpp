@@ -1,0 +1,338 @@
+#include "ledger.hpp"
+
+#include <algorithm>
+#include <functional>
+#include <map>
+
+namespace bridge {
+
+void IndexPool::require(uint64_t count) const {
+  if (count <= left()) return;
+  throw TableFull("the table holds at most " + std::to_string(size_) + " " + what_ + ": " +
+                  std::to_string(in_use()) + " are in use, and " + std::to_string(count) +
+                  " more were asked for");
+}
+
+uint32_t IndexPool::take() {
+  require(1);
+  if (returned_.empty()) return fresh_++;
+  const uint32_t index = returned_.back();
+  returned_.pop_back();
+  return index;
+}
+
+Ledger::Ledger(Keeper& keeper, Allocator& allocator, double orphan_ttl_s)
+    : keeper_(keeper),
+      control_(keeper.control()),
+      allocator_(allocator),
+      orphan_ttl_s_(orphan_ttl_s),
+      slot_pool_(control_.geometry().entries, "handles"),
+      block_pool_(control_.geometry().entries, "blocks"),
+      board_pool_(control_.geometry().boards, "attached clients") {}
+
+template <typename Visit>
+void Ledger::each_handle(Visit visit, uint32_t first) const {
+  for (uint32_t index = first; index < slots_.size(); ++index) {
+    if (slots_[index].use == Use::kHandle && !visit(keeper_.slot_at(index))) return;
+  }
+}
+
+// Clients
+
+uint32_t Ledger::open_board() {
+  const uint32_t board = board_pool_.take();
+  keeper_.open_board(board);
+  return board;
+}
+
+void Ledger::close_board(uint32_t board, double now) {
+  std::vector<Ticket> lent;
+  for (uint32_t index = 0; index < slots_.size(); ++index) {
+    if (slots_[index].use == Use::kLent && slots_[index].board == board) {
+      lent.push_back(keeper_.slot_at(index));
+    }
+  }
+  for (const Ticket slot : lent) reconcile(slot, now);
+  for (const Ticket slot : lent) revoke_slot(slot);
+  for (const Ticket block : keeper_.pinned_by(board)) {
+    revoke_block(block);
+    // Its streams may still be running, so the block must go through the worker's grace period.
+    if (segment_of(blocks_[index_of(block)].extent.first)) control_.block(block).forbid_renewal();
+  }
+  keeper_.close_board(board);
+  board_pool_.give(board);
+  rescan(now);
+}
+
+void Ledger::remove_producer(uint64_t producer, double now) {
+  const auto found = produced_.find(producer);
+  if (found == produced_.end()) return;
+  uint64_t left = found->second;
+  produced_.erase(found);
+  if (left == 0) return;
+  each_handle([&](Ticket handle) {
+    if (producer_of(handle) != producer) return true;
+    set_deadline(handle, now + orphan_ttl_s_, true);
+    return --left > 0;
+  });
+}
+
+// Lending
+
+std::vector<Ticket> Ledger::lend_slots(uint32_t board, uint64_t count) {
+  slot_pool_.require(count);
+  std::vector<Ticket> lent;
+  while (lent.size() < count) {
+    const uint32_t index = slot_pool_.take();
+    if (index >= slots_.size()) slots_.resize(index + 1);
+    slots_[index] = {kNever, 0, static_cast<uint16_t>(board), Use::kLent, false};
+    lent.push_back(keeper_.lend_slot(index, board));
+  }
+  return lent;
+}
+
+void Ledger::revoke_slot(Ticket slot) {
+  const uint32_t index = index_of(slot);
+  if (slots_.at(index).use == Use::kLent && keeper_.slot_at(index) == slot) free_slot(slot);
+}
+
+Ticket Ledger::lend_block(uint32_t board, Extent extent, bool cold) {
+  const uint32_t index = block_pool_.take();
+  if (index >= blocks_.size()) blocks_.resize(index + 1);
+  blocks_[index] = {extent, 0, true, false, cold};
+  return keeper_.lend_block(index, board, extent.first, extent.second, cold);
+}
+
+void Ledger::revoke_block(Ticket block) {
+  const BlockEntry& entry = blocks_.at(index_of(block));
+  if (keeper_.revoke_block(block) && entry.cold) allocator_.forget_warmth(entry.extent);
+  suspect(index_of(block));
+}
+
+void Ledger::shrink(Ticket block, double now) {
+  BlockEntry& entry = blocks_.at(index_of(block));
+  auto& [offset, size] = entry.extent;
+  const uint64_t needed = block_bytes(control_.block(block).size.load());
+  if (!entry.live || needed >= size) return;
+  const Extent tail{offset + needed, size - needed};
+  if (entry.cold) allocator_.forget_warmth(tail);
+  allocator_.free(tail, now);
+  size = needed;
+}
+
+// Following the table
+
+void Ledger::reconcile(Ticket handle, double now) {
+  const auto sealed = keeper_.inspect(handle);
+  if (!sealed || index_of(handle) >= slots_.size()) return;
+  if (slots_[index_of(handle)].use == Use::kLent) adopt(handle, sealed->content, now);
+  if (sealed->state == State::kClosed) retire(handle, sealed->content);
+}
+
+void Ledger::adopt(Ticket handle, const SlotContent& content, double now) {
+  const SlotBody& head = content.head;
+  ++blocks_.at(index_of(head.block)).handles;
+  for (const Ticket slot : content.extensions) slots_.at(index_of(slot)).use = Use::kExtension;
+  slots_[index_of(handle)].use = Use::kHandle;
+  slots_[index_of(handle)].block = index_of(head.block);
+  ++handles_;
+  if (head.ttl_s >= 0) set_deadline(handle, now + head.ttl_s, false);
+  if (const auto producer = produced_.find(head.producer); producer != produced_.end()) {
+    ++producer->second;
+  } else {
+    set_deadline(handle, now + orphan_ttl_s_, true);
+  }
+}
+
+void Ledger::retire(Ticket handle, const SlotContent& content) {
+  const SlotEntry entry = slots_[index_of(handle)];
+  if (const auto producer = produced_.find(content.head.producer); producer != produced_.end()) {
+    --producer->second;
+  }
+  --handles_;
+  free_slot(handle);
+  for (const Ticket slot : content.extensions) free_slot(slot);
+  --blocks_[entry.block].handles;
+  suspect(entry.block);
+  if (entry.due != kNever && deadlines_.size() > 2 * --with_deadline_ + 64) {
+    const auto stale = [&](const auto& deadline) { return !is_current(deadline); };
+    deadlines_.erase(std::remove_if(deadlines_.begin(), deadlines_.end(), stale), deadlines_.end());
+    std::make_heap(deadlines_.begin(), deadlines_.end(), std::greater<>());
+  }
+}
+
+void Ledger::free_slot(Ticket slot) {
+  keeper_.free_slot(slot);
+  slots_[index_of(slot)] = {};
+  slot_pool_.give(index_of(slot));
+}
+
+// By index alone: an import that lost a race pins and releases a block under an old ticket.
+void Ledger::suspect(uint32_t index) {
+  if (index >= blocks_.size()) return;
+  BlockEntry& entry = blocks_[index];
+  if (entry.live && !entry.handles && !std::exchange(entry.suspect, true))
+    suspects_.push_back(index);
+}
+
+void Ledger::suspect_all() {
+  for (uint32_t index = 0; index < blocks_.size(); ++index) suspect(index);
+}
+
+void Ledger::rescan(double now) {
+  for (const Ticket handle : keeper_.slots_in(State::kClosed)) reconcile(handle, now);
+  suspect_all();
+}
+
+Drained Ledger::drain(double now) {
+  Drained drained = keeper_.drain();
+  for (const Note& note : drained.notes) {
+    if (note.head.type != NoteType::kImported) reconcile(note.head.ticket, now);
+  }
+  for (const Ticket block : drained.released) suspect(index_of(block));
+  if (drained.rescan) suspect_all();
+  return drained;
+}
+
+bool Ledger::scan() {
+  candidates_.clear();
+  for (const uint32_t index : suspects_) {
+    BlockEntry& entry = blocks_[index];
+    entry.suspect = false;
+    if (!entry.live || entry.handles) continue;
+    if (const auto word = keeper_.unpinned(index)) candidates_.emplace_back(index, *word);
+  }
+  suspects_.clear();
+  return !candidates_.empty();
+}
+
+std::vector<Extent> Ledger::reclaim(double now) {
+  std::vector<Extent> freed;
+  for (const auto& [index, word] : std::exchange(candidates_, {})) {
+    BlockEntry& entry = blocks_[index];
+    if (entry.handles || entry.suspect) continue;
+    if (!keeper_.free_block(index, word)) continue;  // renewed, so a release will be noted
+    if (allocator_.holds(entry.extent)) allocator_.free(entry.extent, now);
+    freed.push_back(entry.extent);
+    entry = {};
+    block_pool_.give(index);
+  }
+  return freed;
+}
+
+// Deadlines
+
+void Ledger::set_deadline(Ticket handle, double when, bool orphaned) {
+  SlotEntry& entry = slots_[index_of(handle)];
+  if (when >= entry.due) return;
+  with_deadline_ += entry.due == kNever;
+  entry.due = when;
+  entry.orphaned = orphaned;
+  deadlines_.emplace_back(when, handle);
+  std::push_heap(deadlines_.begin(), deadlines_.end(), std::greater<>());
+}
+
+bool Ledger::is_current(const std::pair<double, Ticket>& deadline) const {
+  const uint32_t index = index_of(deadline.second);
+  return slots_[index].due == deadline.first && keeper_.slot_at(index) == deadline.second;
+}
+
+std::vector<std::pair<Ticket, bool>> Ledger::pop_due(double now) {
+  std::vector<std::pair<Ticket, bool>> due;
+  while (next_due() <= now) {
+    std::pop_heap(deadlines_.begin(), deadlines_.end(), std::greater<>());
+    const Ticket handle = deadlines_.back().second;
+    if (is_current(deadlines_.back())) due.emplace_back(handle, slots_[index_of(handle)].orphaned);
+    deadlines_.pop_back();
+  }
+  return due;
+}
+
+// Reports
+
+uint64_t Ledger::producer_of(Ticket handle) const { return control_.slot(handle).load().producer; }
+
+std::vector<Ticket> Ledger::handles_after(Ticket after, uint64_t limit) const {
+  std::vector<Ticket> found;
+  const auto add = [&](Ticket handle) {
+    if (handle > after) found.push_back(handle);
+    return found.size() < limit;
+  };
+  each_handle(add, index_of(after));
+  return found;
+}
+
+std::vector<Ticket> Ledger::pending_from(uint64_t producer) const {
+  std::vector<Ticket> found;
+  for (const Ticket handle : keeper_.slots_in(State::kPending)) {
+    if (producer_of(handle) == producer) found.push_back(handle);
+  }
+  return found;
+}
+
+std::vector<Extent> Ledger::pinned_by(uint32_t board) const {
+  std::vector<Extent> extents;
+  for (const Ticket block : keeper_.pinned_by(board)) {
+    const Block& entry = control_.block(block);
+    if (state_of(entry.word.load()) == State::kOpen && !(entry.flags.load() & Block::kStaging)) {
+      extents.push_back(blocks_[index_of(block)].extent);
+    }
+  }
+  return extents;
+}
+
+std::vector<std::tuple<uint64_t, uint32_t, uint64_t>> Ledger::bytes_by_producer() const {
+  std::vector<std::pair<uint64_t, uint32_t>> uses;
+  each_handle([&](Ticket handle) {
+    uses.emplace_back(producer_of(handle), slots_[index_of(handle)].block);
+    return true;
+  });
+  std::sort(uses.begin(), uses.end());
+  uses.erase(std::unique(uses.begin(), uses.end()), uses.end());
+  std::map<std::pair<uint64_t, uint32_t>, uint64_t> totals;
+  for (const auto& [producer, block] : uses) {
+    const auto [offset, size] = blocks_[block].extent;
+    totals[{producer, segment_of(offset)}] += size;
+  }
+  std::vector<std::tuple<uint64_t, uint32_t, uint64_t>> rows;
+  for (const auto& [key, bytes] : totals) rows.emplace_back(key.first, key.second, bytes);
+  return rows;
+}
+
+void Ledger::recount() const {
+  std::vector<uint32_t> counts(blocks_.size());
+  std::unordered_map<uint64_t, uint64_t> produced;
+  uint64_t slots = 0, handles = 0, timed = 0, blocks = 0;
+  for (uint32_t index = 0; index < slots_.size(); ++index) {
+    const SlotEntry& entry = slots_[index];
+    const Slot& slot = control_.slot(make_ticket(index, 0));
+    const State state = state_of(slot.word.load());
+    slots += entry.use != Use::kFree;
+    if (entry.use != Use::kHandle) {
+      require(state == (entry.use == Use::kFree ? State::kFree : State::kLent), "slots agree");
+      continue;
+    }
+    require(state == State::kOpen || state == State::kPending, "handles are open");
+    require(index_of(slot.load().block) == entry.block, "handles name their blocks");
+    ++counts[entry.block], ++produced[slot.load().producer], ++handles;
+    timed += entry.due != kNever;
+  }
+  require(slots == slot_pool_.in_use() && handles == handles_, "slots are counted");
+  require(timed == with_deadline_ && deadlines_.size() <= 2 * timed + 65,
+          "deadlines do not pile up");
+  for (const auto& [producer, count] : produced_)
+    require(produced[producer] == count, "producers agree");
+  std::vector<Extent> on_host;
+  for (uint32_t index = 0; index < blocks_.size(); ++index) {
+    const BlockEntry& entry = blocks_[index];
+    require(counts[index] == entry.handles && (entry.live || !entry.handles), "blocks agree");
+    if (!entry.live) continue;
+    require(entry.handles || entry.suspect || !keeper_.unpinned(index), "no block is forgotten");
+    ++blocks;
+    if (allocator_.holds(entry.extent)) on_host.push_back(entry.extent);
+  }
+  require(blocks == block_pool_.in_use(), "blocks are counted");
+  allocator_.recount(on_host);
+}
+
+}  // namespace bridge

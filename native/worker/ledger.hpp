@@ -1,0 +1,136 @@
+// Who holds which block, and when a block may be reused. Use it from one thread.
+//
+// The truth is in the control segment, where clients seal, pin and close without asking. The ledger
+// follows their notes to keep indexes of it, lends slots and blocks, and reclaims. Acting on a note
+// means re-reading the slot, so notes may come late, twice or out of order.
+//
+// A block is held by an unclaimed loan, by each open handle on it, and by each board that pins it.
+#pragma once
+
+#include <limits>
+#include <stdexcept>
+#include <tuple>
+#include <unordered_map>
+
+#include "allocator.hpp"
+#include "keeper.hpp"
+
+namespace bridge {
+
+struct TableFull : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// The unused indexes of one of the table's arrays. It reuses the latest first, which keeps the
+// touched part of the segment small.
+class IndexPool {
+ public:
+  IndexPool(uint64_t size, std::string what) : size_(size), what_(std::move(what)) {}
+
+  uint64_t in_use() const { return fresh_ - returned_.size(); }
+  uint64_t left() const { return size_ - in_use(); }
+  void require(uint64_t count) const;  // throws TableFull, as `take` does
+  uint32_t take();
+  void give(uint32_t index) { returned_.push_back(index); }
+
+ private:
+  uint64_t size_;
+  std::string what_;
+  uint32_t fresh_ = 0;
+  std::vector<uint32_t> returned_;
+};
+
+constexpr double kNever = std::numeric_limits<double>::infinity();
+
+class Ledger {
+ public:
+  // It borrows both. Host blocks go back to the allocator as they are reclaimed.
+  Ledger(Keeper& keeper, Allocator& allocator, double orphan_ttl_s);
+
+  uint32_t open_board();
+  void close_board(uint32_t board, double now);  // its client is dead, perhaps in mid-step
+  void add_producer(uint64_t producer) { produced_[producer] = 0; }
+  void remove_producer(uint64_t producer, double now);
+
+  std::vector<Ticket> lend_slots(uint32_t board, uint64_t count);
+  void revoke_slot(Ticket slot);  // only one that its client cannot write to
+  Ticket lend_block(uint32_t board, Extent extent, bool cold);
+  void revoke_block(Ticket block);  // unless it has been claimed
+
+  // Frees what the block's claimer has said that it does not need.
+  void shrink(Ticket block, double now);
+
+  void reconcile(Ticket handle, double now);  // brings the indexes up to date with one slot
+  void rescan(double now);  // looks for closes and releases whose notes have not come
+
+  // To reclaim: `scan`, and if it finds candidates, `drain` and then `reclaim`. A client may have
+  // sealed a new handle on one and unpinned it just before the scan. Its note is then already in
+  // its ring, and acting on that disqualifies the block. `reclaim` gives the extents that it freed.
+  Drained drain(double now);
+  bool unsettled() const { return !suspects_.empty(); }
+  bool scan();
+  std::vector<Extent> reclaim(double now);
+
+  // Each handle whose time has come, and whether that is for being an orphan.
+  std::vector<std::pair<Ticket, bool>> pop_due(double now);
+  double next_due() const { return deadlines_.empty() ? kNever : deadlines_.front().first; }
+  double due(Ticket handle) const { return slots_.at(index_of(handle)).due; }
+
+  uint64_t handles() const { return handles_; }
+  uint64_t slots_left() const { return slot_pool_.left(); }
+  uint64_t blocks_left() const { return block_pool_.left(); }
+  uint64_t producer_of(Ticket handle) const;
+  std::vector<Ticket> handles_after(Ticket after, uint64_t limit) const;
+  std::vector<Ticket> pending_from(uint64_t producer) const;
+
+  // The blocks of that client's views and arrays. An export in progress is neither.
+  std::vector<Extent> pinned_by(uint32_t board) const;
+
+  // Producer, segment, and the bytes that its open handles hold there.
+  std::vector<std::tuple<uint64_t, uint32_t, uint64_t>> bytes_by_producer() const;
+
+  // Checks every index against the segment, and throws std::logic_error. It holds only when
+  // settled, with no client in mid-call.
+  void recount() const;
+
+ private:
+  enum class Use : uint8_t { kFree, kLent, kHandle, kExtension };
+  struct SlotEntry {
+    double due = kNever;
+    uint32_t block = 0;
+    uint16_t board = 0;
+    Use use = Use::kFree;
+    bool orphaned = false;
+  };
+  struct BlockEntry {
+    Extent extent;
+    uint32_t handles = 0;
+    bool live = false, suspect = false, cold = false;
+  };
+
+  void adopt(Ticket handle, const SlotContent& content, double now);
+  void retire(Ticket handle, const SlotContent& content);
+  void free_slot(Ticket slot);
+  void suspect(uint32_t index);
+  void suspect_all();
+  void set_deadline(Ticket handle, double when, bool orphaned);
+  bool is_current(const std::pair<double, Ticket>& deadline) const;
+
+  template <typename Visit>
+  void each_handle(Visit visit, uint32_t first = 0) const;
+
+  Keeper& keeper_;
+  const Control& control_;
+  Allocator& allocator_;
+  const double orphan_ttl_s_;
+  IndexPool slot_pool_, block_pool_, board_pool_;
+  std::vector<SlotEntry> slots_;
+  std::vector<BlockEntry> blocks_;
+  uint64_t handles_ = 0, with_deadline_ = 0;
+  std::unordered_map<uint64_t, uint64_t> produced_;  // live producers, and their open handles
+  std::vector<uint32_t> suspects_;  // blocks with no handle, which may have lost their last hold
+  std::vector<std::pair<uint32_t, uint64_t>> candidates_;  // and each one's word before the scan
+  std::vector<std::pair<double, Ticket>> deadlines_;       // a heap, with some stale entries
+};
+
+}  // namespace bridge
