@@ -157,6 +157,6 @@ def make_ref(ref_id: str, layout: Layout, details: Details) -> Ref:
         ref=ref_id,
         copy=layout.route != "shared",
         bytes=layout.size_bytes,
-        metadata=details.metadata,
+        metadata=details.metadata or {},  # views with none share one `Details`
         route=layout.route,
     )

@@ -1,6 +1,7 @@
 """The small value that names a handle, and that travels between processes in its place."""
 
 from collections.abc import Mapping
+from types import GenericAlias
 from typing import Any, Literal
 
 import msgspec
@@ -43,16 +44,20 @@ class Ref(msgspec.Struct, frozen=True):
 
     def pack(self) -> "_Bytes":
         """The ref as compact bytes: a MessagePack array of its fields."""
-        return _encode(msgspec.structs.astuple(self))
+        return _encode(_astuple(self))
 
     @classmethod
     def unpack(cls, data: "_Bytes | bytearray | memoryview") -> "Ref":
         """Reverse `pack`."""
         try:
+            return cls(*_decode_exactly(data))
+        except _NOT_A_REF:
+            pass
+        try:
             packed = _decode(data)
-        except (msgspec.DecodeError, TypeError, UnicodeError, RecursionError) as error:
+        except _NOT_A_REF as error:
             raise BadRequest(f"not a packed ref: {error}") from None
-        return cls(*msgspec.structs.astuple(packed))
+        return cls(*_astuple(packed))
 
 
 _Bytes = bytes  # inside `Ref`, `bytes` is the field
@@ -65,6 +70,10 @@ _Packed = msgspec.defstruct(
 )
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(_Packed).decode
+_Fields = GenericAlias(tuple, tuple(Ref.__annotations__.values()))
+_decode_exactly = msgspec.msgpack.Decoder(_Fields).decode  # quicker, for this release's own
+_astuple = msgspec.structs.astuple
+_NOT_A_REF = (msgspec.DecodeError, TypeError, UnicodeError, RecursionError)
 
 RefLike = Ref | Mapping[str, Any] | str
 

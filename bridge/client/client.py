@@ -57,8 +57,8 @@ class Client:
 
         It becomes one handle, with no pickling. Copies what is not in the arena, and all of a tree.
         """
-        if type(value) is np.ndarray and (ref := self._quickly(value, metadata, owner, ttl_s)):
-            return ref
+        if type(value) is np.ndarray:
+            return self.to_dlpack(value, metadata=metadata, owner=owner, ttl_s=ttl_s)
         label = partial(make_labels, owner, metadata, ttl_s=ttl_s)
         if trees.is_tensor(value):
             return self._export_tensor(value, partial(label, framework=frameworks.of_tensor(value)))
@@ -80,6 +80,8 @@ class Client:
         tables ("pyarrow", "pandas" or "polars"), or as a pair for both.
         """
         connection = self._connection
+        if framework is None and (array := self._lane.get(ref, bool(take))) is not None:
+            return array
         return Import(connection, ref, None, take, convert=Getter(connection, framework)).run()
 
     def to_dlpack(
@@ -102,9 +104,13 @@ class Client:
         goes, by default where `x` is. An export from a GPU is queued on `stream`, by default its
         framework's current one, and returns at once.
         """
-        plain = device is None and dtype is None and shape is None and stream is None
-        if plain and not mutable and (ref := self._quickly(x, metadata, owner, ttl_s)):
-            return ref
+        if device is None and dtype is None and shape is None and stream is None and not mutable:
+            if metadata is None and ttl_s is None and owner is _OWNER:
+                ref = self._lane.export(x, None)
+            else:
+                ref = self._export_labelled(x, metadata, owner, ttl_s)
+            if ref is not None:
+                return ref
         label = partial(make_labels, owner, metadata, ttl_s=ttl_s)
         return self._export_tensor(x, label, device, dtype, shape, bool(mutable), stream)
 
@@ -195,10 +201,8 @@ class Client:
     def __reduce__(self) -> Any:
         raise TypeError("a Client cannot be pickled: send client.endpoint, and connect there")
 
-    def _quickly(self, x: Any, metadata: Any, owner: Any, ttl_s: Any) -> Ref | None:
+    def _export_labelled(self, x: Any, metadata: Any, owner: Any, ttl_s: Any) -> Ref | None:
         """Export a plain NumPy array by the native lane, if it can."""
-        if metadata is None and ttl_s is None and owner is _OWNER:
-            return self._lane.export(x, None)
         if type(x) is not np.ndarray:
             return None
         details, encoded, ttl = make_labels(owner, metadata, None, ttl_s)

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from bridge.client.view import View
-from bridge.descriptor import Layout, decode_details, decode_layout, encode
+from bridge.descriptor import Layout, decode_details, decode_layout, encode, tensor_bytes
 from bridge.errors import BridgeError
 from bridge.formats import numpy_types, tensors
 from bridge.formats.sources import Array
@@ -35,9 +35,16 @@ class Rules:
         staged = None if self._policy.is_strict else encode(layout)
         return x.dtype, name, layout.shape, layout.size_bytes, shared, staged
 
-    def plan_import(self, encoded: bytes) -> Layout | None:
+    def plan_import(self, encoded: bytes) -> tuple[Layout, Any, int, tuple[int, ...]] | None:
+        """The layout, a view's `_plain_dtype`, the bytes that this needs, and the shape."""
         layout = decode_layout(encoded)
-        return layout if layout.kind == "dlpack" and layout.uuid is None else None
+        name = layout.dtype or ""
+        if layout.kind != "dlpack" or layout.uuid or layout.mutable or name.startswith("|V"):
+            return None
+        if layout.strides is not None:
+            return layout, None, 0, layout.shape
+        dtype = numpy_types.resolve(name)
+        return layout, dtype, tensor_bytes(layout.shape, dtype.itemsize), layout.shape
 
     def plan_empty(self, shape: Any, dtype: Any) -> tuple[Any, ...] | None:
         if not isinstance(dtype, str | type | np.dtype):

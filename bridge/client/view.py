@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from bridge import _native, dtypes
-from bridge._native import Attachment, DeviceRegion, Region, Strided
+from bridge._native import Attachment, DeviceRegion, Region, Strided, dense_array
 from bridge.descriptor import Details, Layout, Strides, encode, make_ref, row_major
 from bridge.errors import DeviceError, UnsupportedType, ZeroCopyUnavailable
 from bridge.formats import numpy_types, tensors
@@ -35,12 +35,14 @@ class View:
     the client. On the host it also survives the worker and a fork.
     """
 
+    # The native lane sets these itself.
     __slots__ = (
         "__weakref__",
         "_attachment",
         "_connection",
         "_details",
         "_layout",
+        "_plain_dtype",
         "_ref_id",
         "_region",
     )
@@ -57,6 +59,7 @@ class View:
         self._ref_id = ref_id
         self._region = region.as_writable() if layout.mutable else region
         self._layout = layout
+        self._plain_dtype: Any = None  # NumPy's, if that and the shape are all that `numpy` needs
         self._details = details
         self._connection = connection
         self._attachment = attachment
@@ -82,6 +85,9 @@ class View:
 
         From a GPU, a copy.
         """
+        if self._plain_dtype is not None:
+            array: Array = dense_array(self._region, self._plain_dtype, self._layout.shape)
+            return array
         return tensors.read(self._region, self._layout, self._details.fields)
 
     def torch(self) -> Any:

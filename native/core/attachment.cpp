@@ -69,7 +69,10 @@ uint64_t Attachment::offset_of(const std::byte* address) const {
 
 void Attachment::require_worker() const {
   if (severed_) throw Detached("could not be attached to when this process was forked");
-  if (seat_.socket && peer_closed(seat_.socket.get())) throw Detached("has exited");
+  const uint32_t pulse = control_.pulse().load();
+  if (pulse ? pulse & kPulseStopped : seat_.socket && peer_closed(seat_.socket.get())) {
+    throw Detached("has exited");
+  }
 }
 
 // Pins

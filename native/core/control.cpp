@@ -13,6 +13,7 @@ constexpr uint64_t kSectionAlignment = 64 << 10;     // whole pages at any page 
 struct Header {
   uint64_t magic;
   Geometry geometry;
+  std::atomic<uint32_t> pulse;
   Word marks_wanted;
   Word room_wanted;
   Word boards_used;
@@ -78,6 +79,8 @@ Control::Control(int fd)
 }
 
 Word& Control::asleep() const { return header_of(mapping_).asleep; }
+
+std::atomic<uint32_t>& Control::pulse() const { return header_of(mapping_).pulse; }
 
 Word& Control::marks_wanted() const { return header_of(mapping_).marks_wanted; }
 

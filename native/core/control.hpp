@@ -199,6 +199,7 @@ struct SlotContent {
   std::vector<Ticket> extensions;
 };
 
+constexpr uint32_t kPulseStopped = 0x40000000;
 constexpr uint64_t kRingBytes = 256 << 10;
 constexpr uint64_t kMaxLayoutBytes = 4096;
 
@@ -215,7 +216,8 @@ class Control {
 
   // Non-zero while the worker wants a byte on an attach socket for the next note.
   Word& asleep() const;
-  Word& marks_wanted() const;    // non-zero while a subscriber listens to marks
+  std::atomic<uint32_t>& pulse() const;  // see `worker/pulse.hpp`
+  Word& marks_wanted() const;            // non-zero while a subscriber listens to marks
   Word& room_wanted() const;     // non-zero while an export waits, so that nobody renews a block
   Word& boards_used() const;     // one more than the highest ever opened
   SegmentSet& unwanted() const;  // the GPU segments that the worker would like to free

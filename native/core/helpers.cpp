@@ -4,10 +4,11 @@
 
 #include <atomic>
 #include <condition_variable>
-#include <csignal>
 #include <mutex>
 #include <system_error>
 #include <thread>
+
+#include "os.hpp"
 
 namespace bridge {
 namespace {
@@ -35,16 +36,11 @@ class Pool {
 
  private:
   void grow(unsigned wanted) {
-    if (threads_ >= wanted) return;
-    sigset_t all, before;  // signals are for the application's threads
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
     try {
-      for (; threads_ < wanted; ++threads_) std::thread([this] { help(); }).detach();
+      for (; threads_ < wanted; ++threads_) thread_without_signals([this] { help(); }).detach();
     } catch (const std::system_error&) {
       // At the thread limit, those that did start share the work.
     }
-    pthread_sigmask(SIG_SETMASK, &before, nullptr);
   }
 
   void help() {

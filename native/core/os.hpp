@@ -5,6 +5,8 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <thread>
 #include <utility>
 
 namespace bridge {
@@ -62,6 +64,9 @@ uint64_t file_size(int fd);
 uint64_t now_ns();  // monotonic
 unsigned usable_cpus();
 uint64_t last_cache_bytes();  // a guess, where the system does not tell
+
+// Signals are for the application's threads.
+std::thread thread_without_signals(std::function<void()> body);
 
 // Anonymous shared memory of a fixed size. It has no name, so no crash can leave it behind.
 UniqueFd create_segment(const char* label, uint64_t size);

@@ -1,12 +1,9 @@
 #include "background.hpp"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
-#include <csignal>
 #include <cstdlib>
 #include <deque>
 #include <list>
@@ -15,6 +12,8 @@
 #include <thread>
 #include <utility>
 #include <vector>
+
+#include "os.hpp"
 
 namespace bridge::gpu {
 namespace {
@@ -48,11 +47,7 @@ class Loop {
   }
 
   Loop() {
-    sigset_t all, before;  // signals are for the application's threads
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    std::thread([this] { run(); }).detach();
-    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    thread_without_signals([this] { run(); }).detach();
     // Registered after the driver's own exit handlers, and so run before them.
     std::atexit([] {
       if (!Driver::forked()) instance().stop();

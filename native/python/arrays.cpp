@@ -23,9 +23,8 @@ void** api() {
   return table;
 }
 
-nb::object make_array(nb::handle dtype, const std::vector<Py_intptr_t>& shape,
-                      const Py_intptr_t* strides, std::byte* data, bool writable,
-                      nb::handle owner) {
+nb::object make_array(nb::handle dtype, const std::vector<Py_intptr_t>& shape, std::byte* data,
+                      bool writable, nb::handle owner) {
   using New = PyObject* (*)(PyTypeObject*, PyObject*, int, const Py_intptr_t*, const Py_intptr_t*,
                             void*, int, PyObject*);
   using SetBase = int (*)(PyObject*, PyObject*);
@@ -34,7 +33,7 @@ nb::object make_array(nb::handle dtype, const std::vector<Py_intptr_t>& shape,
   }
   // Both steal the reference that they are given.
   nb::object array = nb::steal(reinterpret_cast<New>(api()[94])(
-      array_type(), dtype.inc_ref().ptr(), static_cast<int>(shape.size()), shape.data(), strides,
+      array_type(), dtype.inc_ref().ptr(), static_cast<int>(shape.size()), shape.data(), nullptr,
       data, writable ? kWriteable : 0, nullptr));
   if (!array || reinterpret_cast<SetBase>(api()[282])(array.ptr(), owner.inc_ref().ptr()) != 0) {
     throw nb::python_error();
@@ -167,6 +166,12 @@ class Packing {
 
 void bind_arrays(nb::module_& module) {
   module.def("freeze", &numpy::freeze);
+  // The caller knows that the region is large enough.
+  module.def("dense_array", [](nb::handle_t<Region> owner, nb::handle dtype,
+                               const std::vector<Py_intptr_t>& shape) {
+    const Region& region = *nb::inst_ptr<Region>(owner);
+    return numpy::make_array(dtype, shape, region.data, region.writable, owner);
+  });
   nb::class_<Packing>(module, "Packing")
       .def(nb::init<const nb::list&, const std::vector<int64_t>&>())
       .def_prop_ro("size", &Packing::size)

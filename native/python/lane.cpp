@@ -14,6 +14,7 @@ namespace bridge::python {
 namespace {
 
 constexpr size_t kRemembered = 4096, kHexDigits = 16;
+constexpr std::string_view kPlainDetails = "\x80";  // an empty map
 
 void write_hex(uint64_t value, char* text) {
   for (size_t i = kHexDigits; i-- > 0; value >>= 4) text[i] = "0123456789abcdef"[value & 15];
@@ -38,10 +39,15 @@ class Lane {
         plan_export_(rules.attr("plan_export")),
         plan_import_(rules.attr("plan_import")),
         plan_empty_(rules.attr("plan_empty")) {
+    attachment_object_ = nb::cast(attachment_);
+    plain_details_ = call(decode_details_, bytes_of(kPlainDetails));
     if (attachment_) write_hex(attachment_->arena_id(), arena_);
   }
 
-  void shut() { attachment_ = nullptr; }
+  void shut() {
+    attachment_ = nullptr;
+    attachment_object_ = nb::none();
+  }
 
   // `labels` is None for the defaults, or else owner, metadata, encoded details and ttl_s.
   nb::object export_array(nb::handle x, nb::handle labels) {
@@ -56,7 +62,8 @@ class Lane {
     const auto item = [&](Py_ssize_t i) { return nb::handle(PyTuple_GET_ITEM(plan.ptr(), i)); };
     const auto size = nb::cast<uint64_t>(item(3));
     const bool plain = labels.is_none();
-    const std::string_view details = plain ? "\x80" : view_of(nb::cast<nb::bytes>(labels[2]));
+    const std::string_view details =
+        plain ? kPlainDetails : view_of(nb::cast<nb::bytes>(labels[2]));
     try {
       std::optional<Region> region = attachment->locate(array->data, size);
       const bool shared = region.has_value();
@@ -98,36 +105,46 @@ class Lane {
       auto region = attachment->borrow(nb::cast<uint64_t>(plan[2]), false);
       if (!region) return nb::none();
       std::byte* const data = region->data;
-      return numpy::make_array(plan[1], extents, nullptr, data, true, nb::cast(std::move(*region)));
+      return numpy::make_array(plan[1], extents, data, true, nb::cast(std::move(*region)));
     } catch (const Detached&) {
       return nb::none();
     }
   }
 
   nb::object open(nb::handle ref, bool take, nb::handle connection) {
-    const auto attachment = usable();
-    nb::object id;
-    const Ticket handle = attachment ? handle_of(ref, id) : 0;
-    if (!handle) return nb::none();
-    try {
-      const uint64_t started_ns = now_ns();
-      auto opened = attachment->open(handle);
-      Region* const region = opened ? std::get_if<Region>(&opened->bytes) : nullptr;
-      if (!region) return nb::none();
-      const auto& [encoded, details] = opened->descriptor;
-      const nb::object layout = remembered(
-          imports_, encoded, [&, &text = encoded] { return call(plan_import_, bytes_of(text)); });
-      if (layout.is_none()) return layout;
-      // Built before a take closes the handle, so that a failure loses nothing.
-      nb::object view =
-          call(view_type_, id, nb::cast(std::move(*region)), layout,
-               call(decode_details_, bytes_of(details)), connection, nb::cast(attachment));
-      return attachment->finish_import(handle, encoded, take, {started_ns, next_id(), {}})
-                 ? view
-                 : nb::none();
-    } catch (const std::runtime_error&) {
-      return nb::none();
-    }
+    const nb::object attachment = attachment_object_;
+    return import_as(
+        ref, take, [&](nb::object id, Region region, nb::handle plan, const std::string& details) {
+          auto* const type = reinterpret_cast<PyTypeObject*>(view_type_.ptr());
+          nb::object view = nb::steal(type->tp_alloc(type, 0));
+          if (!view) throw nb::python_error();
+          const nb::object values[] = {
+              std::move(id),
+              nb::cast(std::move(region)),
+              plan[0],
+              plan[1],
+              details == kPlainDetails ? plain_details_ : call(decode_details_, bytes_of(details)),
+              nb::borrow(connection),
+              attachment};
+          for (size_t i = 0; i < std::size(values); ++i)
+            nb::setattr(view, view_fields_[i], values[i]);
+          return view;
+        });
+  }
+
+  // The array itself, if it was NumPy's.
+  nb::object get(nb::handle ref, bool take) {
+    return import_as(
+        ref, take, [&](nb::object, Region region, nb::handle plan, const std::string& details) {
+          if (plan[1].is_none() ||
+              (details != kPlainDetails &&
+               !call(decode_details_, bytes_of(details)).attr("framework").is_none())) {
+            return nb::object(nb::none());
+          }
+          std::byte* const data = region.data;
+          return numpy::make_array(plan[1], nb::cast<std::vector<Py_intptr_t>>(plan[3]), data,
+                                   false, nb::cast(std::move(region)));
+        });
   }
 
   // False if the general path must do it.
@@ -149,6 +166,33 @@ class Lane {
   // A copy, since calling Python may shut this lane. Marks are the general path's.
   std::shared_ptr<Attachment> usable() const {
     return attachment_ && !attachment_->marks_wanted() ? attachment_ : nullptr;
+  }
+
+  // `build` runs before a take closes the handle, so that a failure loses nothing.
+  template <typename Build>
+  nb::object import_as(nb::handle ref, bool take, Build build) {
+    const auto attachment = usable();
+    nb::object id;
+    const Ticket handle = attachment ? handle_of(ref, id) : 0;
+    if (!handle) return nb::none();
+    try {
+      const uint64_t started_ns = now_ns();
+      auto opened = attachment->open(handle);
+      Region* const region = opened ? std::get_if<Region>(&opened->bytes) : nullptr;
+      if (!region) return nb::none();
+      const Descriptor& descriptor = opened->descriptor;
+      const nb::object plan = remembered(imports_, descriptor.layout, [&] {
+        return call(plan_import_, bytes_of(descriptor.layout));
+      });
+      if (plan.is_none() || nb::cast<uint64_t>(plan[2]) > region->size) return nb::none();
+      nb::object result = build(std::move(id), std::move(*region), plan, descriptor.details);
+      const bool done =
+          !result.is_none() &&
+          attachment->finish_import(handle, descriptor.layout, take, {started_ns, next_id(), {}});
+      return done ? result : nb::none();
+    } catch (const std::runtime_error&) {
+      return nb::none();
+    }
   }
 
   static std::string key_of(const PyObject* dtype, const Py_intptr_t* shape, int ndim) {
@@ -208,6 +252,11 @@ class Lane {
   nb::object ref_type_, view_type_, decode_details_, plan_export_, plan_import_, plan_empty_;
   nb::object dlpack_ = interned("dlpack"), cpu_ = interned("cpu"), python_ = interned("python"),
              shared_ = interned("shared"), staged_ = interned("staged"), ref_ = interned("ref");
+  nb::object attachment_object_, plain_details_;
+  const nb::object view_fields_[7] = {interned("_ref_id"),    interned("_region"),
+                                      interned("_layout"),    interned("_plain_dtype"),
+                                      interned("_details"),   interned("_connection"),
+                                      interned("_attachment")};
   Memory exports_, imports_, blanks_;
 };
 
@@ -221,6 +270,7 @@ void bind_lane(nb::module_& module) {
       .def("export", &Lane::export_array, nb::arg().none(), nb::arg().none())
       .def("empty", &Lane::empty, nb::arg().none(), nb::arg().none())
       .def("open", &Lane::open, nb::arg().none(), nb::arg(), nb::arg())
+      .def("get", &Lane::get, nb::arg().none(), nb::arg())
       .def("close", &Lane::close, nb::arg().none());
 }
 

@@ -38,9 +38,9 @@ inline Array* as_array(nb::handle x) {
   return Py_TYPE(x.ptr()) == array_type() ? reinterpret_cast<Array*>(x.ptr()) : nullptr;
 }
 
-// An array over `data`, which keeps `owner` alive. Null strides mean row-major.
-nb::object make_array(nb::handle dtype, const std::vector<Py_intptr_t>& shape,
-                      const Py_intptr_t* strides, std::byte* data, bool writable, nb::handle owner);
+// A row-major array over `data`, which keeps `owner` alive.
+nb::object make_array(nb::handle dtype, const std::vector<Py_intptr_t>& shape, std::byte* data,
+                      bool writable, nb::handle owner);
 
 // Makes an exported array read-only if it is all there is to a Region, or in the arena by itself.
 void freeze(nb::handle x, bool in_arena);

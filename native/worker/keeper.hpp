@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "control.hpp"
+#include "pulse.hpp"
 #include "ring.hpp"
 
 namespace bridge {
@@ -71,6 +72,7 @@ class Keeper {
   UniqueFd control_fd_;
   UniqueFd arena_fd_;
   Control control_;
+  Pulse pulse_{control_.pulse()};
   std::vector<uint32_t> boards_;  // oldest first
   uint32_t slots_used_ = 0;       // high-water marks, which bound the scans
   uint32_t blocks_used_ = 0;
