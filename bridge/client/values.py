@@ -15,7 +15,7 @@ from bridge.formats.tree_index import SCALAR, Index, TensorType
 from bridge.trace import Trace
 
 # What reading a tree that a peer has made up may raise
-_MALFORMED = (ValueError, TypeError, IndexError, OverflowError, RecursionError)
+_MALFORMED = (ValueError, TypeError, LookupError, OverflowError, RecursionError)
 
 
 class Downloads:
@@ -70,7 +70,7 @@ class Getter:
             ]
         tables = [self._table(data, layout, table) for table in index.tables]
         try:
-            return tree_index.assemble(index.root, arrays, tables)
+            return tree_index.Assembler(arrays, tables).each([index.root])[0]
         except _MALFORMED as error:
             raise _invalid(error) from None
 

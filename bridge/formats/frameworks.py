@@ -26,13 +26,9 @@ def load(name: str, needed_by: str) -> Any:
 
 def parse(framework: object) -> tuple[str | None, str | None]:
     """Read `framework=`: the one for tensors and the one for tables, where it names them."""
-    names = (
-        []
-        if framework is None
-        else framework
-        if isinstance(framework, tuple | list)
-        else [framework]
-    )
+    if framework is None:
+        return None, None
+    names = framework if isinstance(framework, tuple | list) else [framework]
     found: list[list[Any]] = [
         [name for name in names if name in known] for known in (FOR_TENSORS, FOR_TABLES)
     ]
@@ -68,7 +64,8 @@ def table_in(data: Any, origin: str | None, wanted: str | None) -> Any:
     """Arrow data in the framework that is wanted, or else in its own. pandas copies it."""
     own, _, form = (origin or "pyarrow").partition(".")
     name = wanted or (own if own in FOR_TABLES else "pyarrow")
-    module = load(name, "this table" if wanted else "getting this table as it was put")
+    as_put = "getting this table as it was put, rather than with framework='pyarrow',"
+    module = load(name, f"framework={name!r}" if wanted else as_put)
     if name == "pandas":
         frame = data.to_pandas()
         if form != "series":

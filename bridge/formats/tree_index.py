@@ -15,6 +15,7 @@ from bridge.errors import BadRequest
 
 MAX_DEPTH = 64
 SCALAR = "numpy.scalar"
+PLAIN = {str, float, bool, bytes, type(None)}  # these are their own nodes
 _SIZE_BYTES = 8
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
@@ -66,29 +67,33 @@ def unpack(region: Region) -> Index:
     return _decode(data[-_SIZE_BYTES - size : -_SIZE_BYTES])
 
 
-def assemble(root: Any, tensors: list[Any], tables: list[Any]) -> Any:
-    """The value that a node stands for. A malformed one raises what Python does."""
+class Assembler:
+    """Gives the values that nodes stand for. A malformed one raises what Python does."""
 
-    def each(nodes: list[Any], depth: int) -> list[Any]:
+    def __init__(self, tensors: list[Any], tables: list[Any]) -> None:
+        self._tensors, self._tables = dict(enumerate(tensors)), dict(enumerate(tables))
+
+    def each(self, nodes: list[Any], depth: int = 0) -> list[Any]:
         if depth > MAX_DEPTH:
             raise ValueError(f"it is nested deeper than {MAX_DEPTH} levels")
+        tensors = self._tensors
         return [
-            tensors[n] if type(n) is int else value_of(n, depth) if type(n) is list else n
+            tensors[n] if type(n) is int else n if type(n) in PLAIN else self._value(n, depth + 1)
             for n in nodes
         ]
 
-    def value_of(node: list[Any], depth: int) -> Any:
+    def _value(self, node: Any, depth: int) -> Any:
         match node:
             case ["dict", list(keys), list(values)]:
-                return dict(zip(each(keys, depth + 1), each(values, depth + 1), strict=True))
+                return dict(zip(self.each(keys, depth), self.each(values, depth), strict=True))
             case ["list", list(items)]:
-                return each(items, depth + 1)
+                return self.each(items, depth)
             case ["tuple", list(items)]:
-                return tuple(each(items, depth + 1))
+                return tuple(self.each(items, depth))
             case ["ordered", ["dict", *_] as plain, attributes]:
-                ordered: Any = OrderedDict(value_of(plain, depth))
+                ordered: Any = OrderedDict(self._value(plain, depth))
                 if attributes is not None:
-                    (ordered._metadata,) = each([attributes], depth + 1)
+                    (ordered._metadata,) = self.each([attributes], depth)
                 return ordered
             case ["int", int(number)]:
                 return number
@@ -97,7 +102,5 @@ def assemble(root: Any, tensors: list[Any], tables: list[Any]) -> Any:
             case ["complex", float(real), float(imaginary)]:
                 return complex(real, imaginary)
             case ["table", int(position)]:
-                return tables[position]
+                return self._tables[position]
         raise ValueError(f"it has an unknown node, {repr(node)[:80]}")
-
-    return each([root], 0)[0]

@@ -13,13 +13,12 @@ from bridge.errors import BadRequest, BridgeError, UnsupportedType
 from bridge.formats import frameworks, numpy_types, sources, tree_index
 from bridge.formats.payload import Admit
 from bridge.formats.sources import Array, OnDevice
-from bridge.formats.tree_index import MAX_DEPTH, SCALAR, Index, Table, TensorType
+from bridge.formats.tree_index import MAX_DEPTH, PLAIN, SCALAR, Index, Table, TensorType
 from bridge.sizes import round_up
 
 # Copies a GPU tensor to the host, and gives its dtype's name and its GPU's UUID too.
 Download = Callable[[Any], tuple[Array, str, str]]
 
-_AS_THEY_ARE = {str, float, bool, bytes, type(None)}
 _ALIGNMENT = 64
 
 
@@ -81,7 +80,7 @@ class TreePayload:
 
     def _nodes(self, values: list[Any], keys: Iterable[Any], depth: int) -> list[Any]:
         kinds = set(map(type, values))
-        if kinds <= _AS_THEY_ARE:
+        if kinds <= PLAIN:
             return values
         if kinds == {np.ndarray} and not any(d.hasobject for d in {v.dtype for v in values}):
             self._arrays += values
@@ -96,7 +95,7 @@ class TreePayload:
         return nodes
 
     def _node(self, x: Any, depth: int) -> Any:
-        if type(x) in _AS_THEY_ARE:
+        if type(x) in PLAIN:
             return x
         if isinstance(x, Mapping | list | tuple):
             if depth >= MAX_DEPTH:

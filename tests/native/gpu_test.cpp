@@ -2,13 +2,12 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include <cstdio>
-#include <cstdlib>
 #include <cstring>
 #include <future>
 #include <thread>
 
 #include "background.hpp"
+#include "check.hpp"
 #include "engine.hpp"
 #include "keeper.hpp"
 #include "recorder.hpp"
@@ -16,17 +15,9 @@
 
 using namespace bridge;
 using namespace bridge::gpu;
-using namespace std::chrono_literals;
-
-#define CHECK(condition)                                                 \
-  if (!(condition)) {                                                    \
-    std::fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition); \
-    std::_Exit(1);                                                       \
-  }
 
 namespace {
 
-constexpr int kThreads = 4;
 constexpr uint64_t kSegmentBytes = 2 << 20;
 
 IpcHandle foreign_segment;  // another process's, since none can open its own
@@ -52,21 +43,6 @@ std::promise<void> hold(Stream stream, Device& on = device()) {
   };
   Scope(on).driver.call(&Calls::launch, stream, wait, new std::future(release.get_future()));
   return release;
-}
-
-template <typename Work>
-void in_threads(Work work) {
-  std::vector<std::thread> threads;
-  for (int i = 0; i < kThreads; ++i) threads.emplace_back(work, i);
-  for (std::thread& thread : threads) thread.join();
-}
-
-template <typename Condition>
-void eventually(Condition condition) {
-  const auto deadline = std::chrono::steady_clock::now() + 60s;
-  for (; !condition(); std::this_thread::sleep_for(1ms)) {
-    CHECK(std::chrono::steady_clock::now() < deadline);
-  }
 }
 
 template <typename Call>
@@ -278,7 +254,6 @@ int main() {
   }
   CHECK(read(ends[0], &foreign_segment, sizeof foreign_segment) == sizeof foreign_segment);
 
-#define RUN(test) test(), std::puts(#test " passed"), std::fflush(stdout)
   RUN(test_marks_keep_each_streams_order_while_they_are_drained);
   RUN(test_the_bound_is_exact_under_contention);
   RUN(test_a_failed_launch_frees_its_mark);
