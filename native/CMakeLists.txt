@@ -12,7 +12,7 @@ set(warnings -Wall -Wextra -Wconversion $<$<BOOL:${BRIDGE_WERROR}>:-Werror>)
 find_package(Threads REQUIRED)
 add_library(bridge_core STATIC
   core/attachment.cpp core/control.cpp core/copy.cpp core/helpers.cpp core/loans.cpp core/os.cpp
-  core/region.cpp core/ring.cpp
+  core/region.cpp core/ring.cpp core/streaming.cpp
   gpu/background.cpp gpu/driver.cpp gpu/memory.cpp gpu/recorder.cpp gpu/transfer.cpp
   worker/allocator.cpp worker/keeper.cpp worker/ledger.cpp worker/pulse.cpp worker/stock.cpp)
 target_include_directories(bridge_core PUBLIC core gpu worker)

@@ -47,7 +47,7 @@ class Getter:
         self._connection = connection
         self._for_tensors, self._for_tables = frameworks.parse(framework)
         self._writable: Region | None = None
-        self._uploads: dict[object, View] = {}
+        self._uploads: dict[object, View | None] = {}
 
     def __call__(self, data: Any, layout: Layout, details: Details, trace: Trace) -> Any:
         if layout.kind == "dlpack":
@@ -95,27 +95,32 @@ class Getter:
         name = self._for_tensors or kind.framework or ("cupy" if kind.uuid else "numpy")
         if name == "numpy":
             return array
-        if self._writable is None:
-            # One mapping for the whole tree, so that what was tied stays tied.
-            self._writable = region.copy_on_write() if region.in_arena else region
         strides = None if array.flags.c_contiguous else array.strides
         layout = Layout("dlpack", kind.dtype, array.shape, array.nbytes, strides=strides)
         start = array.ctypes.data - region.address if array.size else 0
-        memory = self._writable.slice(start, extent(array.shape, array.strides, array.itemsize)[1])
-        view: View = _Leaf("", memory, layout, Details(fields=kind.fields), self._connection, None)
-        if kind.uuid or name == "cupy":
-            key = (start, layout)
-            if key not in self._uploads:
-                self._uploads[key] = self._to_gpu(view, kind.uuid, trace)
-            view = self._uploads[key]
+        span = extent(array.shape, array.strides, array.itemsize)[1]
+
+        def view_in(memory: Region) -> View:
+            details = Details(fields=kind.fields)
+            return _Leaf("", memory.slice(start, span), layout, details, self._connection, None)
+
+        view = self._uploads.get(key := (start, layout))
+        if view is None and (kind.uuid or name == "cupy"):
+            view = self._uploads[key] = self._to_gpu(view_in(region), kind.uuid, trace)
+        if view is None:
+            # One mapping for the whole tree, so that what was tied stays tied.
+            self._writable = self._writable or (
+                region.copy_on_write() if region.in_arena else region
+            )
+            view = view_in(self._writable)
         return self._open(view, kind.framework)
 
-    def _to_gpu(self, view: View, uuid: str | None, trace: Trace) -> View:
+    def _to_gpu(self, view: View, uuid: str | None, trace: Trace) -> View | None:
         from bridge.client.device.imports import nearest_gpu
         from bridge.client.device.view import upload
 
         if (gpu := nearest_gpu(uuid)[0]) is None:
-            return view
+            return None
         self._connection.fall_back("via_host" if uuid else "to_device")
         return upload(view, gpu, trace)
 

@@ -9,10 +9,7 @@
 
 #include "helpers.hpp"
 #include "os.hpp"
-
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
+#include "streaming.hpp"
 
 namespace bridge {
 namespace {
@@ -30,38 +27,8 @@ uint64_t streaming_bytes() {
   return bytes;
 }
 
-#ifdef __x86_64__
-// Non-temporal stores skip reading the destination into the cache first.
-__attribute__((target("avx2"))) void stream_avx2(std::byte* to, const std::byte* from,
-                                                 uint64_t size) {
-  const uint64_t lead = std::min<uint64_t>(size, -reinterpret_cast<uintptr_t>(to) % 64);
-  std::memcpy(to, from, lead);
-  // Four places at once keep more reads in flight than the prefetcher does for one.
-  const uint64_t quarter = (size - lead) / 512 * 128, at = lead + 4 * quarter;
-  for (uint64_t step = lead; step < lead + quarter; step += 128) {
-    for (uint64_t place = step; place < at; place += quarter) {
-      const auto* source = reinterpret_cast<const __m256i*>(from + place);
-      auto* target = reinterpret_cast<__m256i*>(to + place);
-      const __m256i a = _mm256_loadu_si256(source), b = _mm256_loadu_si256(source + 1);
-      const __m256i c = _mm256_loadu_si256(source + 2), d = _mm256_loadu_si256(source + 3);
-      _mm256_stream_si256(target, a);
-      _mm256_stream_si256(target + 1, b);
-      _mm256_stream_si256(target + 2, c);
-      _mm256_stream_si256(target + 3, d);
-    }
-  }
-  _mm_sfence();  // these stores are not ordered by the seal that follows
-  std::memcpy(to + at, from + at, size - at);
-}
-#endif
-
-inline void copy_run(std::byte* to, const std::byte* from, uint64_t size,
-                     [[maybe_unused]] bool streaming) {
-#ifdef __x86_64__
-  if (streaming && size >= kStreamingRunBytes && __builtin_cpu_supports("avx2")) {
-    return stream_avx2(to, from, size);
-  }
-#endif
+inline void copy_run(std::byte* to, const std::byte* from, uint64_t size, bool streaming) {
+  if (streaming && size >= kStreamingRunBytes) return copy_streaming(to, from, size);
   std::memcpy(to, from, size);
 }
 

@@ -20,6 +20,7 @@
 #include <climits>
 #include <csignal>
 #include <string>
+#include <fstream>
 #include <system_error>
 #include <thread>
 
@@ -137,11 +138,10 @@ std::thread thread_without_signals(std::function<void()> body) {
 }
 
 uint64_t last_cache_bytes() {
-#ifdef _SC_LEVEL3_CACHE_SIZE
-  if (const long bytes = sysconf(_SC_LEVEL3_CACHE_SIZE); bytes > 0)
-    return static_cast<uint64_t>(bytes);
-#endif
-  return 16 << 20;
+  // Not sysconf, which on AMD gives the sum of all the socket's caches.
+  uint64_t kib = 0;
+  std::ifstream("/sys/devices/system/cpu/cpu0/cache/index3/size") >> kib;
+  return kib ? kib << 10 : 16 << 20;
 }
 
 UniqueFd create_segment(const char* label, uint64_t size) {

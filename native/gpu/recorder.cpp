@@ -138,10 +138,9 @@ void Recorder::record(Device& device, Stream stream, std::string_view bytes) {
   try {
     scope.driver.call(&Calls::launch, stream, &on_stream, reinterpret_cast<void*>(token));
   } catch (...) {
-    if (disarm(*cell, armed).second) {
-      discard(mark);
-      --pending_;
-    }
+    if (!disarm(*cell, armed).second) return;  // another thread has just counted it as lost
+    discard(mark);
+    --pending_;
     throw;
   }
 }

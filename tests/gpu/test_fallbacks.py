@@ -271,3 +271,24 @@ def test_a_plain_socket_reads_a_gpu_handle_and_names_a_home(one_standin, stack):
         ({"op": "segment", "segment": 1}, "not_authorized"),
     ]:
         assert ask(**request)[0]["error"]["code"] == code, request
+
+
+def test_a_trees_tensors_go_through_the_host_and_back_to_the_gpu(cupy_rig):
+    worker, producer, reader = parties(cupy_rig, {})
+    events = cupy_rig.subscribe(worker)
+    ref = producer("client.put({'x': x, 'tied': x, 'host': np.ones(2)}).to_map()")
+    assert ref["bytes"] < 250_000 and transfers(events, 1) == ["fallback export tree"]
+    reader(f"tree = client.get({ref})")
+    assert reader("[type(v).__module__ for v in tree.values()]") == ["cupy", "cupy", "numpy"]
+    assert reader(f"np.array_equal(kit.read(tree['x']), {VALUES}.T)")
+    assert reader("kit.address(tree['x']) == kit.address(tree['tied'])")
+    on_host = cupy_rig.connect(worker).get(ref, framework="numpy")
+    assert on_host["x"].sum() == 1_799_970_000
+
+
+def test_a_tensor_alone_stays_on_its_gpu(cupy_rig):
+    worker, producer, reader = parties(cupy_rig, {})
+    events = cupy_rig.subscribe(worker)
+    ref = producer("client.put(x).to_map()")
+    assert reader(f"np.array_equal(kit.read(client.get({ref})), {VALUES}.T)")
+    assert transfers(events, 2) == ["export", "import"]
