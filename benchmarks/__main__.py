@@ -2,81 +2,103 @@
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
-from collections import defaultdict
+from pathlib import Path
 
-from benchmarks import costs, recorder
+from benchmarks import chart, copies, costs, targets
 from benchmarks.systems import SYSTEMS
-from benchmarks.tables import print_table
+from benchmarks.tables import markdown, put_in
 
-# The case, the peer, and the most that Bridge's time may be as a share of the peer's.
-TARGETS = [
-    ("64 MiB copy", "Floor", 1.25),
-    ("64 MiB copy", "SharedMemory", 0.1),
-    ("64 MiB copy", "Torch", 0.1),
-    ("64 MiB copy", "Pyzmq", 0.1),
-    ("4 KiB copy", "Plasma", 1.0),
-    ("4 KiB in place", "Plasma", 1.0),
-]
+Runs = dict[str, list[dict[str, dict[str, float]]]]  # by system, round, case and figure
+
+_HEADLINE = {
+    "Bridge, written in place": ("Bridge", "in place"),
+    "Bridge, from an existing array": ("Bridge", "copy"),
+    "Bare shared memory and a pipe, from an existing array": ("Floor", "copy"),
+    "Plasma, from an existing array": ("Plasma", "copy"),
+    "`multiprocessing.shared_memory`, from an existing array": ("SharedMemory", "copy"),
+    "Pickle over a pipe": ("Pickle", "copy"),
+}
+
+
+def _run_systems(plasma_python: str | None, rounds: int, seconds: float) -> Runs:
+    interpreters = dict.fromkeys(SYSTEMS, sys.executable) | {"Plasma": plasma_python}
+    runs: Runs = {}
+    for _ in range(rounds):  # in turns, so that a noisy minute hits them all alike
+        for name, python in interpreters.items():
+            if python:
+                print(f"Measuring {name}", file=sys.stderr)
+                command = [python, "-W", "ignore", "-m", "benchmarks.measure", name, str(seconds)]
+                runs.setdefault(name, []).append(json.loads(subprocess.check_output(command)))
+    return runs
+
+
+def _medians(runs: Runs, figure: str) -> dict[str, dict[str, float]]:
+    return {
+        name: {case: statistics.median(run[case][figure] for run in own) for case in own[0]}
+        for name, own in runs.items()
+    }
+
+
+def _tables(runs: Runs, rounds: int, seconds: float) -> dict[str, str]:
+    p50, p99, first, cpu, mib = (_medians(runs, f) for f in ("p50", "p99", "first", "cpu", "mib"))
+    cases = list(p50["Bridge"])
+    times = [
+        [name, *(f"{row[c]:,.0f} / {p99[name][c]:,.0f}" if c in row else "" for c in cases)]
+        for name, row in p50.items()
+    ]
+    ends = ("4 KiB copy", "64 MiB copy")
+    headings = [f"{what}, {case[:-5]}" for what in ("First use", "CPU") for case in ends]
+    overheads = [
+        [name, *(figure[name][c] for figure in (first, cpu) for c in ends), mib[name][ends[1]]]
+        for name in p50
+    ]
+    verdicts = [
+        [*cells, "met" if met else "missed"]
+        for *cells, met in (*targets.hand_offs(p50), *targets.others(rounds, seconds))
+    ]
+    profile, methods = costs.profile(seconds), copies.methods(seconds / 4)
+    headline = [
+        [label, *(f"{p50[name][f'{size} {mode}']:,.0f} µs" for size in ("4 KiB", "64 MiB"))]
+        for label, (name, mode) in _HEADLINE.items()
+        if name in p50
+    ]
+    return {
+        "times": markdown(["System", *cases], times),
+        "targets": markdown(["Measure", "Target", "Measured", "Result"], verdicts),
+        "overheads": markdown(["System", *headings, "Memory, MiB"], overheads),
+        "profile": markdown(
+            ["Step", "4 KiB", "64 MiB"],
+            [[step, *(f"{t:,.1f}" for t in row)] for step, row in profile.items()],
+        ),
+        "copies": markdown(
+            ["Copy", *(f"{size} MiB" for size in copies.SIZES_MIB)],
+            [[name, *row] for name, row in methods.items()],
+        ),
+        "headline": markdown(["", "4 KiB", "64 MiB"], headline),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--plasma-python", help="an interpreter with pyarrow 11 and NumPy 1")
+    parser.add_argument(
+        "--plasma-python", help="an interpreter with pyarrow 11, NumPy 1 and psutil"
+    )
     parser.add_argument("--rounds", type=int, default=5, help="times that each system is run")
     parser.add_argument("--seconds", type=float, default=1.0, help="for each case in each round")
+    parser.add_argument(
+        "--write", nargs="?", const=".", type=Path, help="also update the docs in this checkout"
+    )
     options = parser.parse_args()
-
-    interpreters = dict.fromkeys(SYSTEMS, sys.executable) | {"Plasma": options.plasma_python}
-    samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for _ in range(options.rounds):  # in turns, so that a noisy minute hits them all alike
-        for name, python in interpreters.items():
-            if python:
-                print(f"Measuring {name}", file=sys.stderr)
-                command = [python, "-W", "ignore", "-m", "benchmarks.measure", name]
-                output = subprocess.check_output([*command, str(options.seconds)])
-                for case, microseconds in json.loads(output).items():
-                    samples[name][case].append(microseconds)
-    times = {
-        name: {case: statistics.median(values) for case, values in cases.items()}
-        for name, cases in samples.items()
-    }
-
-    cases = list(times["Bridge"])
-    print(f"Median microseconds for one hand-off, on {len(os.sched_getaffinity(0))} cores:\n")
-    print_table(
-        ["System", *cases],
-        [
-            [name, *(f"{row[c]:,.0f}" if c in row else "" for c in cases)]
-            for name, row in times.items()
-        ],
-    )
-    rows = []
-    for case, peer, most in TARGETS:
-        if peer in times:
-            share = times["Bridge"][case] / times[peer][case]
-            measured = f"{share:.3f} ({1 / share:.1f}x as fast)"
-            rows.append([f"{case}, over {peer}'s time", f"{most} or less", measured, share <= most])
-    cpu, rss = costs.idle_worker(10 * options.seconds)
-    rows.append(["Idle worker, CPU", "under 1%", f"{cpu:.1f}%", cpu < 1])
-    rows.append(["Idle worker, memory", "under 60 MiB", f"{rss:.0f} MiB", rss < 60])
-    native_ns = recorder.native_mark_ns()
-    mark_ns, drain_ns, deque_ns = recorder.python_costs(max(int(200_000 * options.seconds), 1))
-    measured = f"{native_ns:.0f} ns ({mark_ns:.0f} from Python, where a deque takes {deque_ns:.0f})"
-    rows.append(["A host mark, natively", "under 1,000 ns", measured, native_ns < 1000])
-    measured = f"{1000 / drain_ns:.1f} million a second"
-    rows.append(["Draining events", "1 million a second", measured, drain_ns <= 1000])
-    print_table(
-        ["Measure", "Target", "Measured", "Result"],
-        [[*cells, "met" if met else "missed"] for *cells, met in rows],
-    )
-    profile = costs.staged_profile(20 * options.rounds)
-    print_table(
-        ["Step, 64 MiB staged", "Microseconds"], [[k, f"{v:,.0f}"] for k, v in profile.items()]
-    )
+    runs = _run_systems(options.plasma_python, options.rounds, options.seconds)
+    tables = _tables(runs, options.rounds, options.seconds)
+    print(*(f"{name}:\n\n{table}" for name, table in tables.items()), sep="\n")
+    if options.write:
+        for page in ("README.md", "docs/performance.md"):
+            put_in(options.write / page, tables)
+        chart.draw(_medians(runs, "p50"), options.write / "docs/handoff.svg")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,14 @@
-"""What the worker costs at rest, and where a large staged hand-off spends its time."""
+"""What the worker costs at rest, and where a staged hand-off spends its time."""
 
-import statistics
 import time
+from functools import partial
 
 import numpy as np
 import psutil
 
 import bridge
-from benchmarks.systems import LARGEST, touch
-from bridge._native import Region, Strided
+from benchmarks.measure import repeat
+from benchmarks.systems import LARGEST, Array, touch
 
 
 def idle_worker(seconds: float) -> tuple[float, float]:
@@ -23,25 +23,29 @@ def idle_worker(seconds: float) -> tuple[float, float]:
         return 100 * used_s / seconds, process.memory_info().rss / (1 << 20)
 
 
-def staged_profile(rounds: int) -> dict[str, float]:
-    """Median microseconds of each step for 64 MiB, in one process."""
-    source = np.ones(LARGEST, np.uint8)
-    private = Region.allocate(LARGEST)
-    steps = ("export", "import", "read every page", "close", "the export's copy alone")
-    samples = []
+def profile(budget_s: float) -> dict[str, list[float]]:
+    """Median microseconds of each step of a staged hand-off in one process, at 4 KiB and 64 MiB."""
+    steps = ("export", "pack and unpack the ref", "import", "read every page", "let go and close")
+    times: dict[str, list[float]] = {step: [] for step in steps}
     with bridge.serve(capacity="1GiB") as worker, bridge.connect(worker.endpoint) as client:
-        for _ in range(rounds):
-            marks = [time.perf_counter()]
-            ref = client.to_dlpack(source)
-            marks.append(time.perf_counter())
-            array = client.from_dlpack(ref).numpy()
-            marks.append(time.perf_counter())
-            touch(array)
-            marks.append(time.perf_counter())
-            del array
-            client.close(ref)
-            marks.append(time.perf_counter())
-            Strided.of_array(source).copy_to(private, 0, False)
-            marks.append(time.perf_counter())
-            samples.append(np.diff(marks))
-    return {step: 1e6 * statistics.median(s[i] for s in samples) for i, step in enumerate(steps)}
+        for size in (4 << 10, LARGEST):
+            samples: list[list[float]] = []
+            repeat(partial(_time_steps, client, np.ones(size, np.uint8), samples), budget_s)
+            for step, seconds in zip(steps, np.median(np.diff(samples), axis=0), strict=True):
+                times[step].append(1e6 * seconds)
+    return times
+
+
+def _time_steps(client: bridge.Client, source: Array, samples: list[list[float]]) -> None:
+    marks = [time.perf_counter()]
+    ref = client.to_dlpack(source)
+    marks.append(time.perf_counter())
+    ref = bridge.Ref.unpack(ref.pack())
+    marks.append(time.perf_counter())
+    array = client.from_dlpack(ref).numpy()
+    marks.append(time.perf_counter())
+    touch(array)
+    marks.append(time.perf_counter())
+    del array
+    client.close(ref)
+    samples.append([*marks, time.perf_counter()])

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import bridge
-from benchmarks.tables import print_table
+from benchmarks.tables import markdown
 
 SIZES = {"4 KiB": 4 << 10, "1 MiB": 1 << 20, "64 MiB": 64 << 20}
 SHARED, STAGED, MARKED = "Bridge, shared", "Bridge, staged", "Bridge, shared, with marks"
@@ -173,7 +173,7 @@ def main() -> None:
 
     times = {name: [statistics.median(v) for v in row.values()] for name, row in samples.items()}
     print(f"Median microseconds for one hand-off, with {arrays.description}:\n")
-    print_table(["System", *SIZES], [[n, *(f"{t:,.0f}" for t in row)] for n, row in times.items()])
+    print(markdown(["System", *SIZES], [[name, *row] for name, row in times.items()]))
     print(f"64 MiB shared is {times[HOST][-1] / times[SHARED][-1]:.1f}x as fast as by the host.")
     if TORCH in times:
         ratio = times[TORCH][-1] / times[SHARED][-1]

@@ -6,13 +6,16 @@ freeing it. The consumer opens it as a NumPy array, reads every page and lets go
 
 import json
 import multiprocessing
-import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
+from typing import Any
 
 import numpy as np
+import psutil
 
 from benchmarks.systems import LARGEST, SYSTEMS, System
 
@@ -20,50 +23,93 @@ SIZES = {"4 KiB": 4 << 10, "1 MiB": 1 << 20, "64 MiB": LARGEST}
 _LEAST_ROUNDS = 15
 
 
-def _consume(name: str, directory: str, pipe: Connection) -> None:
+@contextmanager
+def second_process(target: Callable[..., None], *arguments: Any) -> Iterator[Connection]:
+    """Runs `target(pipe, *arguments)` there, and gives the other end of the pipe."""
+    pipe, far_end = multiprocessing.Pipe()
+    spawn = multiprocessing.get_context("spawn")
+    process = spawn.Process(target=target, args=(far_end, *arguments), daemon=True)
+    process.start()
+    far_end.close()
+    try:
+        yield pipe
+    finally:
+        process.terminate()
+        process.join()
+
+
+def repeat(step: Callable[[], object], budget_s: float) -> list[float]:
+    """Each call's microseconds."""
+    times: list[float] = []
+    end = time.monotonic() + budget_s
+    while len(times) < _LEAST_ROUNDS or time.monotonic() < end:
+        started = time.perf_counter_ns()
+        step()
+        times.append((time.perf_counter_ns() - started) / 1000)
+    return times
+
+
+def warm(times: list[float], percentile: float = 50) -> float:
+    return float(np.percentile(times[len(times) // 3 :], percentile))
+
+
+def _consume(pipe: Connection, name: str, directory: str) -> None:
+    pipe.recv_bytes()  # the producer's end is open
     system = SYSTEMS[name](directory, pipe, False)
     pipe.send_bytes(b"ready")
     while True:
         pipe.send_bytes(bytes([system.receive()]))
 
 
-def _median_us(system: System, size: int, in_place: bool, budget_s: float) -> float:
+def _totals() -> tuple[float, float]:
+    """CPU seconds and proportional MiB of all the processes that take part."""
+    family = [own := psutil.Process(), *own.children(recursive=True)]
+    cpu_s = sum(sum(process.cpu_times()[:2]) for process in family)
+    return cpu_s, sum(process.memory_full_info().pss for process in family) / (1 << 20)
+
+
+def _case(system: System, size: int, in_place: bool, budget_s: float) -> dict[str, float]:
     source = np.ones(size, np.uint8)
-    times: list[int] = []
-    end = time.monotonic() + budget_s
-    while len(times) < _LEAST_ROUNDS or time.monotonic() < end:
-        source[0] = stamp = 1 + len(times) % 250
-        started = time.perf_counter_ns()
+    stamp = 0
+
+    def hand_off() -> None:
+        nonlocal stamp
+        source[0] = stamp = 1 + stamp % 250
         system.send(source, in_place)
         (seen,) = system.pipe.recv_bytes()
         system.finish()
-        times.append(time.perf_counter_ns() - started)
         if seen != stamp:
             raise RuntimeError(f"the consumer read {seen} where the producer wrote {stamp}")
-    return statistics.median(times[len(times) // 3 :]) / 1000  # the first third warms up
+
+    cpu_s, _ = _totals()
+    times = repeat(hand_off, budget_s)
+    cpu_after_s, mib = _totals()
+    cpu_us = 1e6 * (cpu_after_s - cpu_s) / len(times)
+    return {
+        "p50": warm(times),
+        "p99": warm(times, 99),
+        "first": times[0],
+        "cpu": cpu_us,
+        "mib": mib,
+    }
 
 
-def measure(name: str, budget_s: float) -> dict[str, float]:
+def measure(name: str, budget_s: float) -> dict[str, dict[str, float]]:
     kind = SYSTEMS[name]
     modes = {"copy": False, "in place": True} if kind.allocates else {"copy": False}
-    with tempfile.TemporaryDirectory(dir="/tmp") as directory, kind.service(directory):
-        pipe, far_end = multiprocessing.Pipe()
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as directory,
+        kind.service(directory),
+        second_process(_consume, name, directory) as pipe,
+    ):
         system = kind(directory, pipe, True)
-        consumer = multiprocessing.get_context("spawn").Process(
-            target=_consume, args=(name, directory, far_end), daemon=True
-        )
-        consumer.start()
-        far_end.close()
-        try:
-            pipe.recv_bytes()
-            return {
-                f"{label} {mode}": _median_us(system, size, in_place, budget_s)
-                for mode, in_place in modes.items()
-                for label, size in SIZES.items()
-            }
-        finally:
-            consumer.terminate()
-            consumer.join()
+        pipe.send_bytes(b"open")
+        pipe.recv_bytes()
+        return {
+            f"{label} {mode}": _case(system, size, in_place, budget_s)
+            for mode, in_place in modes.items()
+            for label, size in SIZES.items()
+        }
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 """The ways to get an array to another process that are compared.
 
-Plasma runs under another interpreter, which has only NumPy 1 and pyarrow 11, so each system
+Plasma runs under another interpreter, which has NumPy 1 and pyarrow 11, so each system
 imports what it needs for itself.
 """
 
+import ctypes
 import mmap
 import os
 import subprocess
@@ -11,6 +12,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from multiprocessing import shared_memory
 from multiprocessing.connection import Connection
 from typing import Any
@@ -153,6 +155,41 @@ class Pyzmq(System):
         return touch(np.frombuffer(self.socket.recv(copy=False).buffer, np.uint8))
 
 
+class Iceoryx2(System):
+    """Publish and subscribe, with an event to wake the consumer."""
+
+    allocates = True
+
+    def open(self) -> None:
+        import iceoryx2 as iox
+
+        iox.set_log_level(iox.LogLevel.Error)
+        self.node = iox.NodeBuilder.new().create(iox.ServiceType.Ipc)
+        name = iox.ServiceName.new(os.path.basename(self.directory))
+        samples = self.node.service_builder(name).publish_subscribe(iox.Slice[ctypes.c_uint8])
+        samples = samples.max_subscribers(1).open_or_create()
+        events = self.node.service_builder(name).event().open_or_create()
+        if self.producer:
+            self.port = samples.publisher_builder().initial_max_slice_len(LARGEST).create()
+            self.bell = events.notifier_builder().create()
+        else:
+            self.port = samples.subscriber_builder().create()
+            self.bell = events.listener_builder().create()
+
+    def send(self, source: Array, in_place: bool) -> None:
+        sample = self.port.loan_slice_uninit(source.size)
+        fill(np.frombuffer(sample.payload().as_memory_view(), np.uint8), source, in_place)
+        sample.assume_init().send()
+        self.bell.notify()
+
+    def receive(self) -> int:
+        while (sample := self.port.receive()) is None:
+            self.bell.blocking_wait()
+        stamp = touch(np.frombuffer(sample.payload().as_memory_view(), np.uint8))
+        sample.delete()
+        return stamp
+
+
 class Plasma(System):
     allocates = True
 
@@ -222,6 +259,18 @@ class Bridge(System):
         self.client.close(self.ref)
 
 
+class BridgeTorch(Bridge):
+    """The consumer opens it with `.torch()`."""
+
+    def open(self) -> None:
+        super().open()
+        if not self.producer:
+            import_module("torch").set_num_threads(1)
+
+    def receive(self) -> int:
+        return touch(self.client.from_dlpack(self.unpack(self.pipe.recv_bytes())).torch().numpy())
+
+
 class BridgeWatched(Bridge):
     """With `bridge watch` receiving and printing every event, on the same cores."""
 
@@ -254,8 +303,10 @@ SYSTEMS = {
     for system in (
         Floor,
         Bridge,
+        BridgeTorch,
         BridgeWatched,
         BridgeMarked,
+        Iceoryx2,
         Plasma,
         SharedMemory,
         Torch,

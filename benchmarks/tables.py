@@ -1,9 +1,18 @@
 """Markdown, as the docs have it."""
 
+import re
 from collections.abc import Sequence
+from pathlib import Path
 
 
-def print_table(headings: list[str], rows: Sequence[Sequence[object]]) -> None:
-    for row in (headings, ["---"] * len(headings), *rows):
-        print("|", " | ".join(map(str, row)), "|")
-    print()
+def markdown(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    cells = [[f"{c:,.0f}" if isinstance(c, float) else str(c) for c in row] for row in rows]
+    return "".join(
+        f"| {' | '.join(row)} |\n" for row in (headings, ["---"] * len(headings), *cells)
+    )
+
+
+def put_in(page: Path, tables: dict[str, str]) -> None:
+    """Replace the table under each `<!-- name -->` line."""
+    marked = re.compile(r"^(<!-- ([\w ]+) -->\n)(?:\|.*\n)*", re.MULTILINE)
+    page.write_text(marked.sub(lambda found: found[1] + tables[found[2]], page.read_text()))

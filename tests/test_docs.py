@@ -36,6 +36,7 @@ def test_a_pages_snippets_run_in_order(page, short_dir):
     ("example", "output"),
     [
         ("tensor/batches.py", "0 shared 0.0\n1 shared 786432.0\n2 shared 1572864.0\n"),
+        ("tree/weights.py", "4 readers agree, on one copy of 2 MiB\n"),
         ("table/later_reader.py", "{'city': ['Oslo', 'Lima'], 'rain_mm': [763, 16]}\n"),
     ],
 )
@@ -43,8 +44,16 @@ def test_examples(example, output):
     assert run(ROOT / "examples" / example) == output
 
 
-def test_the_benchmark_reports_every_system():
-    report = run("-m", "benchmarks", "--rounds", "1", "--seconds", "0.01")
+def test_the_benchmark_rebuilds_the_docs(tmp_path):
+    (tmp_path / "docs").mkdir()
+    for page in ("README.md", "docs/performance.md"):  # without their tables
+        (tmp_path / page).write_text(re.sub(r"(?m)^\|.*\n", "", (ROOT / page).read_text()))
+    run("-m", "benchmarks", "--rounds", "1", "--seconds", "0.01", "--write", tmp_path)
+    report = (tmp_path / "docs/performance.md").read_text()
     for system in SYSTEMS.keys() - {"Plasma"}:
-        assert re.search(rf"^\| {system} \| [\d,]+ \|", report, re.MULTILINE)
-    assert len(re.findall(r"\| (met|missed) \|", report)) == 8
+        assert re.search(rf"^\| {system} \| [\d,]+ / [\d,]+ \|", report, re.MULTILINE)
+    verdicts = re.compile(r"^(?!.*Plasma).*\| (?:met|missed) \|$", re.MULTILINE)
+    published = (ROOT / "docs/performance.md").read_text()
+    assert len(verdicts.findall(report)) == len(verdicts.findall(published)) > 0
+    assert "| Bridge, written in place |" in (tmp_path / "README.md").read_text()
+    assert "64 MiB" in (tmp_path / "docs/handoff.svg").read_text()

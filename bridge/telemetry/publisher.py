@@ -1,15 +1,18 @@
 """The worker's end. ZeroMQ drops what a slow subscriber has no room for, so it never blocks."""
 
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 import zmq
+import zmq.backend
 
 from bridge import _native
 from bridge.descriptor import Layout, decode_layout
 from bridge.ref import RefIds
 from bridge.telemetry import events
+from bridge.telemetry.events import Event
 from bridge.trace import Span
 from bridge.wire.sockets import has_message
 
@@ -25,6 +28,7 @@ _NAMES = {
 }
 _MARK_TOPICS = [f"{events.MARK_PREFIX}{operation}".encode() for operation in ("export", "import")]
 _MORE = int(zmq.SNDMORE)
+_send_frame = zmq.backend.Socket.send  # without the Python wrapper
 
 
 class Publisher:
@@ -66,15 +70,21 @@ class Publisher:
                 position = events.Position(self._seq, stopping, self._mark_seq)
                 self._socket.send_multipart([topic, events.pack(position)])
 
-    def publish_note(self, note: "Note", pid: int | None) -> None:
-        kind, _, handle, started_ns, duration_ns, correlation_id, layout, reason = note
-        name = _NAMES[kind]
-        extra: dict[str, str | int] = {"reason": reason.decode()} if reason else {}
-        if kind != _native.CLOSED:
-            extra["correlation_id"] = correlation_id
+    def publish_notes(self, notes: "list[Note]", pids: Mapping[int, int | None]) -> None:
+        """`pids` is by board. There are three notes for each hand-off, so this is kept lean."""
+        epoch, arena = time.time() - _native.now_ns() / 1e9, self._ids.arena
+        for kind, board, handle, started_ns, duration_ns, correlation_id, layout, reason in notes:
+            name, (size_bytes, fields) = _NAMES[kind], _describe_encoded(layout)
+            metadata = {**fields, "ref": f"{arena}{handle:016x}", "pid": pids[board]}
             if reason:
-                name, extra["operation"] = events.FALLBACK, name.rpartition(".")[2]
-        self.publish(name, handle, decode_layout(layout), pid, started_ns, duration_ns, **extra)
+                metadata["reason"] = reason.decode()
+            if kind != _native.CLOSED:
+                metadata["correlation_id"] = correlation_id
+                if reason:
+                    name, metadata["operation"] = events.FALLBACK, name.rpartition(".")[2]
+            self._seq += 1
+            measurements = {"duration_ms": duration_ns / 1e6, "bytes": size_bytes}
+            self._send(Event(name, self._seq, epoch + started_ns / 1e9, measurements, metadata))
 
     def publish_spans(self, spans: list[Span], lost: int, pid: int | None) -> None:
         if not self.marks_wanted:
@@ -92,7 +102,7 @@ class Publisher:
                 "end": span.end,
             }
             name = events.MARK_PREFIX + span.operation
-            self._send(events.Event(name, self._mark_seq, span.start, measurements, metadata))
+            self._send(Event(name, self._mark_seq, span.start, measurements, metadata))
 
     def publish(
         self,
@@ -101,32 +111,28 @@ class Publisher:
         layout: Layout,
         pid: int | None,
         started_ns: int,
-        duration_ns: int | None = None,
         /,
         **extra: str | int,
     ) -> None:
-        """With no `duration_ns`, the operation has only just ended."""
+        """For an operation of the worker's own, which has just ended."""
         if not self.wanted:
             return
         elapsed_ns = _native.now_ns() - started_ns
         self._seq += 1
-        measurements = {
-            "duration_ms": (elapsed_ns if duration_ns is None else duration_ns) / 1e6,
-            "bytes": layout.size_bytes,
-        }
-        metadata = {
-            "kind": layout.kind,
-            "device": layout.device,
-            "dtype": layout.dtype,
-            "shape": layout.shape,
-            "ref": self._ids.format(handle),
-            "route": layout.route,
-            "pid": pid,
-            **extra,
-        }
-        began = time.time() - elapsed_ns / 1e9
-        self._send(events.Event(name, self._seq, began, measurements, metadata))
+        measurements = {"duration_ms": elapsed_ns / 1e6, "bytes": layout.size_bytes}
+        metadata = {**_describe(layout), "ref": self._ids.format(handle), "pid": pid, **extra}
+        self._send(Event(name, self._seq, time.time() - elapsed_ns / 1e9, measurements, metadata))
 
-    def _send(self, event: events.Event) -> None:
-        self._socket.send(event.name.encode(), _MORE)
-        self._socket.send(events.pack(event))
+    def _send(self, event: Event) -> None:
+        _send_frame(self._socket, event.name.encode(), _MORE)
+        _send_frame(self._socket, events.pack(event))
+
+
+def _describe(layout: Layout) -> dict[str, Any]:
+    return {name: getattr(layout, name) for name in ("kind", "device", "dtype", "shape", "route")}
+
+
+@lru_cache(maxsize=1024)
+def _describe_encoded(encoded: bytes) -> tuple[int, dict[str, Any]]:
+    layout = decode_layout(encoded)
+    return layout.size_bytes, _describe(layout)

@@ -13,7 +13,7 @@ from bridge.endpoint import Endpoint
 from bridge.errors import WorkerTimeout, WorkerUnavailable
 from bridge.telemetry.events import MARK_PREFIX, POSITION_PREFIX, PREFIX, Event, Position, unpack
 from bridge.wire.messages import Hello, Welcome
-from bridge.wire.sockets import open_socket
+from bridge.wire.sockets import has_message, open_socket
 from bridge.wire.transport import LEAST_WAIT_S, Transport
 
 QUEUED_EVENTS = 32_768
@@ -86,14 +86,12 @@ class Subscriber:
             if self._stopped:
                 raise self._transport.gone("has stopped")
             with self._in_use:
-                if self._wait(deadline):
-                    return unpack(*self._socket.recv_multipart())
+                if not self._socket.closed and (has_message(self._socket) or self._wait(deadline)):
+                    return unpack(self._socket.recv(), self._socket.recv())
             if time.monotonic() >= deadline:
                 return None
 
     def _wait(self, deadline: float) -> bool:
-        if self._socket.closed:
-            return False
         if self._socket.poll(math.ceil(1000 * _slice(deadline))):
             return True
         if self._transport.is_connected():

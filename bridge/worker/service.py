@@ -120,10 +120,10 @@ class Service:
             self._next_rescan = now + _RESCAN_S
             store.table.rescan(now)
         settled = store.settle(now, self._publisher.wanted)
-        for note in settled.notes:
-            self._publisher.publish_note(
-                note, self.sessions.pid_of(self.sessions.on_board(note[1]))
-            )
+        if notes := settled.notes:
+            sessions = map(self.sessions.on_board, {note[1] for note in notes})
+            pids = {session.board or 0: self.sessions.pid_of(session) for session in sessions}
+            self._publisher.publish_notes(notes, pids)
         for board in settled.left:
             self.sessions.disconnect(self.sessions.on_board(board), now)
         for handle, orphaned in store.table.pop_due(now):

@@ -13,6 +13,7 @@ namespace {
 struct Registry {
   std::mutex mutex;
   std::vector<Attachment*> attachments;
+  std::map<const std::byte*, const Attachment*, std::greater<>> by_address;  // of each kept mapping
 };
 
 // Never destroyed: a DLPack deleter may run after static destructors have.
@@ -41,6 +42,8 @@ std::shared_ptr<Attachment> Attachment::create(int control_fd, int arena_fd, Sea
       new Attachment(control_fd, arena_fd, std::move(seat), std::move(socket_path)));
   const Lock lock(mutex());
   registry().attachments.push_back(attachment.get());
+  for (const Mapping* kept : {&attachment->readable_, &attachment->writable_})
+    registry().by_address[kept->data()] = attachment.get();
   return attachment;
 }
 
@@ -58,6 +61,7 @@ Attachment::~Attachment() {
   const Lock lock(mutex());
   auto& all = registry().attachments;
   all.erase(std::remove(all.begin(), all.end(), this), all.end());
+  for (const Mapping* kept : {&readable_, &writable_}) registry().by_address.erase(kept->data());
   seat_.socket.reset();  // under the mutex, or a fork just now would keep it open unseen
 }
 
@@ -128,14 +132,14 @@ bool Attachment::hold_as_in(const Attachment& holder, Pin& pin, uint64_t start, 
 std::optional<Region> Attachment::locate(const std::byte* data, uint64_t size) {
   auto pin = std::make_shared<Pin>(shared_from_this());
   const Lock lock(mutex());
-  for (const Attachment* holder : registry().attachments) {
-    const bool writable = holder->writable_.contains(data);
-    if (!writable && !holder->readable_.contains(data)) continue;
-    const uint64_t start = holder->offset_of(data);
-    if (!hold_as_in(*holder, *pin, start, size)) break;
-    return Region{(writable ? writable_ : readable_).data() + start, size, writable, pin, nullptr};
-  }
-  return std::nullopt;
+  const auto below = registry().by_address.lower_bound(data);
+  if (below == registry().by_address.end()) return std::nullopt;
+  const Attachment& holder = *below->second;
+  const bool writable = holder.writable_.contains(data);
+  if (!writable && !holder.readable_.contains(data)) return std::nullopt;
+  const uint64_t start = holder.offset_of(data);
+  if (!hold_as_in(holder, *pin, start, size)) return std::nullopt;
+  return Region{(writable ? writable_ : readable_).data() + start, size, writable, pin, nullptr};
 }
 
 std::optional<DeviceBlock> Attachment::locate_on_device(uint64_t start, uint64_t size) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <stdexcept>
 
 namespace bridge {
@@ -106,16 +107,27 @@ void Keeper::hand_over(Ticket block, uint32_t board) {
   control_.block(checked(block)).word.store(make_word(block, State::kLent, checked_board(board)));
 }
 
-std::optional<uint64_t> Keeper::unpinned(uint32_t index) const {
+std::vector<Keeper::Unpinned> Keeper::unpinned(std::vector<uint32_t> indexes) const {
   // A hold only ever moves forward in this order: from the loan to its client's board, and from a
   // parent's board to its forked child's. Reading in the same order cannot miss it.
-  const uint64_t word = control_.block(checked(make_ticket(index, 0))).word.load();
-  if (state_of(word) == State::kLent) return std::nullopt;
-  std::atomic_thread_fence(std::memory_order_seq_cst);  // pairs with Attachment::mark
-  for (const uint32_t board : boards_) {
-    if (control_.pins(board, index).load() & Control::pin_bit(index)) return std::nullopt;
+  std::sort(indexes.begin(), indexes.end());
+  std::vector<Unpinned> found;
+  std::map<uint32_t, uint64_t> pinned;  // by each run of 64 blocks, which is one word of a board
+  for (const uint32_t index : indexes) {
+    const uint64_t word = control_.block(checked(make_ticket(index, 0))).word.load();
+    if (state_of(word) == State::kLent) continue;
+    found.emplace_back(index, word);
+    pinned.try_emplace(pinned.end(), index / 64);
   }
-  return word;
+  std::atomic_thread_fence(std::memory_order_seq_cst);  // pairs with Attachment::mark
+  for (auto& [run, bits] : pinned) {
+    for (const uint32_t board : boards_) bits |= control_.pins(board, 64 * run).load();
+  }
+  const auto is_pinned = [&](const Unpinned& block) {
+    return pinned[block.first / 64] & Control::pin_bit(block.first);
+  };
+  found.erase(std::remove_if(found.begin(), found.end(), is_pinned), found.end());
+  return found;
 }
 
 bool Keeper::free_block(uint32_t index, uint64_t word) {

@@ -45,8 +45,9 @@ class Keeper {
   bool revoke_block(Ticket block);               // unless it has been claimed
   void hand_over(Ticket block, uint32_t board);  // one that only the worker holds, as a new loan
 
-  // The block's word, if it is neither on loan nor on any board. Freeing it fails if that changes.
-  std::optional<uint64_t> unpinned(uint32_t index) const;
+  // Those that are neither on loan nor on any board. Freeing one fails if its word changes.
+  using Unpinned = std::pair<uint32_t, uint64_t>;  // index and word
+  std::vector<Unpinned> unpinned(std::vector<uint32_t> indexes) const;
   bool free_block(uint32_t index, uint64_t word);
   std::vector<Ticket> pinned_by(uint32_t board) const;  // with its unclaimed loans
 

@@ -195,14 +195,13 @@ Drained Ledger::drain(double now) {
 }
 
 bool Ledger::scan() {
-  candidates_.clear();
-  for (const uint32_t index : suspects_) {
+  std::vector<uint32_t> unheld;
+  for (const uint32_t index : std::exchange(suspects_, {})) {
     BlockEntry& entry = blocks_[index];
     entry.suspect = false;
-    if (!entry.live || entry.handles) continue;
-    if (const auto word = keeper_.unpinned(index)) candidates_.emplace_back(index, *word);
+    if (entry.live && !entry.handles) unheld.push_back(index);
   }
-  suspects_.clear();
+  candidates_ = keeper_.unpinned(std::move(unheld));
   return !candidates_.empty();
 }
 
@@ -327,7 +326,7 @@ void Ledger::recount() const {
     const BlockEntry& entry = blocks_[index];
     require(counts[index] == entry.handles && (entry.live || !entry.handles), "blocks agree");
     if (!entry.live) continue;
-    require(entry.handles || entry.suspect || !keeper_.unpinned(index), "no block is forgotten");
+    require(entry.handles || entry.suspect || keeper_.unpinned({index}).empty(), "no block is forgotten");
     ++blocks;
     if (allocator_.holds(entry.extent)) on_host.push_back(entry.extent);
   }

@@ -129,7 +129,7 @@ class Ledger {
   uint64_t handles_ = 0, with_deadline_ = 0;
   std::unordered_map<uint64_t, uint64_t> produced_;  // live producers, and their open handles
   std::vector<uint32_t> suspects_;  // blocks with no handle, which may have lost their last hold
-  std::vector<std::pair<uint32_t, uint64_t>> candidates_;  // and each one's word before the scan
+  std::vector<Keeper::Unpinned> candidates_;
   std::vector<std::pair<double, Ticket>> deadlines_;       // a heap, with some stale entries
 };
 

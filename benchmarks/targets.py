@@ -1,0 +1,76 @@
+"""What Bridge aims for, measured. Each row is a measure, its target, a figure and a verdict."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+
+from benchmarks import costs, recorder, workloads
+
+Row = tuple[str, str, str, bool]
+
+# The case, the peer, and the most that Bridge's time may be as a share of the peer's.
+_SHARES = [
+    ("4 KiB copy", "Floor", 1.5),
+    ("4 KiB in place", "Floor", 1.5),
+    ("1 MiB copy", "Floor", 1.5),
+    ("1 MiB in place", "Floor", 1.5),
+    ("64 MiB copy", "Floor", 0.7),
+    ("64 MiB in place", "Floor", 1.5),
+    ("4 KiB copy", "Plasma", 0.25),
+    ("4 KiB in place", "Plasma", 0.25),
+    ("64 MiB copy", "SharedMemory", 0.1),
+    ("64 MiB copy", "Torch", 0.1),
+    ("64 MiB copy", "Pyzmq", 0.1),
+]
+
+
+def _share(what: str, ours: float, theirs: float, most: float) -> Row:
+    figure = f"{ours / theirs:.2f} ({ours:,.1f} µs against {theirs:,.1f})"
+    return what, f"{most:.2g} or less", figure, ours <= most * theirs
+
+
+def hand_offs(medians: dict[str, dict[str, float]]) -> Iterator[Row]:
+    for case, peer, most in _SHARES:
+        if peer in medians:
+            what = f"{case}, over {peer}'s time"
+            yield _share(what, medians["Bridge"][case], medians[peer][case], most)
+
+
+def others(rounds: int, budget_s: float) -> Iterator[Row]:
+    """A budget under a second shrinks the workloads too."""
+    scale = min(budget_s, 1)
+
+    def medians(measure: Callable[[], Sequence[float]]) -> list[float]:
+        samples = [measure() for _ in range(rounds)]
+        return [statistics.median(column) for column in zip(*samples, strict=True)]
+
+    ours, pickled = medians(lambda: workloads.tree(budget_s))
+    yield _share("A tree of 1,000 arrays, over pickle's time", ours, pickled, 1 / 3)
+
+    import_us, allocated = workloads.wide_table(size := int(scale * (1 << 30)), budget_s)
+    what = f"Importing a {size >> 20:,} MiB table of 100 columns"
+    figure = f"{import_us:,.0f} µs, {allocated} bytes allocated"
+    yield what, "under 1,000 µs, no data allocated", figure, import_us < 1000 and not allocated
+
+    few, many = int(scale * 100_000), int(scale * 1_000_000)
+    few_us, many_us, each = medians(lambda: workloads.many_handles((few, many), budget_s))
+    yield _share(f"With {many:,} handles, over the time with {few:,}", many_us, few_us, 1.5)
+    yield "Worker memory for a handle", "under 500 bytes", f"{each:.0f} bytes", each < 500
+
+    few, many = max(int(scale * 10), 2), max(int(scale * 100), 3)
+    costs_us = medians(
+        lambda: [c for n in (many, few) for c in workloads.many_clients(n, budget_s)]
+    )
+    (ring, pickled, alone), base = costs_us[:3], costs_us[3:]
+    yield _share(f"With {many} clients, over the time with {few}: one is busy", alone, base[2], 1.5)
+    what = f"The same, all in a ring (by pickle: {pickled / base[1]:.2f})"
+    yield _share(what, ring, base[0], 1.5)
+
+    cpu, rss = costs.idle_worker(10 * budget_s)
+    yield "Idle worker, CPU", "under 1%", f"{cpu:.1f}%", cpu < 1
+    yield "Idle worker, memory", "under 60 MiB", f"{rss:.0f} MiB", rss < 60
+    native_ns = recorder.native_mark_ns()
+    mark_ns, drain_ns, deque_ns = recorder.python_costs(max(int(200_000 * budget_s), 1))
+    figure = f"{native_ns:.0f} ns ({mark_ns:.0f} from Python, where a deque takes {deque_ns:.0f})"
+    yield "A host mark, natively", "under 1,000 ns", figure, native_ns < 1000
+    figure = f"{1000 / drain_ns:.1f} million a second"
+    yield "Draining events", "1 million a second", figure, drain_ns <= 1000

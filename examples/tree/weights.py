@@ -1,0 +1,31 @@
+"""Four processes run a model, on one copy of its weights."""
+
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+
+import bridge
+
+
+def make_model() -> Any:
+    return torch.nn.Sequential(
+        torch.nn.Linear(512, 512), torch.nn.Tanh(), torch.nn.Linear(512, 512)
+    )
+
+
+def predict(endpoint: str, ref: bridge.Ref) -> float:
+    with torch.device("meta"):  # allocates nothing
+        model = make_model()
+    model.load_state_dict(bridge.connect(endpoint).get(ref), assign=True)
+    return float(model(torch.ones(512)).sum().item())
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    with bridge.serve() as worker, bridge.connect(worker.endpoint) as client:
+        ref = client.put(make_model().state_dict())
+        with ProcessPoolExecutor(4) as pool:
+            answers = list(pool.map(predict, [worker.endpoint] * 4, [ref] * 4))
+        verdict = "agree" if len(set(answers)) == 1 else "differ"
+        print(f"{len(answers)} readers {verdict}, on one copy of {ref.bytes >> 20} MiB")
