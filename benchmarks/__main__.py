@@ -3,15 +3,20 @@
 import argparse
 import json
 import statistics
-import subprocess
 import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 from benchmarks import chart, copies, costs, targets
+from benchmarks.measure import SIZES
 from benchmarks.systems import SYSTEMS
 from benchmarks.tables import markdown, put_in
 
-Runs = dict[str, list[dict[str, dict[str, float]]]]  # by system, round, case and figure
+Turns = list[dict[str, float]]
+Runs = dict[str, dict[str, Turns]]  # by system and case
 
 _HEADLINE = {
     "Bridge, written in place": ("Bridge", "in place"),
@@ -23,27 +28,38 @@ _HEADLINE = {
 }
 
 
-def _run_systems(plasma_python: str | None, rounds: int, seconds: float) -> Runs:
-    interpreters = dict.fromkeys(SYSTEMS, sys.executable) | {"Plasma": plasma_python}
+def _run_systems(plasma_python: str | None, turns: int, turn_s: float) -> Runs:
+    """In short turns, since a shared machine's speed changes from one second to the next."""
     runs: Runs = {}
-    for _ in range(rounds):  # in turns, so that a noisy minute hits them all alike
-        for name, python in interpreters.items():
-            if python:
-                print(f"Measuring {name}", file=sys.stderr)
-                command = [python, "-W", "ignore", "-m", "benchmarks.measure", name, str(seconds)]
-                runs.setdefault(name, []).append(json.loads(subprocess.check_output(command)))
+    with ExitStack() as stack:
+        pipes = {}
+        for name in SYSTEMS:
+            if python := plasma_python if name == "Plasma" else sys.executable:
+                command = [python, "-W", "ignore", "-m", "benchmarks.measure", name]
+                child = stack.enter_context(Popen(command, stdin=PIPE, stdout=PIPE, text=True))
+                assert child.stdin and child.stdout and child.stdout.readline() == "ready\n"
+                pipes[name] = child.stdin, child.stdout
+        for mode, size, _, name in product(("copy", "in place"), SIZES, range(turns), pipes):
+            if mode == "copy" or SYSTEMS[name].allocates:
+                requests, replies = pipes[name]
+                print(json.dumps([SIZES[size], mode != "copy", turn_s]), file=requests, flush=True)
+                figures = json.loads(replies.readline())
+                runs.setdefault(name, {}).setdefault(f"{size} {mode}", []).append(figures)
     return runs
 
 
+def _summary(runs: Runs, of: Callable[[Turns], float]) -> dict[str, dict[str, float]]:
+    return {name: {case: of(turns) for case, turns in own.items()} for name, own in runs.items()}
+
+
 def _medians(runs: Runs, figure: str) -> dict[str, dict[str, float]]:
-    return {
-        name: {case: statistics.median(run[case][figure] for run in own) for case in own[0]}
-        for name, own in runs.items()
-    }
+    return _summary(runs, lambda turns: statistics.median(turn[figure] for turn in turns))
 
 
 def _tables(runs: Runs, rounds: int, seconds: float) -> dict[str, str]:
-    p50, p99, first, cpu, mib = (_medians(runs, f) for f in ("p50", "p99", "first", "cpu", "mib"))
+    p50, p99, mib = (_medians(runs, figure) for figure in ("p50", "p99", "mib"))
+    first = _summary(runs, lambda turns: turns[0]["first"])
+    cpu = _summary(runs, lambda ts: 1e6 * sum(t["cpu_s"] for t in ts) / sum(t["count"] for t in ts))
     cases = list(p50["Bridge"])
     times = [
         [name, *(f"{row[c]:,.0f} / {p99[name][c]:,.0f}" if c in row else "" for c in cases)]
@@ -86,13 +102,16 @@ def main() -> None:
     parser.add_argument(
         "--plasma-python", help="an interpreter with pyarrow 11, NumPy 1 and psutil"
     )
-    parser.add_argument("--rounds", type=int, default=5, help="times that each system is run")
-    parser.add_argument("--seconds", type=float, default=1.0, help="for each case in each round")
+    parser.add_argument(
+        "--rounds", type=int, default=5, help="for each workload; squared, the turns"
+    )
+    parser.add_argument("--seconds", type=float, default=1.0, help="for a workload's round")
     parser.add_argument(
         "--write", nargs="?", const=".", type=Path, help="also update the docs in this checkout"
     )
     options = parser.parse_args()
-    runs = _run_systems(options.plasma_python, options.rounds, options.seconds)
+    print("Measuring. This takes about ten minutes by default.", file=sys.stderr)
+    runs = _run_systems(options.plasma_python, options.rounds**2, options.seconds / 12)
     tables = _tables(runs, options.rounds, options.seconds)
     print(*(f"{name}:\n\n{table}" for name, table in tables.items()), sep="\n")
     if options.write:

@@ -21,6 +21,6 @@ def draw(medians: dict[str, dict[str, float]], path: Path) -> None:
         axes.set(title=size, xscale="log", xlabel="microseconds", xlim=(10, 3e5))
         axes.set_ylim(len(names) - 0.5, -0.5)
         axes.grid(color="#e5e5e5")
-    figure.axes[0].legend(fontsize="small")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "bridge"}):
         figure.savefig(path, metadata={"Date": None})

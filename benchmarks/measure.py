@@ -1,4 +1,6 @@
-"""Times one system: `python -m benchmarks.measure SYSTEM SECONDS`. Prints a JSON object.
+"""Times one system: `python -m benchmarks.measure SYSTEM`.
+
+For each line `[size, in_place, seconds]` that it reads, it prints a JSON object of figures.
 
 A hand-off runs from the producer having an array to its getting the consumer's acknowledgement and
 freeing it. The consumer opens it as a NumPy array, reads every page and lets go of it.
@@ -20,7 +22,7 @@ import psutil
 from benchmarks.systems import LARGEST, SYSTEMS, System
 
 SIZES = {"4 KiB": 4 << 10, "1 MiB": 1 << 20, "64 MiB": LARGEST}
-_LEAST_ROUNDS = 15
+_LEAST_ROUNDS = 6
 
 
 @contextmanager
@@ -84,33 +86,28 @@ def _case(system: System, size: int, in_place: bool, budget_s: float) -> dict[st
     cpu_s, _ = _totals()
     times = repeat(hand_off, budget_s)
     cpu_after_s, mib = _totals()
-    cpu_us = 1e6 * (cpu_after_s - cpu_s) / len(times)
     return {
         "p50": warm(times),
         "p99": warm(times, 99),
         "first": times[0],
-        "cpu": cpu_us,
+        "count": len(times),
+        "cpu_s": cpu_after_s - cpu_s,
         "mib": mib,
     }
 
 
-def measure(name: str, budget_s: float) -> dict[str, dict[str, float]]:
-    kind = SYSTEMS[name]
-    modes = {"copy": False, "in place": True} if kind.allocates else {"copy": False}
+def main(name: str) -> None:
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as directory,
-        kind.service(directory),
+        SYSTEMS[name].service(directory),
         second_process(_consume, name, directory) as pipe,
     ):
-        system = kind(directory, pipe, True)
+        system = SYSTEMS[name](directory, pipe, True)
         pipe.send_bytes(b"open")
-        pipe.recv_bytes()
-        return {
-            f"{label} {mode}": _case(system, size, in_place, budget_s)
-            for mode, in_place in modes.items()
-            for label, size in SIZES.items()
-        }
+        print(pipe.recv_bytes().decode(), flush=True)
+        for line in sys.stdin:
+            print(json.dumps(_case(system, *json.loads(line))), flush=True)
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1], float(sys.argv[2]))))
+    main(sys.argv[1])

@@ -64,7 +64,8 @@ def _cost_us(step: Callable[[], object], worker: psutil.Process, budget_s: float
 
 def many_handles(counts: tuple[int, int], budget_s: float) -> list[float]:
     """Microseconds to replace a random handle and import it at each count, and bytes a handle."""
-    array, ids, costs = np.zeros(8), [], []
+    array, costs = np.zeros(8), []
+    ids: list[str] = []
     with bridge.serve(capacity="1GiB") as worker, bridge.connect(worker.endpoint) as client:
         process = psutil.Process(worker.pid)
         empty = process.memory_info().rss

@@ -108,7 +108,7 @@ class Explorer:
         self._nothing = nothing = (0,) * len(memory)
         points = [_Point(worker, worker_state, (), {})]
         points += [_Point(program, None, (), {}) for program in clients.values()]
-        # A process is its point and its views: seen, to be acquired by a fence, and released by one.
+        # A process is its point and its views: seen, acquired by its next fence, and released.
         processes = tuple((point, nothing, nothing, nothing) for point in points)
         self._first = tuple(((value, nothing),) for value in memory.values()), nothing, processes
 

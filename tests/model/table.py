@@ -1,6 +1,6 @@
 """The handle table's steps, for one block, as `native/core` and `native/worker` take them.
 
-Each method has the name of the function that it follows. `without` names one safeguard to leave out.
+Each method is named for the function that it follows. `without` is one safeguard to leave out.
 """
 
 from typing import NamedTuple

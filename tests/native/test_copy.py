@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from bridge._native import Region, Strided
-from tests.support import MiB
+from tests.support import MiB, python
 
 
 def copied(x, start, count, lead=0, cold=False):
@@ -65,3 +65,29 @@ def test_a_large_copy_lets_other_threads_run():
 def test_a_view_cannot_pass_its_region(shape, strides):
     with pytest.raises(ValueError, match=r"region's end|overflow"):
         Strided.of_region(Region.allocate(8), shape, strides, 1)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 4])
+@pytest.mark.parametrize("streaming", [False, True])
+def test_each_method(threads, streaming):
+    x = np.random.default_rng(0).integers(0, 256, 9 * MiB + 77, np.uint8)
+    target = Region.allocate(x.size + 3).slice(3, x.size)
+    Strided.of_array(x).copy_by(target, threads, streaming)
+    assert bytes(target) == x.tobytes()
+
+
+def test_helpers_are_kept_and_a_forked_child_starts_its_own():
+    result = python("""
+        import os
+        from bridge._native import Region, Strided
+        source = Strided.of_region(Region.allocate(1 << 23), (1 << 23,), (1,), 1)
+        def threads_after_copy():
+            source.copy_by(Region.allocate(1 << 23), 3, False)
+            return len(os.listdir("/proc/self/task"))
+        print(threads_after_copy(), threads_after_copy(), flush=True)
+        if not os.fork():
+            print(threads_after_copy())
+        else:
+            os.wait()
+    """)
+    assert result.stdout.split() == ["3", "3", "3"]
