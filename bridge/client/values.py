@@ -16,6 +16,7 @@ from bridge.trace import Trace
 
 # What reading a tree that a peer has made up may raise
 _MALFORMED = (ValueError, TypeError, LookupError, OverflowError, RecursionError)
+_FROM_NUMPY = {"float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool"}
 
 
 class Downloads:
@@ -65,8 +66,8 @@ class Getter:
             k.framework or k.uuid for k in index.types
         ):
             arrays = [
-                self._leaf(data, array, index.types[number], trace)
-                for array, number in zip(arrays, index.type_of, strict=True)
+                self._leaf(data, array, offset, index.types[number], trace)
+                for array, offset, number in zip(arrays, index.offsets, index.type_of, strict=True)
             ]
         tables = [self._table(data, layout, table) for table in index.tables]
         try:
@@ -77,10 +78,18 @@ class Getter:
     def _open(self, view: View, origin: str | None) -> Any:
         own = origin if origin in frameworks.FOR_TENSORS else None
         name = self._for_tensors or own or ("numpy" if view.device == "cpu" else "cupy")
-        if name != "numpy":
-            as_put = "getting this tensor as it was put, rather than with framework='numpy',"
-            frameworks.load(name, f"framework={name!r}" if self._for_tensors else as_put)
+        self._load(name)
         return getattr(view, name)()
+
+    def _load(self, name: str) -> Any:
+        as_put = "getting this tensor as it was put, rather than with framework='numpy',"
+        return frameworks.load(name, f"framework={name!r}" if self._for_tensors else as_put)
+
+    def _private(self, region: Region) -> Region:
+        """One mapping for the whole tree, so that what was tied stays tied."""
+        if self._writable is None:
+            self._writable = region.copy_on_write() if region.in_arena else region
+        return self._writable
 
     def _table(self, region: Region, layout: Layout, table: tree_index.Table) -> Any:
         if table.offset + table.size_bytes > region.size:
@@ -89,15 +98,20 @@ class Getter:
         data = arrow().read(region.slice(table.offset, table.size_bytes), own, whole=False)
         return frameworks.table_in(data, table.framework, self._for_tables)
 
-    def _leaf(self, region: Region, array: Array, kind: TensorType, trace: Trace) -> Any:
+    def _leaf(
+        self, region: Region, array: Array, start: int, kind: TensorType, trace: Trace
+    ) -> Any:
         if kind.framework == SCALAR:
             return array[()]
         name = self._for_tensors or kind.framework or ("cupy" if kind.uuid else "numpy")
         if name == "numpy":
             return array
         strides = None if array.flags.c_contiguous else array.strides
+        is_plain = strides is None and array.flags.aligned and kind.dtype in _FROM_NUMPY
+        if name == "torch" and is_plain and not kind.uuid and self._private(region).writable:
+            private = array_over(array.shape, array.dtype, self._private(region), start)
+            return self._load(name).from_numpy(private)  # far quicker than by a capsule
         layout = Layout("dlpack", kind.dtype, array.shape, array.nbytes, strides=strides)
-        start = array.ctypes.data - region.address if array.size else 0
         span = extent(array.shape, array.strides, array.itemsize)[1]
 
         def view_in(memory: Region) -> View:
@@ -107,13 +121,7 @@ class Getter:
         view = self._uploads.get(key := (start, layout))
         if view is None and (kind.uuid or name == "cupy"):
             view = self._uploads[key] = self._to_gpu(view_in(region), kind.uuid, trace)
-        if view is None:
-            # One mapping for the whole tree, so that what was tied stays tied.
-            self._writable = self._writable or (
-                region.copy_on_write() if region.in_arena else region
-            )
-            view = view_in(self._writable)
-        return self._open(view, kind.framework)
+        return self._open(view or view_in(self._private(region)), kind.framework)
 
     def _to_gpu(self, view: View, uuid: str | None, trace: Trace) -> View | None:
         from bridge.client.device.imports import nearest_gpu

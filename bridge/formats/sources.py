@@ -50,7 +50,11 @@ def as_array(x: Any, admit: Admit) -> tuple[Array, str | None]:
     if isinstance(x, np.ndarray | np.generic):
         return np.asarray(x), None
     if is_a(x, "torch", "Tensor"):
-        return _from_producer(_plain_torch(sys.modules["torch"], x, admit), admit)
+        x = _plain_torch(torch := sys.modules["torch"], x, admit)
+        if type(x) is torch.Tensor and x.is_cpu and x.element_size() > 1:
+            with suppress(*_REFUSALS):  # `__dlpack__` takes ten times as long, and has the errors
+                return _read_tensor(_native.open_capsule(torch.to_dlpack(x)), admit)
+        return _from_producer(x, admit)
     if is_a(x, "jax", "Array"):
         return _from_jax(x, admit)
     if ".sparse" in f".{type(x).__module__}":
@@ -66,7 +70,7 @@ def as_array(x: Any, admit: Admit) -> tuple[Array, str | None]:
 
 
 def _plain_torch(torch: Any, x: Any, admit: Admit) -> Any:
-    if isinstance(x, torch.masked.MaskedTensor):
+    if type(x) is not torch.Tensor and isinstance(x, torch.masked.MaskedTensor):
         raise UnsupportedType("a masked tensor would lose its mask: export x.to_tensor(value)")
     if x.is_nested:
         raise UnsupportedType("a nested tensor has no one shape: export x.to_padded_tensor(0)")
