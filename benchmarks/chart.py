@@ -7,7 +7,17 @@ from matplotlib.figure import Figure
 
 from benchmarks.measure import SIZES
 
-_SHOWN = ("Floor", "Bridge", "Iceoryx2", "Plasma", "SharedMemory", "Torch", "Pyzmq", "Pickle")
+_SHOWN = (
+    "Floor",
+    "Bridge",
+    "BridgeChannel",
+    "Iceoryx2",
+    "Plasma",
+    "SharedMemory",
+    "Torch",
+    "Pyzmq",
+    "Pickle",
+)
 _MODES = {"copy": ("from an existing array", "#1f6feb"), "in place": ("in place", "#e36209")}
 
 

@@ -245,11 +245,14 @@ class Bridge(System):
         self.unpack = bridge.Ref.unpack
         self.client = bridge.connect(f"ipc://{self.directory}/bridge")
 
+    def place(self, source: Array, in_place: bool) -> Array:
+        if not in_place:
+            return source
+        fill(target := self.client.empty(source.shape, "uint8"), source, in_place)
+        return target
+
     def send(self, source: Array, in_place: bool) -> None:
-        if in_place:
-            fill(target := self.client.empty(source.shape, "uint8"), source, in_place)
-            source = target
-        self.ref = self.client.to_dlpack(source)
+        self.ref = self.client.to_dlpack(self.place(source, in_place))
         self.pipe.send_bytes(self.ref.pack())
 
     def receive(self) -> int:
@@ -257,6 +260,23 @@ class Bridge(System):
 
     def finish(self) -> None:
         self.client.close(self.ref)
+
+
+class BridgeChannel(Bridge):
+    """Items go through a channel, as iceoryx2's do, and only the acknowledgement by the pipe."""
+
+    def open(self) -> None:
+        super().open()
+        self.channel = self.client.channel("hand-off", depth=4)
+
+    def send(self, source: Array, in_place: bool) -> None:
+        self.channel.send(self.place(source, in_place))
+
+    def receive(self) -> int:
+        return touch(self.channel.receive(None))
+
+    def finish(self) -> None:
+        pass
 
 
 class BridgeTorch(Bridge):
@@ -303,6 +323,7 @@ SYSTEMS = {
     for system in (
         Floor,
         Bridge,
+        BridgeChannel,
         BridgeTorch,
         BridgeWatched,
         BridgeMarked,

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 
-from benchmarks import costs, recorder, workloads
+from benchmarks import costs, pipelines, recorder, workloads
 
 Row = tuple[str, str, str, bool]
 
@@ -33,6 +33,9 @@ def hand_offs(medians: dict[str, dict[str, float]]) -> Iterator[Row]:
         if peer in medians:
             what = f"{case}, over {peer}'s time"
             yield _share(what, medians["Bridge"][case], medians[peer][case], most)
+    for case, ours in medians["BridgeChannel"].items():
+        what = f"{case} through a channel, over iceoryx2's time"
+        yield _share(what, ours, medians["Iceoryx2"][case], 1)
 
 
 def others(rounds: int, budget_s: float) -> Iterator[Row]:
@@ -45,6 +48,11 @@ def others(rounds: int, budget_s: float) -> Iterator[Row]:
 
     ours, pickled = medians(lambda: workloads.tree(budget_s))
     yield _share("A tree of 1,000 arrays, over pickle's time", ours, pickled, 1 / 3)
+
+    ours, queued = medians(lambda: pipelines.stream(budget_s))
+    yield _share("A stream of 4 KiB arrays, over `multiprocessing.Queue`'s time", ours, queued, 0.2)
+    ours, pickled = medians(lambda: pipelines.request(budget_s))
+    yield _share("A 1 MiB request and reply, over pickle and pyzmq's time", ours, pickled, 0.2)
 
     import_us, allocated = workloads.wide_table(size := int(scale * (1 << 30)), budget_s)
     what = f"Importing a {size >> 20:,} MiB table of 100 columns"

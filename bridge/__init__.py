@@ -16,10 +16,12 @@ from bridge.errors import (
     BadRequest,
     BridgeError,
     CapacityExceeded,
+    ChannelClosed,
     FallbackWarning,
     HandleNotFound,
     InvalidKind,
     NotAuthorized,
+    RequestFailed,
     TooLarge,
     UnsupportedType,
     WorkerUnavailable,
@@ -30,6 +32,7 @@ from bridge.ref import Ref
 if TYPE_CHECKING:
     from bridge import recorder
     from bridge.api import connect, serve, subscribe
+    from bridge.client.channel import Channel, Request
     from bridge.client.client import Client
     from bridge.client.view import View
     from bridge.launch import Worker
@@ -41,6 +44,8 @@ __all__ = [
     "BadRequest",
     "BridgeError",
     "CapacityExceeded",
+    "Channel",
+    "ChannelClosed",
     "Client",
     "Event",
     "FallbackWarning",
@@ -48,6 +53,8 @@ __all__ = [
     "InvalidKind",
     "NotAuthorized",
     "Ref",
+    "Request",
+    "RequestFailed",
     "Stats",
     "Subscriber",
     "TooLarge",
@@ -67,6 +74,8 @@ _LAZY = {
     "connect": "api",
     "serve": "api",
     "subscribe": "api",
+    "Channel": "client.channel",
+    "Request": "client.channel",
     "Client": "client.client",
     "View": "client.view",
     "Worker": "launch",

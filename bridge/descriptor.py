@@ -9,7 +9,7 @@ import msgspec
 
 from bridge.dtypes import Field
 from bridge.errors import BadRequest
-from bridge.ref import Ref, Route
+from bridge.ref import Ref, Route, check_handle_name
 
 Kind = Literal["dlpack", "arrow", "tree"]
 Form = Literal["table", "array", "chunked_array"]
@@ -42,6 +42,7 @@ class Details(msgspec.Struct, frozen=True, omit_defaults=True):
     metadata: dict[str, Any] = {}
     fields: tuple[Field, ...] | None = None
     framework: str | None = None  # that `get` gives it in
+    name: str | None = None
 
 
 class Labels(NamedTuple):
@@ -50,6 +51,7 @@ class Labels(NamedTuple):
     details: Details
     encoded: bytes
     ttl_s: float | None
+    transient: bool  # it is about to be sent or named, and ends with its producer if it is not
 
 
 encode = msgspec.msgpack.Encoder().encode
@@ -63,14 +65,16 @@ def make_labels(
     fields: tuple[Field, ...] | None,
     ttl_s: float | None,
     framework: str | None = None,
+    name: object = None,
+    transient: bool = False,
 ) -> Labels:
     if not isinstance(owner, str):
         raise BadRequest(f"owner: expected a string, got {type(owner).__name__}")
     if metadata is not None and not isinstance(metadata, Mapping):
         raise BadRequest(f"metadata: expected a dict, got {type(metadata).__name__}")
-    details = Details(
-        str(owner), _plain(metadata, "metadata", 0) if metadata else {}, fields, framework
-    )
+    values = _plain(metadata, "metadata", 0) if metadata else {}
+    checked = None if name is None else check_handle_name(name)
+    details = Details(str(owner), values, fields, framework, checked)
     try:
         encoded = encode(details)
     except UnicodeError as error:
@@ -80,7 +84,8 @@ def make_labels(
             f"metadata: takes {len(encoded)} bytes, and the limit is {MAX_DETAILS_BYTES}; "
             "export large values as handles of their own"
         )
-    return Labels(details, encoded, None if ttl_s is None else _check_ttl(ttl_s))
+    ttl_s = None if ttl_s is None else _check_ttl(ttl_s)
+    return Labels(details, encoded, ttl_s, transient or name is not None)
 
 
 def _plain(value: Any, path: str, depth: int) -> Any:

@@ -71,6 +71,36 @@ class NotAuthorized(BridgeError):
     code = "not_authorized"
 
 
+class ChannelClosed(BridgeError):
+    """The channel is finished or deleted, or this client has closed it."""
+
+    code = "channel_closed"
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class RequestFailed(BridgeError):
+    """A request through a channel will get no reply."""
+
+    code = "request_failed"
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class WaitTimeout(BridgeError, TimeoutError):
+    """A wait for a name, an item, room in a channel, a group or a reply ran out."""
+
+    code = "timed_out"
+
+
+class NameTimeout(HandleNotFound, TimeoutError):
+    """No handle, or no newer one, got the name in time."""
+
+
 class CapacityTimeout(CapacityExceeded, TimeoutError):
     """An export waited for room until `timeout_s` ran out."""
 
@@ -114,9 +144,30 @@ class FallbackWarning(RuntimeWarning):
 
 def handle_not_found(ref_id: str) -> HandleNotFound:
     return HandleNotFound(
-        f"no open handle {ref_id[:80]!r}: it was closed or taken, it expired, its producer died "
-        "before a GPU had written it, or it belongs to another worker"
+        f"no open handle {ref_id[:80]!r}: it was closed, taken or replaced, it expired, its "
+        "producer died before a GPU had written it, or it belongs to another worker"
     )
+
+
+def channel_closed(name: str, reason: str) -> ChannelClosed:
+    why = {
+        "finished": "is finished. To use its name again, delete it or let it expire",
+        "deleted": "was deleted",
+        "closed": "was closed by this client",
+        "left": "is not open for this client, whose lease or connection may have ended",
+    }
+    return ChannelClosed(f"channel {name!r} {why[reason]}", reason)
+
+
+def request_failed(reason: str, message: str = "") -> RequestFailed:
+    why = {
+        "failed": message,
+        "died": "the receiver died or disconnected before it replied",
+        "dropped": "the receiver dropped the request with no reply; it must use requests()",
+        "discarded": "the request was discarded: its channel overflowed, was deleted, or has no "
+        "group with a receiver",
+    }
+    return RequestFailed(why[reason], reason)
 
 
 def never_written(ref_id: str) -> HandleNotFound:

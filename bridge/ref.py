@@ -1,5 +1,6 @@
 """The small value that names a handle, and that travels between processes in its place."""
 
+import re
 from collections.abc import Mapping
 from types import GenericAlias
 from typing import Any, Literal
@@ -9,6 +10,9 @@ import msgspec
 from bridge.errors import BadRequest
 
 Route = Literal["shared", "staged", "inline"]
+
+MAX_NAME_CHARACTERS = 255
+_ID = re.compile("[0-9a-f]{32}")
 
 
 class Ref(msgspec.Struct, frozen=True):
@@ -79,15 +83,37 @@ RefLike = Ref | Mapping[str, Any] | str
 
 
 def id_of(ref: RefLike) -> str:
-    """The id in a `Ref`, in its map, or given directly."""
+    """The id in a `Ref` or in its map, or else the id or name that was given."""
     if isinstance(ref, Ref):
         return ref.ref
     ref_id = ref.get("ref") if isinstance(ref, Mapping) else ref
     if not isinstance(ref_id, str):
         hint = " (Ref.unpack reads a packed one)" if isinstance(ref, bytes) else ""
-        raise BadRequest(f"ref: expected a Ref, its map or its id, got {type(ref).__name__}{hint}")
+        raise BadRequest(
+            f"ref: expected a Ref, its map, its id or a name, got {type(ref).__name__}{hint}"
+        )
     # Text that is too long or cannot be encoded names no handle, and must not fail on the wire.
-    return (ref_id if ref_id.isascii() else ascii(ref_id))[:256]
+    return ref_id[: MAX_NAME_CHARACTERS + 1].encode(errors="backslashreplace").decode()
+
+
+def is_id(text: str) -> bool:
+    return _ID.fullmatch(text) is not None
+
+
+def check_name(name: object, what: str) -> str:
+    """For a handle, a channel or a group."""
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_CHARACTERS:
+        found = f"{len(name)} characters" if isinstance(name, str) else type(name).__name__
+        raise BadRequest(f"{what}: expected 1 to {MAX_NAME_CHARACTERS} characters, got {found}")
+    if any("\ud800" <= character <= "\udfff" for character in name):
+        raise BadRequest(f"{what}: must be valid Unicode, got {name!r}")
+    return str.__str__(name)
+
+
+def check_handle_name(name: object) -> str:
+    if is_id(name := check_name(name, "name")):
+        raise BadRequest(f"name: 32 hex digits would be taken for an id; add a prefix to {name!r}")
+    return name
 
 
 class RefIds:

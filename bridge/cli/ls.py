@@ -1,14 +1,28 @@
 import json
 from typing import Annotated
 
+import msgspec
 import typer
 
 from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, reach
 from bridge.cli.terminal import describe, print_table
+from bridge.errors import BadRequest
 from bridge.sizes import short_size
-from bridge.wire.messages import Entry, GetStats, List, Listing, Stats
+from bridge.wire.messages import (
+    ChannelEntry,
+    ChannelListing,
+    Entry,
+    GetStats,
+    List,
+    ListChannels,
+    Listing,
+    Stats,
+)
+from bridge.wire.transport import Transport
 
-_HEADINGS = ("REF", "KIND", "DATA", "SIZE", "ROUTE", "OWNER", "PID", "EXPIRES", "METADATA")
+_HEADINGS = ("REF", "KIND", "DATA", "SIZE", "ROUTE", "OWNER", "PID", "EXPIRES", "NAME", "METADATA")
+_CHANNEL_HEADINGS = ("CHANNEL", "GROUP", "QUEUED", "OVERFLOW", "RECEIVERS", "STATE", "EXPIRES")
+_NO_GROUPS: list[tuple[str, ...]] = [("-", "-", "-", "0")]
 _LABEL_CHARACTERS = 60
 
 
@@ -18,21 +32,20 @@ def ls(
     config_file: ConfigOption = None,
     timeout_s: TimeoutOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON array.")] = False,
+    only_channels: Annotated[
+        bool, typer.Option("--channels", help="List only the channels.")
+    ] = False,
 ) -> None:
-    """List the open handles."""
+    """List the open handles, with their names, and the channels."""
     with reach(context) as transport:
-        page = transport.call(List(), Listing)
-        entries = page.entries
-        while page.more:
-            page = transport.call(List(after=entries[-1].ref.ref), Listing)
-            entries += page.entries
+        entries, channels = [] if only_channels else _entries(transport), _channels(transport)
         stats = transport.call(GetStats(), Stats)
     if as_json:
-        maps = [{**e.ref.to_map(), "pid": e.pid, "expires_in_s": e.expires_in_s} for e in entries]
-        print(json.dumps(maps))
+        print(json.dumps(msgspec.to_builtins(channels) if only_channels else [*map(_map, entries)]))
         return
     if entries:
         print_table(_HEADINGS, map(_row, entries))
+    _print_channels(channels)
     print(
         f"handles: {stats.handles}, clients: {stats.clients}, "
         f"used: {short_size(stats.used_bytes)} of {short_size(stats.capacity_bytes)}"
@@ -44,19 +57,58 @@ def ls(
         )
 
 
+def _entries(transport: Transport) -> list[Entry]:
+    page = transport.call(List(), Listing)
+    entries = page.entries
+    while page.more:
+        page = transport.call(List(after=entries[-1].ref.ref), Listing)
+        entries += page.entries
+    return entries
+
+
+def _channels(transport: Transport) -> list[ChannelEntry]:
+    try:
+        return transport.call(ListChannels(), ChannelListing).channels
+    except BadRequest:  # a worker of an earlier release
+        return []
+
+
+def _map(entry: Entry) -> dict[str, object]:
+    more = {"pid": entry.pid, "expires_in_s": entry.expires_in_s, "name": entry.name}
+    return entry.ref.to_map() | more
+
+
 def _row(entry: Entry) -> tuple[str, ...]:
     ref = entry.ref
     return (
         ref.ref,
         ref.kind,
-        _clip(describe(ref.dtype, ref.shape, ref.device)),
+        _clip(describe(ref.kind, ref.dtype, ref.shape, ref.device)),
         short_size(ref.bytes),
         ref.route,
         _clip(ref.owner),
         str(entry.pid or "-"),
-        "-" if entry.expires_in_s is None else f"{entry.expires_in_s:.0f} s",
+        _expiry(entry.expires_in_s),
+        entry.name or "-",
         _clip(json.dumps(ref.metadata, ensure_ascii=False)) if ref.metadata else "",
     )
+
+
+def _print_channels(channels: list[ChannelEntry]) -> None:
+    rows = []
+    for channel in channels:
+        state = ("finished" if channel.finished else "open", _expiry(channel.expires_in_s))
+        groups: list[tuple[str, ...]] = [
+            (g.name or "-", f"{g.queued}/{g.depth}", g.overflow, str(g.receivers))
+            for g in channel.groups
+        ]
+        rows += [(channel.name, *group, *state) for group in groups or _NO_GROUPS]
+    if rows:
+        print_table(_CHANNEL_HEADINGS, rows)
+
+
+def _expiry(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds:.0f} s"
 
 
 def _clip(text: str) -> str:

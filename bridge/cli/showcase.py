@@ -69,7 +69,8 @@ def _show(client: bridge.Client, pipe: Connection) -> None:
             refs.append(ref := export(data))
             if hand_over(ref, verify=True) != _digest(data):
                 raise bridge.BridgeError(f"the {label} arrived with other contents")
-            print(f"Verified in the consumer: {label}, {describe(ref.dtype, ref.shape)}")
+            data = describe(ref.kind, ref.dtype, ref.shape, ref.device)
+            print(f"Verified in the consumer: {label}, {data}")
         print("\nTelemetry of these first hand-offs:")
         pending = {ref.ref for ref in refs}
         while pending:

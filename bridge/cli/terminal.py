@@ -11,9 +11,9 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def describe(dtype: str | None, shape: Sequence[int], device: str = "cpu") -> str:
+def describe(kind: str, dtype: str | None, shape: Sequence[int], device: str) -> str:
     where = "" if device == "cpu" else f"@{device}"
-    return f"{dtype or 'table'}[{'x'.join(map(str, shape))}]{where}"
+    return f"{dtype or ('tree' if kind == 'tree' else 'table')}[{'x'.join(map(str, shape))}]{where}"
 
 
 def short_time(seconds: float) -> str:
@@ -30,7 +30,7 @@ def event_line(event: Event, with_ids: bool = False) -> str:
         stream = "" if about["stream"] is None else f" stream {about['stream']:#x}"
         name, route, subject = "mark", name, f"{pid} {about['device']}{stream}"
     else:
-        data = describe(about["dtype"], about["shape"], about["device"])
+        data = describe(about["kind"], about["dtype"], about["shape"], about["device"])
         route, subject = about["route"], f"{about['ref']} {pid} {data}"
     notes = " ".join(str(about[key]) for key in ("operation", "reason") if key in about)
     link = f"#{about['correlation_id']}" if with_ids and "correlation_id" in about else ""

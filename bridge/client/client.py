@@ -1,29 +1,33 @@
 """The public client."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 
-from bridge._native import Region, freeze, now_ns
+from bridge._native import Region
+from bridge.client import names
 from bridge.client.allocating import allocating
+from bridge.client.channel import Channel
 from bridge.client.connection import Connection
-from bridge.client.imports import Import, arrow
-from bridge.client.values import Downloads, Getter
+from bridge.client.exports import export_table, export_tensor, export_value
+from bridge.client.imports import Import
+from bridge.client.values import Getter
 from bridge.client.view import View
+from bridge.client.waiting import DEFAULT, limit_of
 from bridge.config import Settings
-from bridge.descriptor import Labels, make_labels
+from bridge.descriptor import make_labels
 from bridge.endpoint import Endpoint
 from bridge.errors import BadRequest
-from bridge.formats import frameworks, tensors, trees
-from bridge.formats.numpy_types import Fields
-from bridge.formats.sources import OnDevice, array_over
+from bridge.formats import tensors
+from bridge.formats.sources import array_over
 from bridge.gpu import devices
-from bridge.ref import Ref, RefLike, id_of
-from bridge.wire.messages import Close, Done, GetStats, Stats
+from bridge.ref import Ref, RefLike, check_name, id_of
+from bridge.wire.messages import MAX_DEPTH, GetStats, Open, Overflow, Stats
 
 _OWNER = "python"
 
@@ -37,7 +41,6 @@ class Client:
     def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
         self._connection = connection = Connection(endpoint, settings)
         self._lane = connection.lane
-        self._admit_tensor = partial(connection.admit_copy, "dlpack")
         self._disconnect = weakref.finalize(self, connection.close)
         self._disconnect.atexit = False  # other finalizers may still want to close their handles
 
@@ -51,25 +54,18 @@ class Client:
         *,
         metadata: Mapping[str, Any] | None = None,
         owner: str = _OWNER,
+        name: str | None = None,
         ttl_s: float | None = None,
     ) -> Ref:
         """Export a tensor, a table, or nested dicts, lists and tuples of them and of plain values.
 
         It becomes one handle, with no pickling. Copies what is not in the arena, and all of a tree.
+        With a `name`, it takes the place of the handle that has that name, which is closed.
         """
         if type(value) is np.ndarray:
-            return self.to_dlpack(value, metadata=metadata, owner=owner, ttl_s=ttl_s)
-        label = partial(make_labels, owner, metadata, ttl_s=ttl_s)
-        if trees.is_tensor(value):
-            return self._export_tensor(value, partial(label, framework=frameworks.of_tensor(value)))
-        if frameworks.is_table(value):
-            table, origin = frameworks.of_table(value)
-            return self._export_table(table, label(None, framework=origin))
-        connection = self._connection
-        labels, trace = label(None), connection.trace("export")
-        downloads = Downloads(connection, trace)
-        payload = trees.TreePayload(value, partial(connection.admit_copy, "tree"), downloads)
-        return connection.export(payload, labels, trace, reason="tree" if downloads.done else "")
+            return self.to_dlpack(value, metadata=metadata, owner=owner, name=name, ttl_s=ttl_s)
+        label = partial(make_labels, owner, metadata, ttl_s=ttl_s, name=name)
+        return self._named(export_value(self._connection, value, label), name)
 
     def get(
         self, ref: RefLike, *, framework: str | Sequence[str] | None = None, take: bool = False
@@ -90,6 +86,7 @@ class Client:
         *,
         metadata: Mapping[str, Any] | None = None,
         owner: str = _OWNER,
+        name: str | None = None,
         ttl_s: float | None = None,
         device: Any = None,
         dtype: Any = None,
@@ -104,15 +101,16 @@ class Client:
         goes, by default where `x` is. An export from a GPU is queued on `stream`, by default its
         framework's current one, and returns at once.
         """
-        if device is None and dtype is None and shape is None and stream is None and not mutable:
+        if device is dtype is shape is stream is name is None and not mutable:
             if metadata is None and ttl_s is None and owner is _OWNER:
                 ref = self._lane.export(x, None)
             else:
                 ref = self._export_labelled(x, metadata, owner, ttl_s)
             if ref is not None:
                 return ref
-        label = partial(make_labels, owner, metadata, ttl_s=ttl_s)
-        return self._export_tensor(x, label, device, dtype, shape, bool(mutable), stream)
+        label = partial(make_labels, owner, metadata, ttl_s=ttl_s, name=name)
+        ref = export_tensor(self._connection, x, label, device, dtype, shape, bool(mutable), stream)
+        return self._named(ref, name)
 
     def to_arrow(
         self,
@@ -120,10 +118,12 @@ class Client:
         *,
         metadata: Mapping[str, Any] | None = None,
         owner: str = _OWNER,
+        name: str | None = None,
         ttl_s: float | None = None,
     ) -> Ref:
         """Export anything with the Arrow PyCapsule interface. Copies it into the arena once."""
-        return self._export_table(x, make_labels(owner, metadata, None, ttl_s))
+        labels = make_labels(owner, metadata, None, ttl_s, name=name)
+        return self._named(export_table(self._connection, x, labels), name)
 
     def from_dlpack(self, ref: RefLike, *, take: bool = False, device: Any = None) -> View:
         """Import a tensor. With `take`, also close its handle; of several takers, one succeeds.
@@ -174,13 +174,41 @@ class Client:
 
     def close(self, ref: RefLike) -> None:
         """Close a handle for everyone. Its views stay valid. An unknown or closed one is fine."""
-        if self._lane.close(ref):
-            return
-        connection, ref_id = self._connection, id_of(ref)
-        if direct := connection.direct:
-            direct.run(direct.attachment.close, connection.ids.parse(ref_id), now_ns())
-        else:
-            connection.transport.call(Close(ref_id), Done)
+        if not self._lane.close(ref):
+            self._connection.close_handle(id_of(ref))
+
+    def lookup(
+        self, name: str, *, newer_than: RefLike | None = None, timeout_s: float | None = DEFAULT
+    ) -> Ref:
+        """The handle that has this name. Sleeps until there is one, other than `newer_than`.
+
+        To read it, import the name rather than the ref, which the next version will close.
+        """
+        limit_s = limit_of(timeout_s, self._connection.transport.timeout_s)
+        return names.lookup(self._connection, name, newer_than, limit_s)
+
+    def channel(
+        self,
+        name: str,
+        *,
+        depth: int | None = None,
+        overflow: Overflow | None = None,
+        group: str | None = None,
+        framework: str | Sequence[str] | None = None,
+    ) -> Channel:
+        """Open a channel, which is made if it does not exist.
+
+        It holds `depth` items, and then `overflow` is to "block" senders or to "drop_oldest". Each
+        `group` gets every item, and these two options are then the group's own. Options that are
+        left out are the existing ones. `framework` is as for `get`.
+        """
+        if depth is not None and not (isinstance(depth, Integral) and 0 < depth <= MAX_DEPTH):
+            raise BadRequest(f"depth: expected 1 to {MAX_DEPTH} items, got {depth!r}")
+        if overflow not in (None, "block", "drop_oldest"):
+            raise BadRequest(f"overflow: expected 'block' or 'drop_oldest', got {overflow!r}")
+        group = None if group is None else check_name(group, "group")
+        request = Open(check_name(name, "name"), group, depth and int(depth), overflow)
+        return Channel(self, self._connection, request, framework)
 
     def stats(self) -> Stats:
         return self._connection.transport.call(GetStats(), Stats)
@@ -205,52 +233,10 @@ class Client:
         """Export a plain NumPy array by the native lane, if it can."""
         if type(x) is not np.ndarray:
             return None
-        details, encoded, ttl = make_labels(owner, metadata, None, ttl_s)
+        details, encoded, ttl, _ = make_labels(owner, metadata, None, ttl_s)
         return self._lane.export(
             x, (details.owner, details.metadata, encoded, -1.0 if ttl is None else ttl)
         )
 
-    def _export_tensor(
-        self,
-        x: Any,
-        label: Callable[[Fields], Labels],
-        device: Any = None,
-        dtype: Any = None,
-        shape: Any = None,
-        mutable: bool = False,
-        stream: Any = None,
-    ) -> Ref:
-        connection = self._connection
-        trace = connection.trace("export")
-        gpu = None if device is None else devices.parse(device)
-        payload: Any
-        try:
-            payload = tensors.TensorPayload(x, dtype, shape, mutable, self._admit_tensor)
-            on_gpu = None
-        except OnDevice as found:
-            on_gpu = found.tensor
-        if on_gpu is not None:
-            from bridge.client.device.source import DeviceSource
-
-            timeout_s = connection.copy_timeout_s
-            payload = DeviceSource(on_gpu, stream, dtype, shape, mutable, trace, timeout_s)
-            gpu = payload.gpu if device is None else gpu
-        elif stream is not None:
-            raise BadRequest(f"stream: only a tensor on a GPU takes one, got {stream!r}")
-        if gpu:
-            from bridge.client.device.exports import export
-
-            ref = export(connection, payload, gpu, label(payload.fields), trace)
-        else:
-            ref = connection.export(payload, label(payload.fields), trace, on_gpu is None)
-        if not mutable:
-            freeze(x, ref.route == "shared")  # so that refilling it fails loudly
-        return ref
-
-    def _export_table(self, x: Any, labels: Labels) -> Ref:
-        """The labels come checked, since `x` may be a stream that can be read only once."""
-        connection, payload_type = self._connection, arrow().ArrowPayload
-        trace = connection.trace("export")
-        return connection.export(
-            payload_type(x, partial(connection.admit_copy, "arrow")), labels, trace
-        )
+    def _named(self, ref: Ref, name: str | None) -> Ref:
+        return ref if name is None else names.publish(self._connection, ref)

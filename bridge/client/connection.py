@@ -5,23 +5,26 @@ import os
 import sys
 import warnings
 import weakref
+from contextlib import suppress
+from functools import partial
 
-from bridge._native import Lane
+from bridge._native import Lane, now_ns
 from bridge.client import marks
 from bridge.client.attach import attach
 from bridge.client.direct import Direct
 from bridge.client.inline import Inline
 from bridge.client.lane import Rules
 from bridge.client.lease import Lease
+from bridge.client.waiting import limit_of, until
 from bridge.config import Settings
 from bridge.descriptor import Kind, Labels, make_ref
 from bridge.endpoint import Endpoint
-from bridge.errors import BridgeError, FallbackWarning, ZeroCopyUnavailable
+from bridge.errors import BridgeError, FallbackWarning, NotReady, ZeroCopyUnavailable, never_written
 from bridge.formats.payload import Payload
 from bridge.policy import REQUESTED, Policy, explain
-from bridge.ref import Ref, RefIds
+from bridge.ref import Ref, RefIds, is_id
 from bridge.trace import Operation, Trace
-from bridge.wire.messages import Done, Hello, Ping, Welcome
+from bridge.wire.messages import Close, Done, Hello, Ping, Welcome
 from bridge.wire.transport import LEAST_WAIT_S, Transport
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -44,6 +47,9 @@ class Connection:
         self._lease: Lease | None = None
         self._attach_error = ""
         self._warned: set[str] = set()
+        self.forks = 0  # between the process that connected and this one
+        self.places: dict[str, int] = {}  # of names, in the table
+        self.slice_s = min(welcome.lease_s / 3, LEAST_WAIT_S / 2)  # of a wait in the worker
         if not all(self.policy.obstacles.values()):
             self._attach(endpoint, welcome)
         if self.direct is None:
@@ -115,6 +121,38 @@ class Connection:
             trace.end(span, layout.size_bytes)
         return make_ref(self.ids.format(handle), layout, labels.details)
 
+    def await_written(self, ref: Ref) -> None:
+        """Before a handle is sent or named, so that a stalled GPU holds up only its producer."""
+        if ref.device == "cpu" or not (direct := self.direct):
+            return
+        ready, timeout_s = None, self.copy_timeout_s
+        wait = partial(direct.run, direct.attachment.await_ready, self.ids.parse(ref.ref))
+        try:
+            ready = until(limit_of(timeout_s, None), self.slice_s, wait)
+        finally:
+            if not ready:
+                self.discard(ref.ref)
+        if not ready:
+            raise NotReady.after(ref.ref, timeout_s) if ready is None else never_written(ref.ref)
+
+    def close_handle(self, id_or_name: str) -> None:
+        if (direct := self.direct) and is_id(id_or_name):
+            direct.run(direct.attachment.close, self.ids.parse(id_or_name), now_ns())
+        else:
+            self.transport.call(Close(id_or_name), Done)
+
+    def discard(self, ref_id: str) -> None:
+        """Close a handle on the way out of a call that has failed."""
+        if self.direct is None:
+            return self.transport.notify(Close(ref_id))
+        with suppress(BridgeError):
+            self.close_handle(ref_id)
+        return None
+
+    def keep_lease(self) -> None:
+        if self._lease:
+            self._lease.start()
+
     def move(self, reason: str, cause: str = "") -> None:
         """The same as `fall_back`, but a copy that was asked for gets no warning."""
         self.policy.check_move(reason, cause)
@@ -124,8 +162,7 @@ class Connection:
     def fall_back(self, reason: str, cause: str = "") -> None:
         """Raise if copying is forbidden, and otherwise warn, once for each reason."""
         self.policy.check_fallback(reason, cause)
-        if self._lease:
-            self._lease.start()
+        self.keep_lease()
         if reason not in self._warned:
             self._warned.add(reason)
             cause = self._attach_error if reason == "not_attached" else cause
@@ -146,6 +183,7 @@ class Connection:
             direct.attachment.leave()
 
     def after_fork(self) -> None:
+        self.forks += 1
         self.transport.drop_sockets()
         if identity := self.direct or self._lease:
             identity.reset()

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from bridge import _native
-from bridge._native import Attachment, Detached, NoSlots, Region, RingFull
+from bridge._native import Attachment, Detached, NoSlots, Post, Region, RingFull
 from bridge.descriptor import Kind, Labels, Layout, encode
 from bridge.formats.payload import Payload
 from bridge.policy import Policy
@@ -20,6 +20,7 @@ T = TypeVar("T")
 class Direct:
     def __init__(self, attachment: Attachment, transport: Transport, policy: Policy) -> None:
         self.attachment = attachment
+        self.post = Post(attachment)
         self.transport = transport
         self._policy = policy
         self.reset()
@@ -72,9 +73,9 @@ class Direct:
         reason: str = "",
     ) -> int:
         """Make a handle with `step(*where, sealing)`. A `reason` says that it is a fallback."""
-        encoded, (_, details, ttl_s) = encode(layout), labels
+        encoded, (_, details, ttl_s, transient) = encode(layout), labels
         ttl = -1.0 if ttl_s is None else ttl_s
-        sealing = (encoded, details, ttl, 0, trace.started_ns, trace.id, reason)
+        sealing = (encoded, details, ttl, 0, trace.started_ns, trace.id, reason, transient)
         while True:
             try:
                 return self.run(step, *where, sealing)

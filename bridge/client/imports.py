@@ -6,14 +6,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from bridge._native import Attachment, Region
+from bridge.client import names
 from bridge.client.connection import Connection
 from bridge.client.direct import Direct
-from bridge.client.view import View
+from bridge.client.view import OwnView, View
 from bridge.descriptor import Details, Kind, Layout, decode_details, decode_layout
-from bridge.errors import handle_not_found, invalid_kind
-from bridge.ref import RefLike, id_of
+from bridge.errors import HandleNotFound, handle_not_found, invalid_kind
+from bridge.ref import RefLike, id_of, is_id
 from bridge.trace import Trace
 from bridge.wire.messages import Close, Done
+from bridge.wire.messages import Import as ImportRequest
 
 if TYPE_CHECKING:
     from bridge.client.device.imports import Importer
@@ -34,7 +36,8 @@ class Import:
         convert: Convert | None = None,
     ) -> None:
         self._connection = connection
-        self._ref_id = id_of(ref)
+        self._ref_id = self._given = id_of(ref)
+        self._device = device
         self._kind = kind
         self._take = bool(take)
         self._convert = convert
@@ -46,7 +49,13 @@ class Import:
         connection.transport.check_open()
         direct = connection.direct_for(kind) if kind else connection.direct
         try:
-            return self._attached(direct) if direct else self._inline(kind or "dlpack")
+            while True:
+                try:
+                    return self._attached(direct) if direct else self._inline(kind or "dlpack")
+                except HandleNotFound:
+                    if self._ref_id == self._given:
+                        raise
+                    self._ref_id = self._given  # a name, whose version has just been replaced
         except BaseException as error:
             # Its frames would keep the block pinned for as long as the error is kept.
             traceback.clear_frames(error.__traceback__)
@@ -54,6 +63,8 @@ class Import:
             raise
 
     def _attached(self, direct: Direct) -> Any:
+        if not is_id(self._ref_id):
+            self._resolve(names.current_id(self._connection, self._given))
         ref_id, trace, attachment = self._ref_id, self._trace, direct.attachment
         handle = self._connection.ids.parse(ref_id)
         if (opened := direct.run(attachment.open, handle)) is None:
@@ -69,7 +80,7 @@ class Import:
             result, reason = mover.attached(direct, source, layout, details)
         else:
             span, reason = trace.sink and trace.start(), ""
-            result = self._build(source, layout, details, attachment)
+            result = build(self._connection, ref_id, source, layout, details, attachment)
             if span:
                 trace.end(span, layout.size_bytes)
         if self._convert:
@@ -80,30 +91,47 @@ class Import:
         return result
 
     def _inline(self, kind: Kind) -> Any:
-        connection, ref_id, trace = self._connection, self._ref_id, self._trace
+        connection, trace = self._connection, self._trace
         connection.fall_back(reason := connection.obstacle(kind))
-        take_now = self._take and not self._convert
-        copy, layout, details = connection.inline.open(ref_id, self._kind, take_now, trace, reason)
-        result = self._build(copy, layout, details, None)
+        take_now = self._take and not self._convert and is_id(self._ref_id)
+        request = ImportRequest(
+            self._ref_id, self._kind, take_now, wait_s=connection.transport.timeout_s
+        )
+        opened, copy, layout, details = connection.inline.fetch(request, trace, reason)
+        self._resolve(ref_id := opened.ref.ref)
+        result = build(connection, ref_id, copy.as_read_only(), layout, details, None)
         if self._mover or layout.uuid:
             result = (self._mover or self._new_mover(None)).inline(result, layout, take_now)
         if self._convert:
             result = self._convert(result, layout, details, trace)
-            if self._take:
-                connection.transport.call(Close(ref_id, take=True), Done)
+        if self._take and not take_now:
+            connection.transport.call(Close(ref_id, take=True), Done)
         return result
 
-    def _build(
-        self, region: Region, layout: Layout, details: Details, attachment: Attachment | None
-    ) -> Any:
-        if layout.kind == "dlpack":
-            return View(self._ref_id, region, layout, details, self._connection, attachment)
-        return arrow().read(region, layout) if layout.kind == "arrow" else region
+    def _resolve(self, ref_id: str) -> None:
+        if ref_id != self._ref_id:
+            self._ref_id = ref_id
+            self._mover = self._mover and self._new_mover(self._device)
 
     def _new_mover(self, device: Any) -> "Importer":
         from bridge.client.device.imports import Importer
 
         return Importer(self._connection, self._ref_id, device, self._trace)
+
+
+def build(
+    connection: Connection,
+    ref_id: str,
+    region: Region,
+    layout: Layout,
+    details: Details,
+    attachment: Attachment | None,
+) -> Any:
+    """A view, Arrow data, or a tree's region. A writable region is the caller's alone."""
+    if layout.kind == "dlpack":
+        view_type = OwnView if region.writable else View
+        return view_type(ref_id, region, layout, details, connection, attachment)
+    return arrow().read(region, layout) if layout.kind == "arrow" else region
 
 
 def arrow() -> Any:

@@ -7,7 +7,7 @@ from bridge.descriptor import Details, Kind, Labels, Layout
 from bridge.formats.payload import Payload
 from bridge.ref import Ref
 from bridge.trace import Trace
-from bridge.wire.messages import Done, Export, Home, Import, Opened, Read, Write, Written
+from bridge.wire.messages import Done, Export, Home, Import, Opened, Read, Receive, Write, Written
 from bridge.wire.transport import Transport
 
 # The worker copies a piece on its one thread, so larger ones would hold other clients up.
@@ -41,6 +41,8 @@ class Inline:
             framework=details.framework,
             correlation_id=trace.id,
             marks=self._marks,
+            name=details.name,
+            transient=labels.transient,
         )
         buffer = Region.allocate(min(size, self._piece_bytes))
         if size <= min(_EAGER_BYTES, self._piece_bytes):
@@ -57,20 +59,13 @@ class Inline:
         assert written.ref is not None
         return written.ref
 
-    def open(
-        self, ref_id: str, kind: Kind | None, take: bool, trace: Trace, reason: str
-    ) -> tuple[Region, Layout, Details]:
+    def fetch(
+        self, request: Import | Receive, trace: Trace, reason: str
+    ) -> tuple[Opened, Region, Layout, Details]:
+        """The region is a private, writable copy."""
         transport = self._transport
-        request = Import(
-            ref_id,
-            kind,
-            take,
-            self._piece_bytes,
-            reason,
-            transport.timeout_s,
-            trace.id,
-            self._marks,
-        )
+        request.piece_bytes, request.reason = self._piece_bytes, reason
+        request.correlation_id, request.marks = trace.id, self._marks
         opened, piece = transport.fetch(request, Opened)
         ref = opened.ref
         with transport.transfer(opened.transfer):
@@ -91,8 +86,5 @@ class Inline:
             device=ref.device,
             uuid=opened.home.uuid if opened.home else None,
         )
-        return (
-            region.as_read_only(),
-            layout,
-            Details(ref.owner, ref.metadata, opened.fields, opened.framework),
-        )
+        details = Details(ref.owner, ref.metadata, opened.fields, opened.framework)
+        return opened, region, layout, details

@@ -1,13 +1,12 @@
 """`put`'s way out of a GPU, and `get`'s way into each framework."""
 
-from collections.abc import Callable
 from typing import Any
 
 from bridge._native import Region
 from bridge.client.connection import Connection
 from bridge.client.imports import arrow
-from bridge.client.view import View
-from bridge.descriptor import Details, Layout, Strides, extent
+from bridge.client.view import OwnView, View
+from bridge.descriptor import Details, Layout, extent
 from bridge.errors import BadRequest, BridgeError
 from bridge.formats import frameworks, numpy_types, tree_index
 from bridge.formats.sources import Array, array_over
@@ -88,7 +87,8 @@ class Getter:
     def _private(self, region: Region) -> Region:
         """One mapping for the whole tree, so that what was tied stays tied."""
         if self._writable is None:
-            self._writable = region.copy_on_write() if region.in_arena else region
+            is_shared = region.in_arena and not region.writable
+            self._writable = region.copy_on_write() if is_shared else region
         return self._writable
 
     def _table(self, region: Region, layout: Layout, table: tree_index.Table) -> Any:
@@ -116,7 +116,7 @@ class Getter:
 
         def view_in(memory: Region) -> View:
             details = Details(fields=kind.fields)
-            return _Leaf("", memory.slice(start, span), layout, details, self._connection, None)
+            return OwnView("", memory.slice(start, span), layout, details, self._connection, None)
 
         view = self._uploads.get(key := (start, layout))
         if view is None and (kind.uuid or name == "cupy"):
@@ -131,19 +131,6 @@ class Getter:
             return None
         self._connection.fall_back("via_host" if uuid else "to_device")
         return upload(view, gpu, trace)
-
-
-class _Leaf(View):
-    """Its memory is private already, so consumers may have it as it is."""
-
-    __slots__ = ()
-
-    def _expose(
-        self, item_bytes: int, usable: Callable[[int], bool], copy: bool | None
-    ) -> tuple[Region, Strides]:
-        if self._layout.size_bytes and usable(item_bytes):
-            return self._region, self._layout.strides
-        return self._copy(), None
 
 
 def _arrays(region: Region, index: Index) -> list[Array]:

@@ -269,7 +269,7 @@ class View:
         yield trace
         if self._attachment:
             handle, layout = connection.ids.parse(self._ref_id), encode(self._layout)
-            self._attachment.report_copy(handle, layout, trace.started_ns, trace.id, reason)
+            self._attachment.report_import(handle, layout, trace.started_ns, trace.id, reason)
 
     def _moved(self, gpu: Gpu | None, trace: Trace) -> "View":
         """A copy on another device."""
@@ -304,6 +304,19 @@ class View:
         region = Region.allocate(self._layout.size_bytes)
         Strided.of_array(self.numpy()).copy_to(region, 0, False)
         return region
+
+
+class OwnView(View):
+    """Its memory is private already, so consumers may have it as it is."""
+
+    __slots__ = ()
+
+    def _expose(
+        self, item_bytes: int, usable: Callable[[int], bool], copy: bool | None
+    ) -> tuple[Region, Strides]:
+        if self._layout.size_bytes and usable(item_bytes):
+            return self._region, self._layout.strides
+        return self._copy(), None
 
 
 class _Offer:

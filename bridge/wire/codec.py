@@ -97,6 +97,8 @@ def to_error(failure: Failure) -> BridgeError:
     if error is errors.ZeroCopyUnavailable:
         unavailable = errors.NotReady if failure.timed_out else errors.ZeroCopyUnavailable
         return unavailable(failure.message, failure.reason)
+    if error is errors.ChannelClosed or error is errors.RequestFailed:
+        return error(failure.message, failure.reason)
     if error is errors.InvalidKind:
         return errors.InvalidKind(failure.message, failure.stored_kind)
     if error is errors.CapacityExceeded and failure.timed_out:

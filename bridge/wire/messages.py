@@ -3,7 +3,7 @@
 Unknown fields are ignored, so fields with defaults can be added without a new version.
 """
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -16,12 +16,18 @@ from bridge.trace import Span
 VERSION = 1
 MAX_HEADER_BYTES = MAX_DETAILS_BYTES + (64 << 10)
 MAX_SPANS = 1024  # in one request
+MAX_DEPTH = 65_536
+MAX_GROUPS = 64
+MAX_ERROR_CHARACTERS = 4096
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
 Name = Annotated[str, msgspec.Meta(max_length=128)]
 SlotCount = Annotated[int, msgspec.Meta(ge=0, le=8192)]
 Uuid = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")]
+CallId = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{1,16}\Z")]
+Depth = Annotated[int, msgspec.Meta(ge=1, le=MAX_DEPTH)]
+Overflow = Literal["block", "drop_oldest"]
 
 
 class Request(msgspec.Struct, tag_field="op", tag=str.lower, kw_only=True, omit_defaults=True):
@@ -123,6 +129,8 @@ class Export(Request):
     framework: Name | None = None
     correlation_id: Count = 0
     marks: bool = True
+    name: str | None = None
+    transient: bool = False  # for `Send` or `Answer`
 
 
 class Write(Request):
@@ -162,6 +170,88 @@ class Cancel(Request):
 
     request: Count | None = None
     transfer: Count | None = None
+    call: CallId | None = None
+
+
+class Lookup(Request):
+    """Answered by `Found`."""
+
+    name: str
+    newer_than: str = ""
+    wait_s: Seconds | None = 0
+
+
+class Publish(Request):
+    """Gives a handle that an attached client has sealed the name in its details."""
+
+    ref: Name
+
+
+class Open(Request):
+    """Opens a channel, which is made if need be. Answered by `Port`."""
+
+    name: str
+    group: str | None = None
+    depth: Depth | None = None
+    overflow: Overflow | None = None
+
+
+class Join(Request):
+    """Makes the caller a receiver, as its first `Receive` would. Answered by `Port`."""
+
+    channel: Count
+
+
+class Leave(Request):
+    channel: Count
+
+
+class Finish(Request):
+    channel: Count
+
+
+class Delete(Request):
+    channel: Count
+
+
+class AwaitGroups(Request, tag="groups"):
+    channel: Count
+    count: Count
+    wait_s: Seconds | None = 0
+
+
+class Send(Request):
+    """Queues a transient handle of the caller's. Answered by `Sent`."""
+
+    channel: Count
+    ref: Name
+    request: bool = False
+    wait_s: Seconds | None = 0
+
+
+class Receive(Request):
+    """Takes a channel's next item, or the reply to a call. Answered as `Import` is."""
+
+    channel: Count = 0
+    call: CallId | None = None
+    serve: bool = False  # take on a request's call too
+    wait_s: Seconds | None = 0
+    piece_bytes: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    reason: Name = "not_attached"
+    correlation_id: Count = 0
+    marks: bool = True
+
+
+class Answer(Request, tag="reply"):
+    """Ends a call with a transient handle, with an error, or else with no reply."""
+
+    call: CallId
+    ref: Name | None = None
+    error: Annotated[str, msgspec.Meta(max_length=MAX_ERROR_CHARACTERS)] | None = None
+
+
+class ListChannels(Request, tag="channels"):
+    """Answered by `ChannelListing`."""
 
 
 AnyRequest = (
@@ -182,6 +272,18 @@ AnyRequest = (
     | Read
     | Close
     | Cancel
+    | Lookup
+    | Publish
+    | Open
+    | Join
+    | Leave
+    | Finish
+    | Delete
+    | AwaitGroups
+    | Send
+    | Receive
+    | Answer
+    | ListChannels
 )
 
 
@@ -226,11 +328,49 @@ class Entry(msgspec.Struct):
     ref: Ref
     pid: int | None  # the producer's, while it is connected
     expires_in_s: float | None
+    name: str | None = None
 
 
 class Listing(msgspec.Struct):
     entries: list[Entry]
     more: bool
+
+
+class GroupEntry(msgspec.Struct):
+    name: str | None
+    depth: int
+    overflow: Overflow
+    queued: int
+    receivers: int
+
+
+class ChannelEntry(msgspec.Struct):
+    name: str
+    opened: int  # how many times it is open
+    finished: bool
+    expires_in_s: float | None
+    groups: list[GroupEntry]
+
+
+class ChannelListing(msgspec.Struct):
+    channels: list[ChannelEntry]
+
+
+class Found(msgspec.Struct, omit_defaults=True):
+    ref: Ref
+    place: int = 0  # for an attached client, the name's in the table
+
+
+class Port(msgspec.Struct, omit_defaults=True):
+    channel: int  # stands for it in this client's requests
+    depth: int
+    overflow: Overflow
+    queue: int = 0  # for an attached client, where it and its group are in the table
+    group: int = 0
+
+
+class Sent(msgspec.Struct, omit_defaults=True):
+    call: str | None = None
 
 
 class Lent(msgspec.Struct, omit_defaults=True):
@@ -255,6 +395,7 @@ class Opened(msgspec.Struct, omit_defaults=True):
     transfer: int = 0  # if there are more pieces
     home: Home | None = None
     framework: str | None = None
+    call: str | None = None  # a request's, for the receiver that must answer it
 
 
 class Failure(msgspec.Struct, omit_defaults=True):

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import zmq
 
 from bridge.endpoint import Endpoint
-from bridge.errors import NotAuthorized, WorkerTimeout, WorkerUnavailable
+from bridge.errors import BridgeError, NotAuthorized, WorkerTimeout, WorkerUnavailable
 from bridge.wire import codec
-from bridge.wire.messages import Cancel, Reply, Request
+from bridge.wire.messages import Cancel, Done, Reply, Request
 from bridge.wire.sockets import Socket, open_socket
 
 if TYPE_CHECKING:
@@ -57,12 +57,20 @@ class Transport:
         result, piece = self._exchange(request, None, True)
         return codec.decode(result, result_type), piece
 
-    def tell(self, request: Request) -> None:
+    def tell(self, request: Request) -> bool:
         """Send a request if that is possible at once, and leave its reply unread."""
         with suppress(IndexError, zmq.ZMQError):
             socket = self._idle.pop()
             socket.send(self._encode(request), _NOBLOCK)
             self._give_back(socket)
+            return True
+        return False
+
+    def notify(self, request: Request) -> None:
+        """The same, but if no socket is free it makes an ordinary call. It never fails."""
+        if not self.tell(request):
+            with suppress(BridgeError):
+                self.call(request, Done)
 
     @contextmanager
     def transfer(self, transfer: int) -> Iterator[None]:

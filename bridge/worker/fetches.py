@@ -4,7 +4,7 @@ import math
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from bridge._native import DeviceBlock, Region
+from bridge._native import DeviceBlock, Item, Region
 from bridge.descriptor import Details, Layout, decode_details, decode_layout
 from bridge.errors import NotReady, handle_not_found, never_written
 from bridge.gpu import copies
@@ -29,6 +29,7 @@ class Fetch:
     deadline: float
     block: int = 0  # in the host arena, once the copy has begun
     copy: Future[Region] | None = None
+    item: Item | None = None  # if it is from a channel, and has yet to be claimed
 
     @classmethod
     def begin(
@@ -40,6 +41,13 @@ class Fetch:
         source, layout, details = opened[0], decode_layout(opened[1]), decode_details(opened[2])
         deadline = math.inf if wait_s is None else now + wait_s
         return cls(store, ref_id, handle, source, layout, details, trace, wait_s, deadline)
+
+    @classmethod
+    def of_item(cls, store: Store, item: Item, trace: Trace) -> "Fetch":
+        """A GPU has written an item by the time that it is sent."""
+        (source, layout, details), ref_id = item.opened, store.ids.format(item.handle)
+        about = decode_layout(layout), decode_details(details)
+        return cls(store, ref_id, item.handle, source, *about, trace, 0, 0, item=item)
 
     def on_host(self, now: float) -> Region:
         """The handle's bytes, with the strides of its layout. Raises `NotYet` until they are in."""

@@ -23,6 +23,7 @@ from bridge.wire.sockets import has_message
 from bridge.worker.attach import AttachListener
 from bridge.worker.claim import claim
 from bridge.worker.host import HostMemory
+from bridge.worker.links import Links
 from bridge.worker.service import Route, Service, log
 from bridge.worker.store import Store
 
@@ -100,10 +101,15 @@ class _Loop:
         self._selector = stack.enter_context(selectors.DefaultSelector())
         self._selector.register(self._router.fileno(), selectors.EVENT_READ)
         self._selector.register(self._events.fileno(), selectors.EVENT_READ, self._subscribe)
+        link_events = stack.enter_context(context.socket(zmq.PAIR))
+        self._links = Links(self._router, link_events, self._lose_link)
+        stack.callback(self._router.disable_monitor)
+        self._selector.register(link_events.fileno(), selectors.EVENT_READ, self._links.follow)
         segments = [store.keeper.control_fd, store.keeper.arena_fd]
         listener = AttachListener(endpoint.attach_path, self._selector, self._service, segments)
         stack.callback(listener.close)
         self._catch_signals(stack)
+        self._links.follow()  # its descriptor signals only once it has been found empty
         self._events.bind(telemetry)
         self._router.bind(endpoint.url)  # last: clients take it to mean that all is ready
 
@@ -164,8 +170,12 @@ class _Loop:
             now = time.monotonic()
             # Requests come last, so that one sent after a death sees its effect.
             served |= pending and self._receive(now)
-            if not whole_tick or now >= due or service.has_waiters or service.stopping:
+            waits = service.has_waiters or (served and service.has_sleepers)
+            if not whole_tick or now >= due or waits or service.stopping:
                 return served
+
+    def _lose_link(self, link: int) -> None:
+        self._service.lose_link(link, time.monotonic())
 
     def _subscribe(self) -> None:
         self._service.settle(time.monotonic())  # what came before is not the subscriber's business
@@ -209,7 +219,13 @@ class _Loop:
             error = BadRequest("a message is one request frame and at most one piece of data")
             self._send(route, codec.encode_error(codec.request_id(header), error), None)
         else:
-            self._service.receive(route, header, frames[1].buffer if frames[1:] else _NO_PIECE, now)
+            self._links.follow()
+            link, piece = (
+                self._links.link_of(frames[0]),
+                frames[1].buffer if frames[1:] else _NO_PIECE,
+            )
+            self._service.receive(route, header, piece, link, now)
+            self._links.recheck(link)
         return True
 
     def _send(self, route: Route, reply: bytes, piece: Region | None) -> None:

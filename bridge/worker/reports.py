@@ -5,6 +5,7 @@ from collections import Counter
 
 from bridge._native import SEGMENT_BITS
 from bridge.descriptor import decode_details, decode_layout, make_ref
+from bridge.ref import Ref
 from bridge.sizes import exact_size, short_size
 from bridge.wire.messages import Entry, List, Listing
 from bridge.worker.sessions import Sessions
@@ -13,6 +14,14 @@ from bridge.worker.waits import NoRoom
 
 _LISTING_BYTES = 4 << 20  # of labels in one reply
 _HOLDERS_NAMED = 5
+
+
+def ref_of(store: Store, handle: int) -> tuple[Ref, str | None, int]:
+    """A sealed handle's ref, its name, and the size of its labels."""
+    descriptor = store.keeper.descriptor(handle)
+    assert descriptor is not None
+    layout, details = decode_layout(descriptor[0]), decode_details(descriptor[1])
+    return make_ref(store.ids.format(handle), layout, details), details.name, len(descriptor[1])
 
 
 def listing(store: Store, sessions: Sessions, request: List, now: float) -> Listing:
@@ -24,14 +33,11 @@ def listing(store: Store, sessions: Sessions, request: List, now: float) -> List
     for handle in handles:
         if len(entries) == request.limit or size > _LISTING_BYTES:
             return Listing(entries, more=True)
-        descriptor = store.keeper.descriptor(handle)
-        assert descriptor is not None
-        layout, details = descriptor
-        size += len(details)
-        ref = make_ref(store.ids.format(handle), decode_layout(layout), decode_details(details))
+        ref, name, label_bytes = ref_of(store, handle)
+        size += label_bytes
         due = store.table.due(handle)
         expires_in_s = None if math.isinf(due) else max(due - now, 0.0)
-        entries.append(Entry(ref, pids.get(store.table.producer_of(handle)), expires_in_s))
+        entries.append(Entry(ref, pids.get(store.table.producer_of(handle)), expires_in_s, name))
     return Listing(entries, more=False)
 
 

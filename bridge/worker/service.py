@@ -17,6 +17,7 @@ from bridge.errors import (
     BridgeError,
     CapacityExceeded,
     CapacityTimeout,
+    WaitTimeout,
     ZeroCopyUnavailable,
     handle_not_found,
 )
@@ -26,11 +27,13 @@ from bridge.trace import Operation, Sink, Trace
 from bridge.wire import codec
 from bridge.wire import messages as m
 from bridge.worker import reports
+from bridge.worker.exchange import Exchange
 from bridge.worker.loans import Loans
+from bridge.worker.names import Names
 from bridge.worker.sessions import Session, Sessions
 from bridge.worker.store import Store
 from bridge.worker.transfers import Transfers
-from bridge.worker.waits import NoRoom, NotYet
+from bridge.worker.waits import NoRoom, NotYet, Unmet
 
 log = logging.getLogger("bridge.worker")
 
@@ -40,7 +43,19 @@ Send = Callable[[Route, bytes, Region | None], None]
 MAX_WAITING = 1024  # requests, for each client
 _RESCAN_S = 0.05
 _GPU_POLL_S = 0.001
-_SESSIONLESS = (m.Hello, m.Ping, m.Bye, m.Stop, m.GetStats, m.List, m.Close, m.Cancel, m.Marks)
+_SESSIONLESS = (
+    m.Hello,
+    m.Ping,
+    m.Bye,
+    m.Stop,
+    m.GetStats,
+    m.List,
+    m.Close,
+    m.Cancel,
+    m.Marks,
+    m.Lookup,
+    m.ListChannels,
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -48,8 +63,9 @@ class _Call:
     route: Route
     request: Any
     piece: memoryview
+    link: int
     session: Any = None  # a Session, except for a sessionless request from a passing peer
-    deadline: float | None = None  # set once it waits for room
+    deadline: float | None = None  # set once it waits
     refusals: int = 0
     progress: Any = None  # from its last `NotYet`
 
@@ -58,7 +74,6 @@ class Service:
     def __init__(
         self, settings: Settings, store: Store, publisher: Publisher, telemetry: str, send: Send
     ) -> None:
-        self.sessions = Sessions(store, settings.lease_s)
         self.stopping = False
         self._store = store
         self._publisher = publisher
@@ -68,10 +83,14 @@ class Service:
             settings.max_bytes or settings.device_capacity,
             worker=settings,
         )
-        self._transfers = Transfers(store, self._policy, publisher, settings.max_frame_bytes)
+        self._names = names = Names(store)
+        self._transfers = Transfers(store, names, self._policy, publisher, settings.max_frame_bytes)
+        self._exchange = Exchange(store, names, self._transfers, settings.orphan_ttl_s)
+        self.sessions = Sessions(store, settings.lease_s, self._exchange.release)
         self._loans = Loans(store, self._policy)
         self._waiting: list[_Call] = []  # for room, oldest first
         self._on_gpu: list[_Call] = []
+        self._asleep: list[_Call] = []  # until a name, a channel or a call changes
         self._sink = Sink("", self._expect_marks)
         self._marked = False  # whether the worker's own recorder may have something to drain
         self._next_rescan = 0.0
@@ -91,14 +110,23 @@ class Service:
 
     # From the loop
 
-    def receive(self, route: Route, header: bytes, piece: memoryview, now: float) -> None:
+    def receive(
+        self, route: Route, header: bytes, piece: memoryview, link: int, now: float
+    ) -> None:
         try:
             request = codec.decode_request(header)
         except BadRequest as error:
             self._send(route, codec.encode_error(codec.request_id(header), error), None)
             return
         self.settle(now)
-        self._attempt(_Call(route, request, piece), now)
+        self._attempt(_Call(route, request, piece, link), now)
+        self._wake(now)
+
+    def lose_link(self, link: int, now: float) -> None:
+        """A connection has closed. No item must go to a request that came through it."""
+        self._asleep[:] = [call for call in self._asleep if call.link != link]
+        self.sessions.lose_link(link, now)
+        self._wake(now)
 
     def attach(self, pid: int | None) -> Session:
         if all(self._policy.obstacles.values()):
@@ -121,11 +149,12 @@ class Service:
             store.table.rescan(now)
         settled = store.settle(now, self._publisher.wanted)
         if notes := settled.notes:
-            sessions = map(self.sessions.on_board, {note[1] for note in notes})
-            pids = {session.board or 0: self.sessions.pid_of(session) for session in sessions}
+            sessions = {board: self.sessions.on_board(board) for board in {n[1] for n in notes}}
+            pids = {board: self.sessions.pid_of(s) if s else None for board, s in sessions.items()}
             self._publisher.publish_notes(notes, pids)
-        for board in settled.left:
-            self.sessions.disconnect(self.sessions.on_board(board), now)
+        for session in filter(None, map(self.sessions.on_board, settled.left)):
+            self.sessions.disconnect(session, now)
+        self._exchange.expire(now)
         for handle, orphaned in store.table.pop_due(now):
             self._transfers.close(handle, "orphaned" if orphaned else "expired", None, now)
         if self._on_gpu:
@@ -134,6 +163,7 @@ class Service:
         if self._waiting and (rescan or settled.freed):
             calls, self._waiting = self._waiting, []
             self._retry(calls, now)
+        self._wake(now)
         if self._marked:
             self._publish_marks()
         self._restock(now)
@@ -149,8 +179,16 @@ class Service:
 
     def _retry(self, calls: list[_Call], now: float) -> None:
         for call in calls:
-            if call.session.connected:
+            if call.session is None or call.session.connected:
                 self._attempt(call, now)
+
+    def _wake(self, now: float) -> None:
+        """One that is answered may be what another sleeps for."""
+        while calls := self._asleep:
+            self._asleep = []
+            self._retry(calls, now)
+            if len(self._asleep) == len(calls):
+                return
 
     def _expect_marks(self) -> None:
         self._marked = True
@@ -165,7 +203,7 @@ class Service:
     def tidy(self, now: float) -> None:
         """End the leases that have lapsed, and the advance loans that lie unused."""
         self._store.advance.tidy(now)
-        waiting = {call.session for call in (*self._waiting, *self._on_gpu)}
+        waiting = {call.session for call in (*self._waiting, *self._on_gpu, *self._asleep)}
         for session in self.sessions.lapsed(now):
             if session in waiting:
                 self.sessions.renew(session.key, now)
@@ -174,29 +212,39 @@ class Service:
 
     def next_due(self, now: float) -> float:
         """When `settle` must next run, if no client does anything."""
-        if self._store.table.unsettled:
+        if self._store.unsettled:
             return now
         if self._on_gpu or self._marked:
             return now + _GPU_POLL_S
         rescan = self._next_rescan if self._waiting else math.inf
-        return min(rescan, self._store.table.next_due, self._store.devices.next_due)
+        wakes = min((call.deadline or now for call in self._asleep), default=math.inf)
+        store, channels = self._store, self._exchange.channels
+        return min(rescan, wakes, store.table.next_due, store.devices.next_due, channels.next_due)
 
     @property
     def has_waiters(self) -> bool:
         return bool(self._waiting or self._on_gpu)
 
+    @property
+    def has_sleepers(self) -> bool:
+        return bool(self._asleep)
+
     def is_idle(self) -> bool:
         # A GPU view, unlike one on the host, would not survive the worker.
         if self._store.devices.in_use:
             return False
-        return not (len(self._store.table) or self.sessions.count() or self._publisher.wanted)
+        held = len(self._store.table) or len(self._exchange.channels) or self._asleep
+        return not (held or self.sessions.count() or self._publisher.wanted)
 
     # Requests
 
     def _attempt(self, call: _Call, now: float) -> None:
         request = call.request
         try:
-            call.session = call.session or self._session_of(call, now)
+            if call.session is None:
+                call.session = self._session_of(call, now)
+                if call.session and call.session.board is None:
+                    self.sessions.note_link(call.session, call.link)
             try:
                 result, piece = self._answer(call, now)
             except NoRoom as no_room:
@@ -205,6 +253,11 @@ class Service:
             except NotYet as not_yet:
                 call.progress = not_yet.progress
                 return self._queue(self._on_gpu, call)
+            except Unmet as unmet:
+                call.progress = None
+                if now >= self._deadline(call, now):
+                    raise WaitTimeout(f"{unmet} after {request.wait_s:g} s") from None
+                return self._queue(self._asleep, call)
             reply = codec.encode_result(request.id, result)
         except BridgeError as error:
             reply, piece = codec.encode_error(request.id, error), None
@@ -248,18 +301,25 @@ class Service:
                 return self._transfers.open(session, request, traced, call.progress, now)
             case m.Read():
                 return self._transfers.read(session, request, now)
+            case m.Receive():
+                traced = self._trace("import", request)
+                return self._exchange.receive(session, request, traced, call.progress, now)
             case m.Hello():
                 return self._welcome, None
             case m.GetStats():
-                if store.table.unsettled:
-                    self.settle(now)
+                for _ in range(2):  # a close, and then the release that follows it
+                    if store.unsettled:
+                        self.settle(now)
                 totals = (len(store.table), store.used_bytes(now), store.capacity_bytes)
                 return m.Stats(*totals, self.sessions.count(), store.devices.stats()), None
             case m.List():
                 return reports.listing(store, self.sessions, request, now), None
+            case m.ListChannels():
+                return m.ChannelListing(self._exchange.channels.listing(now)), None
             case m.Close():
                 pid = session and self.sessions.pid_of(session)
-                handle, reason = store.ids.parse(request.ref), "taken" if request.take else "closed"
+                handle = self._names.handle_of(request.ref)
+                reason = "taken" if request.take else "closed"
                 if not self._transfers.close(handle, reason, pid, now) and request.take:
                     raise handle_not_found(request.ref)
             case m.Marks() if self._policy.marks:
@@ -270,9 +330,13 @@ class Service:
                 self.sessions.remove(session, now)
             case m.Stop():
                 self.stopping = True
+            case _:
+                return self._exchange.answer(session, request, now), None
         return m.Done(), None
 
-    def _trace(self, operation: Operation, request: m.Export | m.Import | m.Download) -> Trace:
+    def _trace(
+        self, operation: Operation, request: m.Export | m.Import | m.Download | m.Receive
+    ) -> Trace:
         marked = request.marks and self._policy.marks and self._publisher.marks_wanted
         return Trace(operation, self._sink if marked else None, request.correlation_id)
 
@@ -282,7 +346,9 @@ class Service:
             for key, transfer in session.transfers.items()
             if key != request.transfer and transfer.request != request.request
         }
-        for calls in (self._waiting, self._on_gpu):
+        if request.call:
+            self._exchange.hang_up(session, int(request.call, 16))
+        for calls in (self._waiting, self._on_gpu, self._asleep):
             calls[:] = [
                 c for c in calls if c.session is not session or c.request.id != request.request
             ]
@@ -298,11 +364,15 @@ class Service:
             raise CapacityExceeded(f"a client may have {MAX_WAITING} requests waiting")
         calls.append(call)
 
+    def _deadline(self, call: _Call, now: float) -> float:
+        if call.deadline is None:
+            call.deadline = math.inf if call.request.wait_s is None else now + call.request.wait_s
+        return call.deadline
+
     def _wait(self, call: _Call, no_room: NoRoom, now: float) -> None:
         """Queue the call, or raise if waiting cannot help or has gone on long enough."""
         store, session, wait_s = self._store, call.session, call.request.wait_s
-        if call.deadline is None:
-            call.deadline = math.inf if wait_s is None else now + wait_s
+        deadline = self._deadline(call, now)
         if store.stock.recall(now) or not call.refusals:
             self._next_rescan = now  # even `wait_s=0` gets another attempt, with all reclaimed
             call.refusals = 0
@@ -311,7 +381,7 @@ class Service:
             too_large = no_room.size_bytes > no_room.space.capacity_bytes
             report = reports.shortage(store, self.sessions, no_room)
             raise CapacityExceeded(report if too_large else report + hint)
-        elif now >= call.deadline:
+        elif now >= deadline:
             report = reports.shortage(store, self.sessions, no_room)
             raise CapacityTimeout(f"{report}. Waited {wait_s:g} s" if wait_s else report)
         call.refusals += 1

@@ -24,6 +24,8 @@ class Session:
     lease_end: float = 0.0
     connected: bool = True
     transfers: "dict[int, Transfer]" = field(default_factory=dict)
+    calls: dict[int, int] = field(default_factory=dict)  # those it awaits, and their requests
+    links: set[int] = field(default_factory=set)  # an unattached client's connections
     undo: dict[int, Callable[[float], None]] = field(default_factory=dict)
 
     def remember(self, request: int, undo: Callable[[float], None]) -> None:
@@ -34,7 +36,12 @@ class Session:
 
 
 class Sessions:
-    def __init__(self, store: Store, lease_s: float) -> None:
+    def __init__(
+        self, store: Store, lease_s: float, release: Callable[[Session, float], None]
+    ) -> None:
+        """`release` ends a client's part in channels. It may be called twice for one."""
+        self._release = release
+        self._by_link: dict[int, set[Session]] = {}
         self._store = store
         self._lease_s = lease_s
         self._ids = itertools.count(1)
@@ -61,8 +68,9 @@ class Sessions:
         except KeyError:
             raise NotAuthorized("token: not one that this worker gave out") from None
 
-    def on_board(self, board: int) -> Session:
-        return self._by_board[board]
+    def on_board(self, board: int) -> Session | None:
+        """None for the worker's own."""
+        return self._by_board.get(board)
 
     def renew(self, key: str | bytes, now: float) -> Session | None:
         if session := self._leased.get(key):
@@ -73,6 +81,17 @@ class Sessions:
         session = self._leased[key] = self._create(key, pid)
         session.lease_end = now + self._lease_s
         return session
+
+    def note_link(self, session: Session, link: int) -> None:
+        session.links.add(link)
+        self._by_link.setdefault(link, set()).add(session)
+
+    def lose_link(self, link: int, now: float) -> None:
+        """Its handles and transfers wait for its lease, since it may connect again."""
+        for session in self._by_link.pop(link, ()):
+            session.links.remove(link)
+            if not session.links:
+                self._release(session, now)
 
     def lapsed(self, now: float) -> list[Session]:
         return [session for session in self._leased.values() if session.lease_end <= now]
@@ -89,10 +108,13 @@ class Sessions:
         if session.board in self._by_board:
             self._store.advance.forget(session.board, now)
         self._store.table.remove_producer(session.id, now)
+        self._release(session, now)
 
     def remove(self, session: Session, now: float) -> None:
         if session.board is None:
             del self._leased[session.key]
+            for link in session.links:
+                self._by_link[link].remove(session)
         else:
             del self._by_token[session.key], self._by_board[session.board]
             if self._store.keeper.maps_any(session.board):

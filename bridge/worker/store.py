@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from bridge import _native
-from bridge._native import Allocator, DeviceBlock, Keeper, Ledger, Region, Stock
+from bridge._native import Allocator, DeviceBlock, Keeper, Ledger, Post, Queues, Region, Stock
 from bridge.descriptor import Labels, Layout, decode_layout, encode
 from bridge.errors import CapacityExceeded
 from bridge.ref import RefIds
@@ -55,6 +55,8 @@ class Store:
         ttl_s = math.inf if orphan_ttl_s is None else orphan_ttl_s
         self.table = Ledger(self.keeper, self.allocator, ttl_s)
         self.stock = Stock(self.keeper, self.table, self.allocator)
+        self.queues = Queues(self.keeper, self.table)
+        self.settled_at = 0.0
         self.advance = Advance(self.stock)
         self._unreported, self._with_notes = Settled(), False
         self.devices = Devices(self.keeper, device_capacity)
@@ -64,6 +66,7 @@ class Store:
         self._own = _native.attach(
             self.keeper.control_fd, self.keeper.arena_fd, -1, self._board, 0, "", b""
         )
+        self.post = Post(self._own)
 
     def lend(self, board: int, size_bytes: int, now: float) -> int:
         allocator = self.allocator
@@ -103,11 +106,19 @@ class Store:
     def settle(self, now: float, with_notes: bool) -> Settled:
         """Drain every ring, and reclaim the blocks that nothing holds."""
         settled, self._unreported = self._unreported, Settled()
-        self._with_notes = with_notes
+        self._with_notes, self.settled_at = with_notes, now
         self._drain(now, settled)
         self._reclaim(now, settled)
         self.devices.settle(now)
         return settled
+
+    def catch_up(self, now: float) -> None:
+        """Drain every ring. The next `settle` reports what was in them."""
+        self._drain(now, self._unreported)
+
+    @property
+    def unsettled(self) -> bool:
+        return self.table.unsettled or self._unreported.active or bool(self._unreported.left)
 
     def _drain(self, now: float, settled: Settled) -> None:
         active, left, notes = self.table.drain(now, self._with_notes)
@@ -167,7 +178,8 @@ class Store:
         count = _native.slots_for(len(encoded) + len(details))
         self._own.add_slots(self.lend_slots(self._board, count, now))
         ttl_s = -1 if labels.ttl_s is None else labels.ttl_s
-        handle = self._own.seal(region, (encoded, details, ttl_s, producer, 0, 0, ""))
+        sealing = (encoded, details, ttl_s, producer, 0, 0, "", labels.transient)
+        handle = self._own.seal(region, sealing)
         self.table.reconcile(handle, now)
         return handle
 

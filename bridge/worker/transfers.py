@@ -21,8 +21,9 @@ from bridge.policy import Policy
 from bridge.telemetry import events
 from bridge.telemetry.publisher import Publisher
 from bridge.trace import Trace
-from bridge.wire.messages import Done, Export, Home, Import, Opened, Read, Write, Written
+from bridge.wire.messages import Done, Export, Home, Import, Opened, Read, Receive, Write, Written
 from bridge.worker.fetches import Fetch
+from bridge.worker.names import Names
 from bridge.worker.sessions import Session
 from bridge.worker.store import Store
 
@@ -57,9 +58,10 @@ T = TypeVar("T", bound=Transfer)
 
 class Transfers:
     def __init__(
-        self, store: Store, policy: Policy, publisher: Publisher, max_frame_bytes: int
+        self, store: Store, names: Names, policy: Policy, publisher: Publisher, max_frame_bytes: int
     ) -> None:
         self._store = store
+        self._names = names
         self._policy = policy
         self._publisher = publisher
         self._max_frame_bytes = max_frame_bytes
@@ -72,7 +74,13 @@ class Transfers:
         layout = _layout_of(request, len(piece))
         self._policy.check_size(layout.size_bytes)
         labels = make_labels(
-            request.owner, request.metadata, request.fields, request.ttl_s, request.framework
+            request.owner,
+            request.metadata,
+            request.fields,
+            request.ttl_s,
+            request.framework,
+            request.name,
+            request.transient,
         )
         self._check_piece(piece, 0, layout)
         _, region = self._store.borrow(layout.size_bytes, now)
@@ -94,18 +102,36 @@ class Transfers:
         self, session: Session, request: Import, trace: Trace, fetch: Fetch | None, now: float
     ) -> tuple[Opened, Region]:
         self._policy.check_fallback(request.reason)
-        fetch = fetch or Fetch.begin(self._store, request.ref, trace, request.wait_s, now)
+        if fetch is None:
+            handle = self._names.handle_of(request.ref)
+            ref_id = self._store.ids.format(handle) if handle else request.ref
+            fetch = Fetch.begin(self._store, ref_id, trace, request.wait_s, now)
+        if request.kind not in (None, fetch.layout.kind):
+            raise invalid_kind(request.ref, fetch.layout.kind)
+        return self.deliver(session, request, fetch, fetch.on_host(now), request.take, now)
+
+    def admit(self, session: Session, reason: str) -> None:
+        """Raise what `deliver` would, before an item is claimed."""
+        self._policy.check_fallback(reason)
+        _check_count(session)
+
+    def deliver(
+        self,
+        session: Session,
+        request: Import | Receive,
+        fetch: Fetch,
+        region: Region,
+        take: bool,
+        now: float,
+    ) -> tuple[Opened, Region]:
         handle, layout, details, trace = fetch.handle, fetch.layout, fetch.details, fetch.trace
-        if request.kind not in (None, layout.kind):
-            raise invalid_kind(request.ref, layout.kind)
-        region = fetch.on_host(now)
         span = trace.start() if trace.sink else 0
         size = min(request.piece_bytes or self._max_frame_bytes, self._max_frame_bytes)
         download = _Download(
-            request.id, region, layout, request.reason, trace, span, 0, handle, request.take, size
+            request.id, region, layout, request.reason, trace, span, 0, handle, take, size
         )
         transfer = self._keep(session, download) if layout.size_bytes > size else 0
-        ref = make_ref(request.ref, layout, details)
+        ref = make_ref(fetch.ref_id, layout, details)
         piece = self._next_piece(session, download, now)
         home = Home(layout.device, layout.uuid) if layout.uuid else None
         return Opened(ref, layout.form, details.fields, transfer, home, details.framework), piece
@@ -123,6 +149,9 @@ class Transfers:
             self._publisher.publish(events.CLOSE, handle, layout, pid, started_ns, reason=reason)
         return layout is not None
 
+    def give_name(self, session: Session, handle: int, now: float) -> None:
+        self._names.publish(handle, lambda old, reason: self.close(old, reason, session.pid, now))
+
     def _check_piece(self, piece: memoryview, offset: int, layout: Layout) -> None:
         if len(piece) > self._max_frame_bytes:
             raise BadRequest(
@@ -132,8 +161,7 @@ class Transfers:
             raise BadRequest(f"the piece ends at byte {end}, and the data has {layout.size_bytes}")
 
     def _keep(self, session: Session, transfer: Transfer) -> int:
-        if len(session.transfers) >= MAX_TRANSFERS:
-            raise CapacityExceeded(f"a client may have {MAX_TRANSFERS} transfers in progress")
+        _check_count(session)
         session.transfers[transfer_id := next(self._ids)] = transfer
         return transfer_id
 
@@ -150,8 +178,11 @@ class Transfers:
         def undo(now: float) -> None:
             self.close(handle, "cancelled", session.pid, now)
 
-        session.remember(request, undo)
         self._publish(session, upload, handle)
+        if upload.labels.details.name:
+            self.give_name(session, handle, now)  # for good, since it closes the old version
+        else:
+            session.remember(request, undo)
         ref_id = self._store.ids.format(handle)
         return Written(make_ref(ref_id, upload.layout, upload.labels.details))
 
@@ -196,6 +227,11 @@ class Transfers:
             reason=transfer.reason,
             correlation_id=trace.id,
         )
+
+
+def _check_count(session: Session) -> None:
+    if len(session.transfers) >= MAX_TRANSFERS:
+        raise CapacityExceeded(f"a client may have {MAX_TRANSFERS} transfers in progress")
 
 
 def _find(session: Session, request: Read | Write, expected: type[T]) -> T:

@@ -1,4 +1,4 @@
-"""The two reasons for which a request is tried again later."""
+"""The three reasons for which a request is tried again later."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -31,6 +31,10 @@ class NoRoom(Exception):
         super().__init__(cause)
         self.size_bytes = size_bytes
         self.space = space
+
+
+class Unmet(Exception):
+    """A name, channel or call is not as the request needs it. It may sleep until that changes."""
 
 
 class NotYet(Exception):

@@ -191,7 +191,7 @@ Ticket Attachment::seal(const DeviceBlock& block, const Sealing& sealing, State 
 
 Ticket Attachment::seal(const Pin* pin, uint64_t start, uint64_t span, const Sealing& sealing,
                         State state) {
-  const auto& [layout, details, ttl_s, producer, trace] = sealing;
+  const auto& [layout, details, ttl_s, producer, trace, transient] = sealing;
   if (layout.size() > kMaxLayoutBytes) throw std::invalid_argument("the layout is too long");
   if (!pin || pin->attachment_.get() != this) {
     throw std::invalid_argument("only memory pinned through this attachment can be sealed");
@@ -206,13 +206,15 @@ Ticket Attachment::seal(const Pin* pin, uint64_t start, uint64_t span, const Sea
   if (!gather_slots(count)) throw NoSlots();
   const Ticket* slots = &slots_[slots_.size() - count];
   const Ticket handle = slots[0];
+  const bool lets_go = !seat_.socket || control_.block(pin->block_).flags.load() & Block::kStaging;
   SlotBody body{pin->block_,
                 0,
                 start,
                 span,
                 producer ? producer : seat_.session,
                 ttl_s,
-                static_cast<uint32_t>(layout.size()),
+                static_cast<uint16_t>(lets_go ? 0 : seat_.board + 1),
+                static_cast<uint16_t>(layout.size()),
                 static_cast<uint32_t>(details.size()),
                 {}};
   for (size_t i = 0; i < count; ++i) {
@@ -226,6 +228,8 @@ Ticket Attachment::seal(const Pin* pin, uint64_t start, uint64_t span, const Sea
     control_.slot(slots[i]).store(body);
   }
   slots_.resize(slots_.size() - count);
+  for (Word* word : {&control_.slot(handle).place, &control_.slot(handle).call})
+    word->store(transient ? unplaced(handle) : 0, std::memory_order_relaxed);
   note_sealed(*pin, handle);
   control_.slot(handle).word.store(make_word(handle, state));
   post(NoteType::kExported, handle, trace, layout);
@@ -248,7 +252,7 @@ bool Attachment::abandon(Ticket handle) {
   return true;
 }
 
-std::optional<Opened> Attachment::open(Ticket handle) {
+std::optional<Opened> Attachment::open(Ticket handle, bool as_item) {
   require_worker();
   if (!control_.in_range(handle) || !is_live(control_.slot(handle).word.load(), handle)) {
     return std::nullopt;
@@ -267,6 +271,7 @@ std::optional<Opened> Attachment::open(Ticket handle) {
   Word& importers = control_.block(head.block).importers;
   if (const uint64_t bit = uint64_t{1} << seat_.board % 64; !(importers.load() & bit))
     importers |= bit;
+  if (!as_item && control_.slot(handle).place.load()) control_.block(head.block).forbid_renewal();
   const bool fresh = mark(head.block);
   if (!is_live(control_.slot(handle).word.load(), handle)) {
     if (fresh) unmark(head.block);
@@ -274,9 +279,26 @@ std::optional<Opened> Attachment::open(Ticket handle) {
   }
   hold(*pin, head.block);
   if (segment)
-    return Opened{DeviceBlock{pin, head.start, head.span}, std::move(content->descriptor)};
+    return Opened{DeviceBlock{pin, head.start, head.span}, std::move(content->descriptor), 0};
   return Opened{Region{readable_.data() + head.start, head.span, false, pin, nullptr},
-                std::move(content->descriptor)};
+                std::move(content->descriptor), head.holder};
+}
+
+bool Attachment::take_over(const Opened& item) {
+  const auto* region = std::get_if<Region>(&item.bytes);
+  if (!region) return false;
+  const Lock lock(mutex());
+  Held& held = held_.at(region->pin->offset_);
+  const uint32_t index = index_of(held.block);
+  // Pairs with the fence in `mark`. The pin is read first, since a hold may pass from it to an
+  // alias.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  const bool kept =
+      item.holder == seat_.board + 1
+          ? held.count > 1
+          : item.holder && item.holder <= control_.geometry().boards &&
+                control_.pins(item.holder - 1, index).load() & Control::pin_bit(index);
+  return held.owned = !kept && !(control_.block(held.block).word.load() & Block::kAliased);
 }
 
 State Attachment::await_ready(Ticket handle, uint64_t timeout_ns) const {
@@ -313,7 +335,7 @@ bool Attachment::finish_import(Ticket handle, std::string_view layout, bool take
   return true;
 }
 
-void Attachment::report_copy(Ticket handle, std::string_view layout, const Trace& trace) {
+void Attachment::report_import(Ticket handle, std::string_view layout, const Trace& trace) {
   const Lock lock(mutex());
   if (!severed_ && has_room()) post(NoteType::kImported, handle, trace, layout);
 }
@@ -335,6 +357,15 @@ bool Attachment::close(Ticket handle, const Trace& trace) {
   return true;
 }
 
+void Attachment::close_regardless(Ticket handle, const char* reason) {
+  if (!control_.in_range(handle) || !is_live(control_.slot(handle).word.load(), handle)) return;
+  const auto content = control_.read(handle);
+  const Lock lock(mutex());
+  if (severed_ || !content || !swap_to_closed(handle)) return;
+  if (!has_room()) return signal(Board::kUnnoted);
+  write_note(NoteType::kClosed, handle, {now_ns(), 0, reason}, content->descriptor.layout);
+}
+
 // Notes
 
 bool Attachment::has_room() const {
@@ -342,14 +373,19 @@ bool Attachment::has_room() const {
 }
 
 void Attachment::post(NoteType type, Ticket ticket, const Trace& trace, std::string_view layout) {
+  if (seat_.socket || type == NoteType::kReleased) write_note(type, ticket, trace, layout);
+}
+
+void Attachment::write_note(NoteType type, Ticket ticket, const Trace& trace,
+                            std::string_view layout) {
   const bool timed = type != NoteType::kReleased;
-  if (timed && !seat_.socket) return;
   const uint64_t duration_ns = timed ? now_ns() - trace.started_ns : 0;
   const NoteHead head{ticket, trace.started_ns, duration_ns, trace.correlation, 0, 0, type};
   RingView ring(control_, seat_.board);
   const bool roomy = ring.used() < kRingBytes / 4;
   ring.write(head, layout, trace.reason);
-  roomy&& ring.used() >= kRingBytes / 4 ? ring_bell() : wake_worker();
+  if (roomy && ring.used() >= kRingBytes / 4) return ring_bell();
+  wake_worker();
 }
 
 void Attachment::signal(Board::Signal signal) {

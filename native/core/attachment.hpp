@@ -55,6 +55,7 @@ struct DeviceBlock {
 struct Opened {
   std::variant<Region, DeviceBlock> bytes;
   Descriptor descriptor;
+  uint32_t holder;  // as in its slot
 };
 
 // What telemetry is told about a call.
@@ -69,6 +70,7 @@ struct Sealing {
   double ttl_s;
   uint64_t producer;  // zero for this seat's own session
   Trace trace;
+  bool transient = false;  // it is about to be sent or named, and ends with its producer if not
 };
 
 class Attachment : public std::enable_shared_from_this<Attachment> {
@@ -115,7 +117,7 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   bool abandon(Ticket handle);
 
   // Pins a handle's bytes, read-only. Nothing if the handle is neither open nor pending.
-  std::optional<Opened> open(Ticket handle);
+  std::optional<Opened> open(Ticket handle) { return open(handle, false); }
 
   // Waits a while for a handle to stop being pending. Gives kOpen, kPending or kClosed.
   // Nobody may read a DeviceBlock from `open` before this has given kOpen.
@@ -125,8 +127,8 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   // returns false if someone else closed it first.
   bool finish_import(Ticket handle, std::string_view layout, bool take, const Trace& trace);
 
-  // Reports that a view had to be copied. Dropped if the ring is full.
-  void report_copy(Ticket handle, std::string_view layout, const Trace& trace);
+  // Reports an import that closes nothing, such as a view's copy. Dropped if the ring is full.
+  void report_import(Ticket handle, std::string_view layout, const Trace& trace);
 
   // True for the one caller that closed it.
   bool close(Ticket handle, uint64_t started_ns);
@@ -151,11 +153,13 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
 
  private:
   friend class Pin;
+  friend class Post;
   struct Held {
     Ticket block;
     uint64_t size;
     uint64_t count;
     bool unsealed = false;  // it is this client's loan, and has had no handle yet
+    bool owned = false;     // this client received it with no other holder, and has not sealed it
   };
   struct Loan {
     Ticket block, handle;
@@ -166,10 +170,17 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
 
   Attachment(int control_fd, int arena_fd, Seat seat, std::string socket_path);
 
+  bool has_room() const;
+  void ring_bell();  // wakes the worker even if it is only waiting for its next tick
   uint64_t offset_of(const std::byte* address) const;
   Ticket seal(const Pin* pin, uint64_t start, uint64_t span, const Sealing& sealing, State state);
   bool close(Ticket handle, const Trace& trace);
   void release(const Pin& pin);
+  std::optional<Opened> open(Ticket handle, bool as_item);
+  void close_regardless(Ticket handle, const char* reason);  // even if the ring is full
+
+  // Whether nothing else holds the block of a closed item that only this client has received.
+  bool take_over(const Opened& item);
 
   // The rest need the mutex.
   bool claim_into(Pin& pin, Ticket block, uint64_t size, bool staging);
@@ -183,11 +194,10 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   void hold(Pin& pin, Ticket block);
   bool hold_as_in(const Attachment& holder, Pin& pin, uint64_t start, uint64_t size);
   bool swap_to_closed(Ticket handle);
-  bool has_room() const;
   void post(NoteType type, Ticket ticket, const Trace& trace, std::string_view layout);
+  void write_note(NoteType type, Ticket ticket, const Trace& trace, std::string_view layout);
   void signal(Board::Signal signal);
   void wake_worker();  // if it is asleep
-  void ring_bell();    // even if it is only waiting for its next tick
 
   static void before_fork();
   static void after_fork_in_parent();

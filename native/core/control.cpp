@@ -29,10 +29,12 @@ struct Offsets {
   explicit Offsets(const Geometry& geometry)
       : slots(section(sizeof(Header))),
         blocks(slots + section(geometry.entries * sizeof(Slot))),
-        boards(blocks + section(geometry.entries * sizeof(Block))),
+        names(blocks + section(geometry.entries * sizeof(Block))),
+        queues(names + section(kNames * sizeof(Word))),
+        boards(queues + section(kQueues * sizeof(Queue))),
         board_bytes(section(sizeof(Board) + kRingBytes + (geometry.entries + 63) / 64 * 8)),
         end(boards + geometry.boards * board_bytes) {}
-  uint64_t slots, blocks, boards, board_bytes, end;
+  uint64_t slots, blocks, names, queues, boards, board_bytes, end;
 };
 
 Header& header_of(const Mapping& mapping) { return *reinterpret_cast<Header*>(mapping.data()); }
@@ -56,8 +58,8 @@ void Slot::store(const SlotBody& value) {
 }
 
 UniqueFd Control::create(const Geometry& geometry) {
-  if (geometry.entries > uint64_t{1} << 24 || geometry.boards > uint64_t{1} << 16) {
-    throw std::invalid_argument("the table holds at most 2**24 entries and 2**16 boards");
+  if (geometry.entries >= Queue::kEnd || geometry.boards > 4096) {
+    throw std::invalid_argument("the table holds under 2**24 entries, and at most 4096 boards");
   }
   UniqueFd fd = create_segment("bridge-control", Offsets(geometry).end);
   const Mapping mapping(fd.get(), 0, sizeof(Header), Access::kWrite);
@@ -74,6 +76,8 @@ Control::Control(int fd)
   }
   slots_ = reinterpret_cast<Slot*>(mapping_.data() + offsets.slots);
   blocks_ = reinterpret_cast<Block*>(mapping_.data() + offsets.blocks);
+  names_ = reinterpret_cast<Word*>(mapping_.data() + offsets.names);
+  queues_ = reinterpret_cast<Queue*>(mapping_.data() + offsets.queues);
   boards_offset_ = offsets.boards;
   board_bytes_ = offsets.board_bytes;
 }
@@ -100,6 +104,29 @@ std::byte* Control::ring(uint32_t board) const {
 
 Word& Control::pins(uint32_t board, uint32_t block_index) const {
   return reinterpret_cast<Word*>(ring(board) + kRingBytes)[block_index / 64];
+}
+
+Ticket Control::find(uint32_t index, uint64_t place) const {
+  if (index >= geometry_.entries) return 0;
+  const uint64_t word = slots_[index].word.load();
+  const Ticket handle = make_ticket(index, word);
+  return is_live(word, handle) && slots_[index].place.load() == place ? handle : 0;
+}
+
+Ticket Control::queued(Ticket channel, uint64_t number) const {
+  const uint64_t cell = queue(channel).cell(number).load();
+  if (!Queue::is_for(cell, number)) return 0;
+  return find(Queue::slot_in(cell), make_place(Placed::kQueued, index_of(channel), number));
+}
+
+bool Control::place(Ticket handle, uint64_t place, uint64_t call) const {
+  if (!in_range(handle)) return false;
+  // By swaps, since the slot may pass to another handle at any moment.
+  Slot& entry = slot(handle);
+  uint64_t old_place = entry.place.load(), old_call = entry.call.load();
+  return old_place && is_live(entry.word.load(), handle) &&
+         (!call || entry.call.compare_exchange_strong(old_call, call)) &&
+         entry.place.compare_exchange_strong(old_place, place);
 }
 
 bool Control::is_imported(uint32_t block_index, uint32_t except_board) const {

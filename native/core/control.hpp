@@ -1,6 +1,6 @@
 // The control segment: the one copy of the handle table, shared by the worker and its clients.
 //
-//   header | slots | blocks | one board for each client (signals, shelves, ring, pin bits)
+//   header | slots | blocks | names | channels | a board for each client (shelves, ring, pins)
 //
 // Nothing here is a lock or a shared count. Every change is one store or one swap of a word, so a
 // process killed at any instruction leaves nothing half done.
@@ -30,10 +30,10 @@
 #include <vector>
 
 #include "os.hpp"
+#include "queue.hpp"
 
 namespace bridge {
 
-using Word = std::atomic<uint64_t>;
 static_assert(Word::is_always_lock_free, "words are shared between processes");
 
 // Names one use of a slot or a block: index (24 bits), generation (40 bits).
@@ -105,9 +105,10 @@ struct SlotBody {
   uint64_t span;
   uint64_t producer;  // the session that exported it
   double ttl_s;       // negative for none
-  uint32_t layout_bytes;
+  uint16_t holder;    // one more than its producer's board, if that may still have a view of it
+  uint16_t layout_bytes;
   uint32_t details_bytes;
-  char text[192];
+  char text[176];
 };
 
 // The body is stored as atomic words because a reader may race with the slot's next tenant.
@@ -115,7 +116,12 @@ struct SlotBody {
 struct Slot {
   Word word;
   Word body[sizeof(SlotBody) / 8];
+  Word place, call;  // see `queue.hpp`
 
+  uint64_t request_call() const {
+    const uint64_t found = call.load();
+    return kind_of(found) == Placed::kReply ? found : 0;
+  }
   SlotBody load() const;
   void store(const SlotBody& value);
 };
@@ -134,8 +140,14 @@ struct Block {
   Word importers;  // a bit for each board that has opened it since it was lent, modulo 64
 
   // For whoever pins it, before making a hold that its borrower could not know of: a second handle,
-  // or a pin that comes from another pin. It sets a bit that an open word does not otherwise use.
-  void forbid_renewal() { word.fetch_or(uint64_t{1} << kGenerationBits); }
+  // or a pin that comes from another pin. These are bits that an open word does not otherwise use.
+  // An `aliased` hold is one that the receiver of an item on this block could not know of either.
+  static constexpr uint64_t kUnrenewable = uint64_t{1} << kGenerationBits,
+                            kAliased = 2 * kUnrenewable;
+  void forbid_renewal(bool aliased = true) {
+    const uint64_t bits = kUnrenewable | aliased * kAliased;
+    if ((word.load() & bits) != bits) word.fetch_or(bits);
+  }
 };
 
 // Slots or blocks that are lent in advance. The worker adds, and either side may take.
@@ -166,8 +178,9 @@ struct Shelf {
 // The head of a client's area. Only that client and the worker touch it.
 struct Board {
   enum Signal : uint64_t {
-    kRescan = 1,  // a release went unreported because the ring was crowded
-    kLeft = 2,    // the client has disconnected, though it may still hold views
+    kRescan = 1,   // a release went unreported because the ring was crowded
+    kUnnoted = 2,  // a close did
+    kLeft = 4,     // the client has disconnected, though it may still hold views
   };
   alignas(64) Word written;  // ring position, moved by the client
   Word signals;
@@ -179,6 +192,9 @@ struct Board {
   alignas(64) Word shelf_bytes[kBlockShelves];  // the size of each one's blocks, or zero
   Shelf slots;
   Shelf blocks[kBlockShelves];
+
+  Bell replies;
+  Word calls[kCallsEach];  // any client may claim and answer these
 };
 
 struct Geometry {
@@ -228,6 +244,18 @@ class Control {
   Word& pins(uint32_t board, uint32_t block_index) const;  // the word with that block's bit
   static uint64_t pin_bit(uint32_t block_index) { return uint64_t{1} << block_index % 64; }
 
+  Queue& queue(Ticket channel) const { return queues_[index_of(channel) % kQueues]; }
+  Word& name(uint64_t place) const { return names_[where_of(place) % kNames]; }
+  Word& call(uint64_t id) const { return caller(id).calls[where_of(id) % kCallsEach]; }
+  Bell& replies(uint64_t id) const { return caller(id).replies; }
+
+  // The open handle in that slot, if it has that place. Otherwise zero.
+  Ticket find(uint32_t index, uint64_t place) const;
+  Ticket queued(Ticket channel, uint64_t number) const;
+
+  // Gives a transient handle a place, and unless it is zero a call. False if the handle has closed.
+  bool place(Ticket handle, uint64_t place, uint64_t call) const;
+
   // Whether any board but that one pins the block through an import.
   bool is_imported(uint32_t block_index, uint32_t except_board) const;
 
@@ -238,10 +266,16 @@ class Control {
   std::optional<SlotContent> read(Ticket handle) const;
 
  private:
+  Board& caller(uint64_t id) const {
+    return board(static_cast<uint32_t>(where_of(id) / kCallsEach % geometry_.boards));
+  }
+
   Mapping mapping_;
   Geometry geometry_;
   Slot* slots_;
   Block* blocks_;
+  Word* names_;
+  Queue* queues_;
   uint64_t boards_offset_;
   uint64_t board_bytes_;
 };

@@ -143,7 +143,9 @@ bool Attachment::can_seal(uint64_t descriptor_bytes) {
 
 void Attachment::note_sealed(const Pin& pin, Ticket handle) {
   Block& entry = control_.block(pin.block_);
-  if (!std::exchange(held_.at(pin.offset_).unsealed, false)) return entry.forbid_renewal();
+  Held& held = held_.at(pin.offset_);
+  if (!std::exchange(held.unsealed, false))
+    return entry.forbid_renewal(!std::exchange(held.owned, false));
   entry.flags.store(Block::kSized, std::memory_order_relaxed);
   for (auto loan = recent_.rbegin(); loan != recent_.rend(); ++loan) {
     if (loan->block == pin.block_) return void(loan->handle = handle);

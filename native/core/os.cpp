@@ -19,8 +19,8 @@
 #include <chrono>
 #include <climits>
 #include <csignal>
-#include <string>
 #include <fstream>
+#include <string>
 #include <system_error>
 #include <thread>
 

@@ -58,11 +58,11 @@ void bind_attachment(nb::module_& module) {
              return self.finish_import(handle, view_of(layout), take,
                                        {started_ns, correlation, std::move(reason)});
            })
-      .def("report_copy",
+      .def("report_import",
            [](Attachment& self, Ticket handle, const nb::bytes& layout, uint64_t started_ns,
               uint64_t correlation, std::string reason) {
-             self.report_copy(handle, view_of(layout),
-                              {started_ns, correlation, std::move(reason)});
+             self.report_import(handle, view_of(layout),
+                                {started_ns, correlation, std::move(reason)});
            })
       .def("close", nb::overload_cast<Ticket, uint64_t>(&Attachment::close))
       .def("leave", &Attachment::leave)
@@ -75,10 +75,11 @@ void bind_attachment(nb::module_& module) {
 }
 
 Sealing sealing_of(const nb::tuple& fields) {
-  const auto [layout, details, ttl_s, producer, started_ns, correlation, reason] =
-      nb::cast<std::tuple<nb::bytes, nb::bytes, double, uint64_t, uint64_t, uint64_t, std::string>>(
-          fields);
-  return {view_of(layout), view_of(details), ttl_s, producer, {started_ns, correlation, reason}};
+  const auto [layout, details, ttl_s, producer, started_ns, correlation, reason, transient] =
+      nb::cast<std::tuple<nb::bytes, nb::bytes, double, uint64_t, uint64_t, uint64_t, std::string,
+                          bool>>(fields);
+  return {view_of(layout), view_of(details), ttl_s, producer, {started_ns, correlation, reason},
+          transient};
 }
 
 }  // namespace bridge::python

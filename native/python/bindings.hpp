@@ -32,8 +32,8 @@ struct DeviceRegion {
 inline std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 inline nb::bytes bytes_of(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 
-// Reads what Python gives `seal`: layout, details, ttl_s, producer and the trace's fields. The
-// result borrows from the tuple.
+// Reads what Python gives `seal`: layout, details, ttl_s, producer, the trace's fields and
+// `transient`. The result borrows from the tuple.
 Sealing sealing_of(const nb::tuple& fields);
 
 // Taking the GIL back can cost a whole switch interval, far more than a copy this small.
@@ -48,6 +48,7 @@ void bind_memory(nb::module_& module);
 void bind_capsules(nb::module_& module);
 void bind_attachment(nb::module_& module);
 void bind_worker(nb::module_& module);
+void bind_post(nb::module_& module);
 void bind_lane(nb::module_& module);
 void bind_arrays(nb::module_& module);
 void bind_allocating(nb::module_& module);

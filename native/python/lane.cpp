@@ -7,8 +7,8 @@
 #include <cstring>
 #include <unordered_map>
 
-#include "attachment.hpp"
 #include "numpy.hpp"
+#include "post.hpp"
 
 namespace bridge::python {
 namespace {
@@ -50,7 +50,8 @@ class Lane {
   }
 
   // `labels` is None for the defaults, or else owner, metadata, encoded details and ttl_s.
-  nb::object export_array(nb::handle x, nb::handle labels) {
+  // A transient export gives only its handle.
+  nb::object export_array(nb::handle x, nb::handle labels, bool transient) {
     numpy::Array* const array = numpy::as_array(x);
     const auto attachment = usable();
     if (!attachment || !array || !(array->flags & numpy::kRowMajor)) return nb::none();
@@ -81,9 +82,10 @@ class Lane {
         source.copy_to(region->data, 0, size, region->pin->is_cold());
       }
       const double ttl_s = plain ? -1 : nb::cast<double>(labels[3]);
-      const Ticket handle =
-          attachment->seal(*region, {layout, details, ttl_s, 0, {started_ns, next_id(), {}}});
+      const Ticket handle = attachment->seal(
+          *region, {layout, details, ttl_s, 0, {started_ns, next_id(), {}}, transient});
       numpy::freeze(x, shared);
+      if (transient) return nb::int_(handle);
       return call(ref_type_, dlpack_, cpu_, item(1), item(2),
                   plain ? python_ : nb::object(labels[0]), id_of(handle), nb::bool_(!shared),
                   item(3), plain ? nb::dict() : nb::object(labels[1]), shared ? shared_ : staged_);
@@ -134,17 +136,28 @@ class Lane {
 
   // The array itself, if it was NumPy's.
   nb::object get(nb::handle ref, bool take) {
-    return import_as(
-        ref, take, [&](nb::object, Region region, nb::handle plan, const std::string& details) {
-          if (plan[1].is_none() ||
-              (details != kPlainDetails &&
-               !call(decode_details_, bytes_of(details)).attr("framework").is_none())) {
-            return nb::object(nb::none());
-          }
-          std::byte* const data = region.data;
-          return numpy::make_array(plan[1], nb::cast<std::vector<Py_intptr_t>>(plan[3]), data,
-                                   false, nb::cast(std::move(region)));
-        });
+    return import_as(ref, take,
+                     [&](nb::object, Region region, nb::handle plan, const std::string& details) {
+                       const bool is_numpys =
+                           !plan[1].is_none() &&
+                           (details == kPlainDetails ||
+                            call(decode_details_, bytes_of(details)).attr("framework").is_none());
+                       return is_numpys ? array_over(std::move(region), plan) : nb::none();
+                     });
+  }
+
+  // Claims an item that is a plain array, and gives that, or False if another client has won it.
+  nb::object accept(Post& post, const Item& item, bool answers) {
+    const auto& [bytes, descriptor, holder] = item.opened;
+    const Region* const region = std::get_if<Region>(&bytes);
+    if (!usable() || !region || descriptor.details != kPlainDetails) return nb::none();
+    const nb::object plan = import_plan(descriptor.layout);
+    if (plan.is_none() || plan[1].is_none() || nb::cast<uint64_t>(plan[2]) > region->size)
+      return nb::none();
+    const Trace trace{item.started_ns, next_id(), {}};
+    const Claim claim = post.claim(item, answers, 0, &trace);
+    if (claim == Claim::kLost) return nb::bool_(false);
+    return array_over(claim == Claim::kOwn ? Attachment::writable(*region) : *region, plan);
   }
 
   // False if the general path must do it.
@@ -181,9 +194,7 @@ class Lane {
       Region* const region = opened ? std::get_if<Region>(&opened->bytes) : nullptr;
       if (!region) return nb::none();
       const Descriptor& descriptor = opened->descriptor;
-      const nb::object plan = remembered(imports_, descriptor.layout, [&] {
-        return call(plan_import_, bytes_of(descriptor.layout));
-      });
+      const nb::object plan = import_plan(descriptor.layout);
       if (plan.is_none() || nb::cast<uint64_t>(plan[2]) > region->size) return nb::none();
       nb::object result = build(std::move(id), std::move(*region), plan, descriptor.details);
       const bool done =
@@ -193,6 +204,16 @@ class Lane {
     } catch (const std::runtime_error&) {
       return nb::none();
     }
+  }
+
+  nb::object import_plan(const std::string& layout) {
+    return remembered(imports_, layout, [&] { return call(plan_import_, bytes_of(layout)); });
+  }
+
+  static nb::object array_over(Region region, nb::handle plan) {
+    const auto [data, writable] = std::pair(region.data, region.writable);
+    return numpy::make_array(plan[1], nb::cast<std::vector<Py_intptr_t>>(plan[3]), data, writable,
+                             nb::cast(std::move(region)));
   }
 
   static std::string key_of(const PyObject* dtype, const Py_intptr_t* shape, int ndim) {
@@ -267,7 +288,8 @@ void bind_lane(nb::module_& module) {
   nb::class_<Lane>(module, "Lane")
       .def(nb::init<std::shared_ptr<Attachment>, nb::handle>(), "attachment"_a.none(), "rules"_a)
       .def("shut", &Lane::shut)
-      .def("export", &Lane::export_array, nb::arg().none(), nb::arg().none())
+      .def("export", &Lane::export_array, nb::arg().none(), nb::arg().none(), nb::arg() = false)
+      .def("accept", &Lane::accept)
       .def("empty", &Lane::empty, nb::arg().none(), nb::arg().none())
       .def("open", &Lane::open, nb::arg().none(), nb::arg(), nb::arg())
       .def("get", &Lane::get, nb::arg().none(), nb::arg())

@@ -40,6 +40,7 @@ NB_MODULE(_native, module) {
   bridge::python::bind_capsules(module);
   bridge::python::bind_attachment(module);
   bridge::python::bind_worker(module);
+  bridge::python::bind_post(module);
   bridge::python::bind_lane(module);
   bridge::python::bind_arrays(module);
   bridge::python::bind_allocating(module);

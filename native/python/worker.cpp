@@ -1,5 +1,6 @@
-// The worker's side of the table: Keeper, Allocator, Ledger and Stock.
+// The worker's side of the table: Keeper, Allocator, Ledger, Stock and Queues.
 #include "bindings.hpp"
+#include "queues.hpp"
 #include "stock.hpp"
 
 namespace bridge::python {
@@ -108,6 +109,28 @@ void bind_ledger(nb::module_& module) {
       .def("idle_bytes", &Stock::idle_bytes);
 }
 
+void bind_queues(nb::module_& module) {
+  nb::class_<Queues>(module, "Queues")
+      .def(nb::init<Keeper&, Ledger&>(), nb::keep_alive<1, 3>())
+      .def("create", &Queues::create)
+      .def("finish", &Queues::finish)
+      .def("is_finished", &Queues::is_finished)
+      .def("remove", &Queues::remove)
+      .def("add_group", &Queues::add_group)
+      .def("set_limit", &Queues::set_limit)
+      .def("remove_group", &Queues::remove_group)
+      .def("backlog", &Queues::backlog)
+      .def("listen", &Queues::listen)
+      .def("listen_for_reply", &Queues::listen_for_reply)
+      .def("after_death", &Queues::after_death)
+      .def("strays", &Queues::strays)
+      .def("add_name", &Queues::add_name)
+      .def("remove_name", &Queues::remove_name)
+      .def("set_name", &Queues::set_name)
+      .def("named", &Queues::named)
+      .def("is_unplaced", &Queues::is_unplaced);
+}
+
 }  // namespace
 
 void bind_worker(nb::module_& module) {
@@ -129,6 +152,7 @@ void bind_worker(nb::module_& module) {
   bind_keeper(module);
   bind_allocator(module);
   bind_ledger(module);
+  bind_queues(module);
 }
 
 }  // namespace bridge::python

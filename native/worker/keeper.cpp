@@ -172,6 +172,7 @@ Drained Keeper::drain() {
     Word& word = control_.board(board).signals;
     const uint64_t signals = word.load() ? word.exchange(0) : 0;
     if (signals & Board::kRescan) drained.rescan = true;
+    if (signals & Board::kUnnoted) drained.unnoted = true;
     if (signals & Board::kLeft) drained.left.push_back(board);
   }
   // A further pass picks up an export that was posted behind us while its import was posted ahead.

@@ -20,7 +20,7 @@ struct Drained {
   std::vector<Note> notes;       // transfers, by start time
   std::vector<Ticket> released;  // blocks that lost a pin
   std::vector<uint32_t> left;    // boards whose client has disconnected
-  bool rescan = false;
+  bool rescan = false, unnoted = false;
 };
 
 class Keeper {
@@ -33,6 +33,7 @@ class Keeper {
 
   void open_board(uint32_t board);
   void close_board(uint32_t board);  // drops its pins; its process must have let go of it
+  const std::vector<uint32_t>& boards() const { return boards_; }
   uint64_t board_pid(uint32_t board) const;
 
   Ticket lend_slot(uint32_t index, uint32_t board);

@@ -85,7 +85,7 @@ std::vector<Ticket> Ledger::lend_slots(uint32_t board, uint64_t count) {
   while (lent.size() < count) {
     const uint32_t index = slot_pool_.take();
     if (index >= slots_.size()) slots_.resize(index + 1);
-    slots_[index] = {kNever, 0, static_cast<uint16_t>(board), Use::kLent, false};
+    slots_[index] = {kNever, 0, static_cast<uint16_t>(board), Use::kLent, false, false};
     lent.push_back(keeper_.lend_slot(index, board));
   }
   return lent;
@@ -135,6 +135,7 @@ void Ledger::adopt(Ticket handle, const SlotContent& content, double now) {
   for (const Ticket slot : content.extensions) slots_.at(index_of(slot)).use = Use::kExtension;
   slots_[index_of(handle)].use = Use::kHandle;
   slots_[index_of(handle)].block = index_of(head.block);
+  slots_[index_of(handle)].transient = control_.slot(handle).place.load() != 0;
   ++handles_;
   if (head.ttl_s >= 0) set_deadline(handle, now + head.ttl_s, false);
   if (const auto producer = produced_.find(head.producer); producer != produced_.end()) {
@@ -191,6 +192,7 @@ Drained Ledger::drain(double now) {
   }
   for (const Ticket block : drained.released) suspect(index_of(block));
   if (drained.rescan) suspect_all();
+  if (drained.unnoted) rescan(now);
   return drained;
 }
 
@@ -223,7 +225,7 @@ std::vector<Extent> Ledger::reclaim(double now) {
 
 void Ledger::set_deadline(Ticket handle, double when, bool orphaned) {
   SlotEntry& entry = slots_[index_of(handle)];
-  if (when >= entry.due) return;
+  if (when >= entry.due || (orphaned && entry.transient)) return;
   with_deadline_ += entry.due == kNever;
   entry.due = when;
   entry.orphaned = orphaned;
@@ -241,7 +243,8 @@ std::vector<std::pair<Ticket, bool>> Ledger::pop_due(double now) {
   while (next_due() <= now) {
     std::pop_heap(deadlines_.begin(), deadlines_.end(), std::greater<>());
     const Ticket handle = deadlines_.back().second;
-    if (is_current(deadlines_.back())) due.emplace_back(handle, slots_[index_of(handle)].orphaned);
+    if (is_current(deadlines_.back()))
+      due.emplace_back(handle, bool{slots_[index_of(handle)].orphaned});
     deadlines_.pop_back();
   }
   return due;
@@ -258,6 +261,14 @@ std::vector<Ticket> Ledger::handles_after(Ticket after, uint64_t limit) const {
     return found.size() < limit;
   };
   each_handle(add, index_of(after));
+  return found;
+}
+
+std::vector<Ticket> Ledger::transient() const {
+  std::vector<Ticket> found;
+  for (uint32_t index = 0; index < slots_.size(); ++index) {
+    if (slots_[index].transient) found.push_back(keeper_.slot_at(index));
+  }
   return found;
 }
 
@@ -326,7 +337,8 @@ void Ledger::recount() const {
     const BlockEntry& entry = blocks_[index];
     require(counts[index] == entry.handles && (entry.live || !entry.handles), "blocks agree");
     if (!entry.live) continue;
-    require(entry.handles || entry.suspect || keeper_.unpinned({index}).empty(), "no block is forgotten");
+    require(entry.handles || entry.suspect || keeper_.unpinned({index}).empty(),
+            "no block is forgotten");
     ++blocks;
     if (allocator_.holds(entry.extent)) on_host.push_back(entry.extent);
   }

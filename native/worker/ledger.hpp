@@ -79,6 +79,8 @@ class Ledger {
   uint64_t handles() const { return handles_; }
   uint64_t slots_left() const { return slot_pool_.left(); }
   uint64_t blocks_left() const { return block_pool_.left(); }
+  bool has_producer(uint64_t producer) const { return produced_.count(producer); }
+  std::vector<Ticket> transient() const;  // the handles that were sealed as such, never orphans
   uint64_t producer_of(Ticket handle) const;
   std::vector<Ticket> handles_after(Ticket after, uint64_t limit) const;
   std::vector<Ticket> pending_from(uint64_t producer) const;
@@ -100,7 +102,8 @@ class Ledger {
     uint32_t block = 0;
     uint16_t board = 0;
     Use use = Use::kFree;
-    bool orphaned = false;
+    bool orphaned : 1;
+    bool transient : 1;
   };
   struct BlockEntry {
     Extent extent;
@@ -130,7 +133,7 @@ class Ledger {
   std::unordered_map<uint64_t, uint64_t> produced_;  // live producers, and their open handles
   std::vector<uint32_t> suspects_;  // blocks with no handle, which may have lost their last hold
   std::vector<Keeper::Unpinned> candidates_;
-  std::vector<std::pair<double, Ticket>> deadlines_;       // a heap, with some stale entries
+  std::vector<std::pair<double, Ticket>> deadlines_;  // a heap, with some stale entries
 };
 
 }  // namespace bridge

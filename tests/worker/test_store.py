@@ -48,7 +48,7 @@ class Local:
         return self.table.claim(block, size, False)
 
     def seal(self, region, details=b"", ttl_s=-1):
-        sealing = (LAYOUT, details, ttl_s, 0, 0, 0, "")
+        sealing = (LAYOUT, details, ttl_s, 0, 0, 0, "", False)
         with suppress(_native.NoSlots):
             return self.table.seal(region, sealing)
         count = _native.slots_for(len(LAYOUT + details))

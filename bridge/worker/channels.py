@@ -1,0 +1,198 @@
+"""Which channels exist, with what options and groups, and who has them open. No sockets, no clock.
+
+Receivers that name no group are the group `None`. It exists from the start, so that a sender may
+come first. Once a channel has had a named group, it too lasts only while it has receivers.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass, field
+
+from bridge._native import Queues
+from bridge.errors import BadRequest, CapacityExceeded, channel_closed
+from bridge.ref import check_name
+from bridge.wire.messages import ChannelEntry, GroupEntry, Open, Overflow, Port
+
+DEFAULT_DEPTH = 8
+MAX_OPEN = 4096  # for each client
+
+
+@dataclass(slots=True)
+class _Options:
+    """None until somebody gives it, so that the order in which processes start does not matter."""
+
+    depth: int | None = None
+    overflow: Overflow | None = None
+
+    def check(self, request: Open, whose: str) -> None:
+        for option in ("depth", "overflow"):
+            own, given = getattr(self, option), getattr(request, option)
+            if own and given and own != given:
+                raise BadRequest(f"{option}: {whose} has {own!r}, which conflicts with {given!r}")
+
+    def adopt(self, request: Open) -> None:
+        self.depth, self.overflow = self.depth or request.depth, self.overflow or request.overflow
+
+
+@dataclass(slots=True)
+class _Group:
+    id: int
+    options: _Options = field(default_factory=_Options)
+    receivers: int = 0
+
+
+@dataclass(slots=True)
+class _Channel:
+    name: str
+    ticket: int
+    options: _Options = field(default_factory=_Options)
+    groups: dict[str | None, _Group] = field(default_factory=dict)
+    fans_out: bool = False
+    members: int = 0
+    deleted: bool = False
+
+    def limit(self, group: _Group | None) -> tuple[int, Overflow]:
+        own = group.options if group else self.options
+        depth = own.depth or self.options.depth or DEFAULT_DEPTH
+        return depth, own.overflow or self.options.overflow or "block"
+
+
+@dataclass(slots=True)
+class Member:
+    id: int
+    channel: _Channel
+    group: str | None
+    receives: bool = False
+
+
+class Channels:
+    def __init__(self, queues: Queues, orphan_ttl_s: float | None) -> None:
+        self._queues = queues
+        self._ttl_s = math.inf if orphan_ttl_s is None else orphan_ttl_s
+        self._ids = itertools.count(1)
+        self._by_name: dict[str, _Channel] = {}
+        self._members: dict[int, dict[int, Member]] = {}  # by session, then by id
+        self._unused: dict[str, float] = {}  # when each expires, the soonest first
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+    @property
+    def next_due(self) -> float:
+        return next(iter(self._unused.values()), math.inf)
+
+    def open(self, session: int, request: Open, now: float) -> Member:
+        name, group = check_name(request.name, "name"), request.group
+        if len(self._members.get(session, ())) >= MAX_OPEN:
+            raise CapacityExceeded(f"a client may have {MAX_OPEN} channels open")
+        channel = self._by_name.get(name) or self._create(name, now)
+        if group is None:
+            channel.options.check(request, f"channel {name!r}")
+        elif check_name(group, "group") in channel.groups:
+            channel.groups[group].options.check(request, f"group {group!r} of channel {name!r}")
+        member = Member(next(self._ids), channel, group)
+        if group is not None:
+            self.join(member)
+        (channel.options if group is None else channel.groups[group].options).adopt(request)
+        if request.depth or request.overflow:
+            self._apply_limits(channel)
+        channel.members += 1
+        self._unused.pop(name, None)
+        self._members.setdefault(session, {})[member.id] = member
+        return member
+
+    def member(self, session: int, member_id: int) -> Member:
+        if (member := self._members.get(session, {}).get(member_id)) is None:
+            raise channel_closed(str(member_id), "left")
+        if member.channel.deleted:
+            raise channel_closed(member.channel.name, "deleted")
+        return member
+
+    def join(self, member: Member) -> None:
+        """Make it one of its group's receivers."""
+        channel, groups = member.channel, member.channel.groups
+        if member.receives:
+            return
+        if member.group not in groups:
+            unclaimed = groups.get(None)
+            if unclaimed and not unclaimed.receivers:  # the first group gets what was sent before
+                groups[member.group] = groups.pop(None)
+            else:
+                self._add_group(channel, member.group)
+            channel.fans_out = True
+        groups[member.group].receivers += 1
+        member.receives = True
+
+    def port(self, member: Member) -> Port:
+        group = member.channel.groups.get(member.group)
+        group_id = group.id if group and member.receives else 0
+        return Port(member.id, *member.channel.limit(group), member.channel.ticket, group_id)
+
+    def count_groups(self, member: Member) -> int:
+        return sum(bool(group.receivers) for group in member.channel.groups.values())
+
+    def leave(self, session: int, member_id: int, now: float) -> bool:
+        """True if that may have left items that nobody will receive."""
+        member = self._members.get(session, {}).pop(member_id, None)
+        if member is None or (channel := member.channel).deleted:
+            return False
+        channel.members -= 1
+        if not channel.members:
+            self._unused[channel.name] = now + self._ttl_s
+        if not member.receives:
+            return False
+        group = channel.groups[member.group]
+        group.receivers -= 1
+        if group.receivers or not channel.fans_out:
+            return False
+        self._queues.remove_group(channel.ticket, channel.groups.pop(member.group).id)
+        return True
+
+    def leave_all(self, session: int, now: float) -> None:
+        for member_id in list(self._members.get(session, ())):
+            self.leave(session, member_id, now)
+        self._members.pop(session, None)
+
+    def delete(self, name: str) -> None:
+        channel = self._by_name.pop(name)
+        channel.deleted = True
+        self._unused.pop(name, None)
+        self._queues.remove(channel.ticket)
+
+    def expire(self, now: float) -> bool:
+        """Delete those that nobody has had open for long enough. True if there were any."""
+        any_due = self.next_due <= now
+        while self.next_due <= now:
+            self.delete(next(iter(self._unused)))
+        return any_due
+
+    def listing(self, now: float) -> list[ChannelEntry]:
+        queues, entries = self._queues, []
+        for name, channel in sorted(self._by_name.items()):
+            groups = [
+                GroupEntry(
+                    key, *channel.limit(g), queues.backlog(channel.ticket, g.id), g.receivers
+                )
+                for key, g in channel.groups.items()
+            ]
+            left_s = self._unused.get(name, math.inf) - now
+            expires_in_s = None if math.isinf(left_s) else max(left_s, 0.0)
+            finished = queues.is_finished(channel.ticket)
+            entries.append(ChannelEntry(name, channel.members, finished, expires_in_s, groups))
+        return entries
+
+    def _create(self, name: str, now: float) -> _Channel:
+        channel = self._by_name[name] = _Channel(name, self._queues.create())
+        self._unused[name] = now + self._ttl_s
+        self._add_group(channel, None)
+        return channel
+
+    def _add_group(self, channel: _Channel, name: str | None) -> None:
+        depth, overflow = channel.limit(None)
+        group_id = self._queues.add_group(channel.ticket, depth, overflow == "drop_oldest")
+        channel.groups[name] = _Group(group_id)
+
+    def _apply_limits(self, channel: _Channel) -> None:
+        for group in channel.groups.values():
+            depth, overflow = channel.limit(group)
+            self._queues.set_limit(channel.ticket, group.id, depth, overflow == "drop_oldest")

@@ -1,0 +1,288 @@
+#include "post.hpp"
+
+namespace bridge {
+namespace {
+
+// Being put to sleep and woken costs about this much, so a wait that is likely to be shorter polls.
+constexpr uint64_t kSpinNs = 60'000;
+
+Queue::Group& group_of(Queue& queue, Port port) {
+  return queue.groups[(port.group & 0xffff) % Queue::kGroups];
+}
+
+bool is_current(uint64_t cursor, Port port) { return cursor && cursor >> 48 == port.group >> 16; }
+
+int64_t backlog(uint64_t number, uint64_t cursor) {
+  return static_cast<int64_t>(number - Queue::number_of(cursor));
+}
+
+int64_t depth_of(uint64_t limit) { return static_cast<int64_t>(limit & ~Queue::kDropsOldest); }
+
+bool holds_back(Queue::Group& group, uint64_t cursor, uint64_t number) {
+  const uint64_t limit = group.limit.load();
+  return !(limit & Queue::kDropsOldest) && backlog(number, cursor) >= depth_of(limit);
+}
+
+}  // namespace
+
+Queue& Post::open_queue(Ticket channel) const {
+  Queue& queue = control_.queue(channel);
+  if (queue.word.load() != make_word(channel, State::kOpen)) throw ChannelClosed("deleted");
+  return queue;
+}
+
+void Post::require_room() const {
+  attachment_->require_worker();
+  if (!attachment_->has_room()) throw RingFull();
+}
+
+void Post::ring(Bell& bell) {
+  if (bell.ring()) attachment_->ring_bell();
+}
+
+void Post::close(Ticket handle, const char* reason) {
+  if (handle) attachment_->close_regardless(handle, reason);
+}
+
+// Channels
+
+void Post::retire(Ticket channel, uint64_t number, const char* reason) {
+  // Of two that pass an item at once, this fence makes at least one see the other.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  if (control_.queue(channel).awaits(number)) return;
+  const Ticket handle = control_.queued(channel, number);
+  const uint64_t call = handle ? control_.slot(handle).request_call() : 0;
+  close(handle, reason);
+  if (call && control_.call(call).load() == make_call(call, CallState::kWaiting))
+    ring(control_.replies(call));
+}
+
+bool Post::pass(Ticket channel, Queue::Group& group, uint64_t cursor, const char* reason) {
+  if (!group.cursor.compare_exchange_strong(cursor, cursor + 1)) return false;
+  retire(channel, Queue::number_of(cursor), reason);
+  ring(control_.queue(channel).departures);
+  return true;
+}
+
+// Makes room for that item where it can, by passing closed items and by dropping old ones.
+bool Post::is_full(Ticket channel, uint64_t number) {
+  Queue& queue = control_.queue(channel);
+  bool full = false;
+  queue.each_group([&](Queue::Group& group, uint64_t cursor) {
+    for (; !full && holds_back(group, cursor, number); ++cursor) {
+      full = control_.queued(channel, Queue::number_of(cursor));
+      if (!full) pass(channel, group, cursor, "dropped");
+    }
+  });
+  queue.each_group([&](Queue::Group& group, uint64_t cursor) {
+    for (uint64_t limit; !full && (limit = group.limit.load()) & Queue::kDropsOldest; ++cursor) {
+      if (backlog(number, cursor) < depth_of(limit)) break;
+      pass(channel, group, cursor, "dropped");
+    }
+  });
+  return full;
+}
+
+bool Post::send(Ticket channel, Ticket handle, uint64_t call) {
+  require_room();
+  if (!control_.in_range(handle)) throw std::invalid_argument("no such handle");
+  Queue& queue = control_.queue(channel);
+  while (true) {
+    auto [number, found] = queue.tail();
+    open_queue(channel);  // only now: deleting puts the end in that cell, or in a later one
+    if (Queue::is_for(found, number)) throw ChannelClosed("finished");
+    if (is_full(channel, number)) return !control_.place(handle, unplaced(handle), 0);
+    retire(channel, number - Queue::kCells, "taken");  // if its last receiver was stopped just then
+    if (!control_.place(handle, make_place(Placed::kQueued, index_of(channel), number), call)) {
+      return true;  // its time to live has run out already
+    }
+    if (!queue.cell(number).compare_exchange_strong(found,
+                                                    Queue::make_cell(number, index_of(handle)))) {
+      continue;
+    }
+    uint64_t head = number;
+    queue.head.compare_exchange_strong(head, number + 1);
+    retire(channel, number, "dropped");  // if there is no group
+    ring(queue.arrivals);
+    return true;
+  }
+}
+
+std::optional<Item> Post::open(Ticket handle) {
+  if (!handle) return std::nullopt;
+  const uint64_t started_ns = now_ns(), call = control_.slot(handle).request_call();
+  auto opened = attachment_->open(handle, true);
+  if (!opened) return std::nullopt;
+  return Item{handle, std::move(*opened), {}, 0, call, false, started_ns};
+}
+
+std::optional<Item> Post::peek(Port port) {
+  while (true) {
+    require_room();
+    Queue& queue = open_queue(port.channel);
+    Queue::Group& group = group_of(queue, port);
+    const uint64_t cursor = group.cursor.load(), number = Queue::number_of(cursor);
+    if (!is_current(cursor, port)) throw ChannelClosed("deleted");
+    const uint64_t head = queue.head.load(), cell = queue.cell(number).load();
+    if (!Queue::is_for(cell, number) && head <= number) return std::nullopt;
+    if (cell == Queue::make_cell(number, Queue::kEnd)) {
+      open_queue(port.channel);
+      throw ChannelClosed("finished");
+    }
+    if (auto item = open(control_.queued(port.channel, number))) {
+      item->port = port;
+      item->cursor = cursor;
+      return item;
+    }
+    pass(port.channel, group, cursor, "dropped");
+  }
+}
+
+bool Post::is_unshared(const Item& item) const {
+  if (!item.port.channel) return true;
+  Queue& queue = control_.queue(item.port.channel);
+  int groups = 0;
+  queue.each_group([&](Queue::Group&, uint64_t) { ++groups; });
+  return groups == 1 && Queue::number_of(item.cursor) >= queue.unshared.load();
+}
+
+Claim Post::claim(const Item& item, bool answers, uint64_t session, const Trace* trace) {
+  require_room();
+  const Ticket channel = item.port.channel;
+  Queue::Group& group = group_of(control_.queue(channel), item.port);
+  uint64_t cursor = item.cursor;
+  if (channel && item.call && answers) {
+    uint64_t waiting = make_call(item.call, CallState::kWaiting);
+    if (!control_.call(item.call).compare_exchange_strong(waiting, claimed(item.call, session))) {
+      pass(channel, group, cursor, "taken");
+      return Claim::kLost;
+    }
+    group.cursor.compare_exchange_strong(cursor, cursor + 1);  // unless a loser has done it
+  } else if (channel && !group.cursor.compare_exchange_strong(cursor, cursor + 1)) {
+    return Claim::kLost;
+  }
+  if (trace) attachment_->report_import(item.handle, item.opened.descriptor.layout, *trace);
+  if (channel) {
+    retire(channel, Queue::number_of(item.cursor), "taken");
+    ring(control_.queue(channel).departures);
+  } else {
+    close(item.handle, "taken");
+    hang_up(item.call, 0);
+  }
+  return is_unshared(item) && attachment_->take_over(item.opened) ? Claim::kOwn : Claim::kShared;
+}
+
+// Calls
+
+uint64_t Post::claimed(uint64_t call, uint64_t session) const {
+  return make_call(call, CallState::kClaimed, session ? session : attachment_->seat().session);
+}
+
+uint64_t Post::open_call() {
+  attachment_->require_worker();
+  // Boards are reused, so the clock keeps this serial apart from those of the last client's.
+  static std::atomic<uint64_t> last{0};
+  uint64_t serial = now_ns() >> 8, seen = last.load();
+  while (!last.compare_exchange_weak(seen, serial = std::max(serial, seen + 1))) {
+  }
+  const uint64_t first = uint64_t{attachment_->seat().board} * kCallsEach;
+  for (uint64_t where = first; where < first + kCallsEach; ++where) {
+    const uint64_t call = make_place(Placed::kReply, where, serial & kCallSerialMask);
+    uint64_t unused = 0;
+    if (control_.call(call).compare_exchange_strong(unused, make_call(call, CallState::kWaiting)))
+      return call;
+  }
+  return 0;
+}
+
+bool Post::answer(uint64_t call, uint64_t session, CallState state, Ticket handle) {
+  attachment_->require_worker();
+  if (handle && !control_.place(handle, call, 0)) state = CallState::kDropped;
+  uint64_t mine = claimed(call, session);
+  if (!control_.call(call).compare_exchange_strong(mine,
+                                                   make_call(call, state, index_of(handle)))) {
+    close(handle, "cancelled");
+    return false;
+  }
+  ring(control_.replies(call));
+  return true;
+}
+
+std::optional<Item> Post::peek_reply(uint64_t call, Ticket request) {
+  require_room();
+  const bool queued = is_live(control_.slot(request).word.load(), request);  // before the call
+  const uint64_t word = control_.call(call).load();
+  const CallState state = call_state(word);
+  if (state == CallState::kClaimed || (state == CallState::kWaiting && queued)) return std::nullopt;
+  if (state == CallState::kDropped) throw CallEnded("dropped");
+  if (state == CallState::kDied) throw CallEnded("died");
+  auto item = open(state == CallState::kWaiting ? 0 : control_.find(call_who(word), call));
+  if (!item) throw CallEnded("discarded");
+  item->call = call;
+  item->is_failure = state == CallState::kFailed;
+  return item;
+}
+
+void Post::hang_up(uint64_t call, Ticket request) {
+  if (attachment_->severed_) return;
+  Word& word = control_.call(call);
+  uint64_t seen = word.load();
+  do {
+    if (!seen || (seen ^ call) & kCallSerialMask) return;
+  } while (!word.compare_exchange_weak(seen, 0));
+  close(request, "cancelled");
+  close(control_.find(call_who(seen), call), "cancelled");
+}
+
+// Waiting
+
+template <typename Ready>
+void Post::await(Bell& bell, uint64_t timeout_ns, Ready ready) {
+  const uint64_t started_ns = now_ns();
+  while (spins_.load(std::memory_order_relaxed) && now_ns() - started_ns < kSpinNs) {
+    if (ready()) return;
+    std::this_thread::yield();  // the other side may need this very core
+  }
+  const uint64_t seen = bell.listen(Bell::kSleeper);
+  if (!ready()) watch_word(bell.word, seen, timeout_ns);
+  spins_.store(now_ns() - started_ns < 2 * kSpinNs, std::memory_order_relaxed);
+}
+
+void Post::await_room(Ticket channel, uint64_t timeout_ns) {
+  Queue& queue = control_.queue(channel);
+  await(queue.departures, timeout_ns, [&] {
+    const auto tail = queue.tail();
+    bool full = false;
+    queue.each_group([&](Queue::Group& group, uint64_t cursor) {
+      full = full || holds_back(group, cursor, tail.first);
+    });
+    return !full || Queue::is_for(tail.second, tail.first);
+  });
+}
+
+void Post::await_item(Port port, uint64_t timeout_ns) {
+  Queue& queue = control_.queue(port.channel);
+  await(queue.arrivals, timeout_ns, [&] {
+    const uint64_t cursor = group_of(queue, port).cursor.load(), number = Queue::number_of(cursor);
+    return !is_current(cursor, port) || Queue::is_for(queue.cell(number).load(), number);
+  });
+}
+
+void Post::await_reply(uint64_t call, uint64_t timeout_ns) {
+  await(control_.replies(call), timeout_ns, [&] {
+    const CallState state = call_state(control_.call(call).load());
+    return state != CallState::kWaiting && state != CallState::kClaimed;
+  });
+}
+
+// Names
+
+Ticket Post::resolve(uint64_t place) const {
+  attachment_->require_worker();
+  for (Ticket handle = 0, next; (next = control_.name(place).load()) != handle; handle = next) {
+    if (next && control_.find(index_of(next), place) == next) return next;
+  }
+  return 0;
+}
+
+}  // namespace bridge

@@ -1,0 +1,127 @@
+// The shared words of channels, calls and names. `post.hpp` has the steps that clients take on
+// them.
+//
+// A channel is one ring of cells, with a cursor for each group of receivers. Sending is one swap of
+// a cell, and receiving one swap of a cursor. Whoever moves the last cursor past an item closes it.
+// A request also has a call: a word on its sender's board, where one swap records who took it.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "os.hpp"
+
+namespace bridge {
+
+using Word = std::atomic<uint64_t>;
+
+// Lets processes sleep until something changes: listen, look again, and then sleep on the word.
+struct Bell {
+  static constexpr uint64_t kSleeper = uint64_t{1} << 32, kWorker = 2 * kSleeper;
+  Word word;  // those two bits, under a count
+
+  uint64_t listen(uint64_t who) { return word.fetch_or(who) | who; }
+
+  // After the change. True if the worker was listening, and must now be woken through its socket.
+  bool ring() {
+    uint64_t seen = word.load();
+    do {
+      if (!(seen & (kSleeper | kWorker))) return false;
+    } while (!word.compare_exchange_weak(seen, (seen | kSleeper | kWorker) + kSleeper));
+    if (seen & kSleeper) wake_watchers(word);
+    return seen & kWorker;
+  }
+};
+
+// Cells, calls and names hold only a slot's index, or may be stale. The slot says whether it is the
+// one meant by naming them in turn: its place is a kind (2 bits), where (22) and a serial (40).
+constexpr int kSerialBits = 40;
+constexpr uint64_t kSerialMask = (uint64_t{1} << kSerialBits) - 1;
+enum class Placed : uint64_t { kNot, kQueued, kReply, kNamed };
+
+constexpr uint64_t make_place(Placed kind, uint64_t where, uint64_t serial) {
+  return static_cast<uint64_t>(kind) << 62 | where << kSerialBits | (serial & kSerialMask);
+}
+// Of a transient handle, until it is sent or named. An ordinary one has zero.
+constexpr uint64_t unplaced(uint64_t handle) { return make_place(Placed::kNot, 1, handle); }
+constexpr Placed kind_of(uint64_t place) { return static_cast<Placed>(place >> 62); }
+constexpr uint32_t where_of(uint64_t place) { return place >> kSerialBits & ((1 << 22) - 1); }
+
+// A call's id is the place of its reply. Its word is a state (3 bits), the session that has claimed
+// it or the reply's slot (24), and the id's serial (37).
+enum class CallState : uint64_t { kNone, kWaiting, kClaimed, kReplied, kFailed, kDropped, kDied };
+constexpr uint32_t kCallsEach = 1024;  // for each board
+constexpr uint64_t kCallSerialMask = (uint64_t{1} << 37) - 1;
+
+constexpr uint64_t make_call(uint64_t id, CallState state, uint64_t who = 0) {
+  return static_cast<uint64_t>(state) << 61 | (who & 0xffffff) << 37 | (id & kCallSerialMask);
+}
+constexpr CallState call_state(uint64_t word) { return static_cast<CallState>(word >> 61); }
+constexpr uint32_t call_who(uint64_t word) { return word >> 37 & 0xffffff; }
+
+// Items are numbered from 1, and the numbers go on when a channel's entry is reused. So a process
+// that was stopped in mid-step finds that the word which it meant to swap has moved on.
+struct Queue {
+  static constexpr uint32_t kCells = 1 << 16, kGroups = 64;
+  static constexpr uint32_t kEnd = 0xffffff;  // in a cell, in place of a slot: no more will come
+  static constexpr uint64_t kDropsOldest = uint64_t{1} << 63;
+
+  struct alignas(64) Group {
+    Word cursor;  // a generation (16 bits) and its next item's number (48); zero if unused
+    Word limit;   // its depth, and kDropsOldest
+  };
+  static constexpr uint64_t number_of(uint64_t cursor) {
+    return cursor & ((uint64_t{1} << 48) - 1);
+  }
+
+  Word word;              // as a slot's: Open, or Free
+  Word groups_used;       // one more than the highest in use
+  Word unshared;          // no group that has gone can hold an item from this number on
+  alignas(64) Word head;  // the first empty cell, or the last full one: anyone may move it on
+  Bell arrivals;
+  alignas(64) Bell departures;
+  Group groups[kGroups];
+  Word cells[kCells];
+
+  Word& cell(uint64_t number) { return cells[number % kCells]; }
+  static constexpr uint64_t make_cell(uint64_t number, uint32_t slot) {
+    return number << 24 | slot;
+  }
+  static constexpr uint32_t slot_in(uint64_t cell) { return cell & kEnd; }
+  static constexpr bool is_for(uint64_t cell, uint64_t number) {
+    return cell >> 24 == (number & kSerialMask);
+  }
+
+  // The number of the first cell that is empty or has the end in it, and what that cell holds.
+  std::pair<uint64_t, uint64_t> tail() {
+    while (true) {
+      uint64_t number = head.load();
+      const uint64_t found = cell(number).load();
+      if (is_for(found, number) && slot_in(found) != kEnd) {
+        head.compare_exchange_strong(number, number + 1);
+      } else if (head.load() == number) {
+        return {number, found};
+      }
+    }
+  }
+
+  template <typename Visit>
+  void each_group(Visit visit) {
+    for (uint64_t i = 0, used = groups_used.load(); i < used && i < kGroups; ++i) {
+      if (const uint64_t cursor = groups[i].cursor.load()) visit(groups[i], cursor);
+    }
+  }
+
+  // Whether some group has yet to pass that item. Only the number's low 40 bits count.
+  bool awaits(uint64_t number) {
+    bool found = false;
+    each_group([&](Group&, uint64_t cursor) {
+      found = found || static_cast<int64_t>((number - cursor) << 24) >= 0;
+    });
+    return found;
+  }
+};
+
+constexpr uint32_t kQueues = 1024, kNames = 1 << 16;
+
+}  // namespace bridge

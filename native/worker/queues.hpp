@@ -1,0 +1,55 @@
+// The worker's side of channels, calls and names: it makes and ends them, and repairs what a dead
+// client left. It decides nothing. Use it from one thread.
+#pragma once
+
+#include "ledger.hpp"
+
+namespace bridge {
+
+class Queues {
+ public:
+  Queues(Keeper& keeper, Ledger& ledger)
+      : keeper_(keeper), control_(keeper.control()), ledger_(ledger) {}
+
+  Ticket create();  // with no group. Throws TableFull, as `add_group` does.
+  void finish(Ticket channel);
+  bool is_finished(Ticket channel) const;
+  void remove(Ticket channel);
+
+  // It gets what is sent from now on.
+  uint64_t add_group(Ticket channel, uint32_t depth, bool drops_oldest);
+  void set_limit(Ticket channel, uint64_t group, uint32_t depth, bool drops_oldest);
+  void remove_group(Ticket channel, uint64_t group);
+  uint64_t backlog(Ticket channel, uint64_t group) const;
+
+  // Asks clients to wake the worker at the next change of that channel, or of its own calls.
+  void listen(Ticket channel);
+  void listen_for_reply(uint64_t call) { control_.replies(call).listen(Bell::kWorker); }
+
+  // Fails the calls that a session had claimed. Also wakes everyone, as it may have been about to.
+  void after_death(uint64_t session);
+
+  // The handles that were meant to be sent or named, and that nobody will ever get.
+  std::vector<Ticket> strays() const;
+
+  // A name's entry is known by the place that its handles have.
+  uint64_t add_name();
+  void remove_name(uint64_t place);
+  bool set_name(uint64_t place, Ticket handle);  // false if the handle has closed
+  Ticket named(uint64_t place) const { return control_.name(place).load(); }
+
+  bool is_unplaced(Ticket handle, uint64_t producer) const;  // and open, and that session's
+
+ private:
+  bool is_wanted(Ticket handle) const;
+  void wake(Queue& queue);
+
+  const Keeper& keeper_;
+  const Control& control_;
+  Ledger& ledger_;
+  IndexPool queue_pool_{kQueues, "channels"}, name_pool_{kNames, "names"};
+  std::vector<Ticket> open_;
+  uint64_t last_group_ = 0, last_name_ = 0;
+};
+
+}  // namespace bridge

@@ -1,0 +1,123 @@
+import time
+
+import numpy as np
+import pytest
+import torch
+
+import bridge
+from tests.support import MiB, eventually, is_empty, suspend
+
+DOUBLE = """
+    for r in client.channel("model").requests():
+        r.fail("négatif\\n") if np.any(r.value["x"] < 0) else r.reply(r.value["x"] * 2)
+    del r
+"""
+
+
+def test_each_caller_gets_its_own_reply(client, other, worker, peer, pool):
+    servers = other, peer(worker)
+    for server in servers:
+        server.send(DOUBLE)
+    model = client.channel("model", depth=2)
+    assert list(pool.map(lambda x: model.request({"x": x}), range(200))) == list(range(0, 400, 2))
+    reply = model.request({"x": np.ones(MiB)})
+    reply += 1
+    assert reply.sum() == 3 * MiB
+    assert torch.is_tensor(model.request({"x": np.ones(1)}, framework="torch"))
+    with pytest.raises(bridge.RequestFailed) as caught:
+        model.request({"x": -1})
+    assert (str(caught.value), caught.value.reason) == ("négatif\n", "failed")
+    model.finish()
+    assert [server.receive() for server in servers] == [None] * 2
+    del reply
+    assert is_empty(client)
+
+
+@pytest.mark.parametrize(
+    ("then", "reason"),
+    [
+        (None, "died"),
+        ("client.disconnect()", "died"),
+        ("del r", "dropped"),
+        ("r.fail(ValueError())", "failed"),
+    ],
+)
+def test_a_request_that_will_get_no_reply_fails_promptly(client, other, pool, then, reason):
+    waiting = pool.submit(client.channel("model").request, np.ones(3), timeout_s=None)
+    assert other("r = next(client.channel('model').requests()); r.value.tolist()") == [1, 1, 1]
+    other(then) if then else other.kill()
+    assert waiting.exception(10).reason == reason
+
+
+@pytest.mark.parametrize(
+    ("then", "reason"),
+    [("c.receive()", "dropped"), ("c.delete()", "discarded"), ("c.send(2)", "discarded")],
+)
+def test_so_does_one_that_is_never_served(client, other, pool, then, reason):
+    other("c = client.channel('model', depth=1, overflow='drop_oldest')")
+    waiting = pool.submit(client.channel("model").request, 1, timeout_s=None)
+    eventually(lambda: client.stats().handles == 1)
+    other(then)
+    assert waiting.exception(10).reason == reason
+
+
+def test_requests_that_time_out_are_freed_and_never_served(client, other):
+    model = client.channel("model", depth=2)
+    for _ in range(5):
+        with pytest.raises(TimeoutError, match="no reply came through channel 'model'"):
+            model.request(np.ones(9), timeout_s=0.02)
+    assert is_empty(client)
+    model.finish()
+    assert other("list(client.channel('model').requests())") == []
+
+
+@pytest.mark.parametrize("when", ["queued", "claimed", "replied"])
+def test_a_dead_callers_request_and_reply_are_freed(client, other, when):
+    model = client.channel("model")
+    other.send("client.channel('model').request(np.ones(9), timeout_s=None)")
+    eventually(lambda: client.stats().handles == 1)
+    request = None if when == "queued" else next(model.requests())
+    if when == "replied":
+        suspend(other.pid)
+        request.reply(np.ones(9))
+    other.kill()
+    if when == "claimed":
+        time.sleep(0.1)
+        request.reply(np.ones(9))
+    del request
+    eventually(lambda: is_empty(client))
+
+
+def test_a_late_reply_is_freed_and_reaches_no_later_call(client, other, pool):
+    model = client.channel("model")
+    other("requests = client.channel('model').requests()")
+    other.send("late = next(requests)")
+    with pytest.raises(TimeoutError):
+        model.request(1, timeout_s=0.5)
+    other.receive()
+    waiting = pool.submit(model.request, 2)
+    other("r = next(requests); late.reply('late'); r.reply('right')")
+    assert waiting.result(10) == "right" and is_empty(client)
+
+
+def test_a_request_is_answered_once_and_a_bad_reply_leaves_it_open(client, pool):
+    model = client.channel("model")
+    waiting, request = pool.submit(model.request, 1), next(model.requests())
+    with pytest.raises(bridge.UnsupportedType):
+        request.reply(object())
+    request.reply(None)
+    for again in (request.reply, request.fail):
+        with pytest.raises(bridge.BadRequest, match="answered already"):
+            again("x")
+    assert waiting.result(10) is None
+    model.send(2)  # nobody waits for this one's reply
+    next(model.requests()).reply(3)
+    assert is_empty(client)
+
+
+def test_a_group_can_watch_requests_that_another_serves(client, pool):
+    log, server = (client.channel("model", group=name) for name in ("log", "server"))
+    waiting = pool.submit(client.channel("model").request, 1)
+    assert log.receive() == 1
+    next(server.requests()).reply(2)
+    assert waiting.result(10) == 2 and is_empty(client)
