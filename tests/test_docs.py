@@ -37,6 +37,13 @@ def test_a_pages_snippets_run_in_order(page, short_dir):
     [
         ("tensor/batches.py", "0 shared 0.0\n1 shared 786432.0\n2 shared 1572864.0\n"),
         ("tree/weights.py", "4 readers agree, on one copy of 2 MiB\n"),
+        ("pipelines/actors.py", "16 actors ended with {10.0}\n"),
+        ("pipelines/loader.py", f"{list(range(0, 20, 2))}\n"),
+        ("pipelines/camera.py", "inference ended on frame 100; the logger saw 100 frames\n"),
+        (
+            "pipelines/model_server.py",
+            '{"shares": [0.25, 0.75]}\n{"error": "the input is empty"}\n',
+        ),
         ("table/later_reader.py", "{'city': ['Oslo', 'Lima'], 'rain_mm': [763, 16]}\n"),
     ],
 )

@@ -46,6 +46,7 @@ class Channel:
         self._request = request
         self._framework = framework
         self._closed = False
+        self._default_s = self._limit(DEFAULT)
         self._unopened: deque[tuple[Received, Framework]] = deque()
         self._open()
 
@@ -64,11 +65,13 @@ class Channel:
 
     def send(self, value: Any, *, timeout_s: float | None = DEFAULT) -> None:
         """Queue anything that `put` takes. Waits while the channel is full."""
-        self._send(self._live_end(), value, False, self._limit(timeout_s))
+        limit_s = self._default_s if timeout_s is DEFAULT else self._limit(timeout_s)
+        self._send(self._live_end(), value, False, limit_s)
 
     def receive(self, timeout_s: float | None = DEFAULT, *, framework: Framework = None) -> Any:
         """The oldest item. Raises `ChannelClosed` once the channel is finished and drained."""
-        return self._receive(False, self._limit(timeout_s), framework)[0]
+        limit_s = self._default_s if timeout_s is DEFAULT else self._limit(timeout_s)
+        return self._receive(False, limit_s, framework)[0]
 
     def __iter__(self) -> Iterator[Any]:
         """Each item, waiting for ever, until the channel is finished and drained."""
@@ -177,7 +180,8 @@ class Channel:
     def _send(self, end: End, value: Any, as_request: bool, limit_s: float) -> tuple[int, int]:
         handle, call = self._export(value), None
         try:
-            call = until(limit_s, end.slice_s, end.send, handle, as_request)
+            if (call := end.send(handle, as_request, 0.0)) is None and limit_s:
+                call = until(limit_s, end.slice_s, end.send, handle, as_request)
         finally:
             if call is None:
                 self._connection.discard(self._connection.ids.format(handle))
@@ -189,11 +193,11 @@ class Channel:
         return self._live_end().receive(serve, direct_arrays, wait_s)
 
     def _receive(self, serve: bool, limit_s: float, framework: Framework) -> Received:
-        framework = self._chosen(framework)
-        received = self._second_chance(framework) if self._unopened else None
-        received = received or until(
-            limit_s, self._end.slice_s, self._attempt, serve, framework is None
-        )
+        framework = self._framework if framework is None else self._chosen(framework)
+        end, received = self._live_end(), self._second_chance(framework) if self._unopened else None
+        received = received or end.receive(serve, framework is None, 0.0)
+        if received is None and limit_s:
+            received = until(limit_s, end.slice_s, self._attempt, serve, framework is None)
         if received is None:
             raise WaitTimeout(f"nothing came through channel {self.name!r} within {limit_s:g} s")
         if type(received[0]) is not Parcel:
@@ -209,7 +213,6 @@ class Channel:
             raise
 
     def _second_chance(self, framework: Framework) -> Received | None:
-        self._live_end()
         with suppress(IndexError):
             received, refused_by = self._unopened.popleft()
             return None if framework == refused_by else received

@@ -10,6 +10,8 @@ from bridge.errors import BadRequest, WaitTimeout
 
 T = TypeVar("T")
 
+_NUMBERS = (float, int, numbers.Real)  # the quick checks first
+
 
 class _ClientsOwn:
     def __repr__(self) -> str:
@@ -25,7 +27,7 @@ def limit_of(timeout_s: float | None, clients_own: float | None) -> float:
         timeout_s = clients_own
     if timeout_s is None:
         return math.inf
-    if not isinstance(timeout_s, float | int | numbers.Real) or not timeout_s >= 0:
+    if not isinstance(timeout_s, _NUMBERS) or not timeout_s >= 0:
         raise BadRequest(f"timeout_s: expected seconds, zero or more, or None, got {timeout_s!r}")
     return float(timeout_s)
 

@@ -21,10 +21,11 @@ from bridge.wire import codec
 from bridge.wire.messages import MAX_HEADER_BYTES
 from bridge.wire.sockets import has_message
 from bridge.worker.attach import AttachListener
+from bridge.worker.backlog import Route
 from bridge.worker.claim import claim
 from bridge.worker.host import HostMemory
 from bridge.worker.links import Links
-from bridge.worker.service import Route, Service, log
+from bridge.worker.service import Service, log
 from bridge.worker.store import Store
 
 _CHORES_S = 1.0
@@ -137,7 +138,7 @@ class _Loop:
             if now >= next_chores:
                 next_chores = now + self._chores(now)
             due = min(next_chores, service.next_due(now))
-            ticking = now < busy_until and not service.has_waiters
+            ticking = now < busy_until and not (service.backlog.for_room or service.backlog.on_gpu)
             if ticking:
                 due = min(due, now + _BUSY_TICK_S)
             elif not keeper.doze():
@@ -155,7 +156,7 @@ class _Loop:
         A ZeroMQ descriptor signals only changes, and a send may use the signal up. So each socket
         is asked for its state after its last use and before any wait.
         """
-        service = self._service
+        service, backlog = self._service, self._service.backlog
         while has_message(self._events):
             self._subscribe()
         served = False
@@ -170,7 +171,7 @@ class _Loop:
             now = time.monotonic()
             # Requests come last, so that one sent after a death sees its effect.
             served |= pending and self._receive(now)
-            waits = service.has_waiters or (served and service.has_sleepers)
+            waits = backlog.for_room or backlog.on_gpu or (served and backlog.asleep)
             if not whole_tick or now >= due or waits or service.stopping:
                 return served
 

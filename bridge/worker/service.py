@@ -1,11 +1,8 @@
 """Answers requests and keeps the table moving. The loop gives it frames and the time."""
 
 import logging
-import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
@@ -15,9 +12,6 @@ from bridge.config import Settings, Switches
 from bridge.errors import (
     BadRequest,
     BridgeError,
-    CapacityExceeded,
-    CapacityTimeout,
-    WaitTimeout,
     ZeroCopyUnavailable,
     handle_not_found,
 )
@@ -27,6 +21,7 @@ from bridge.trace import Operation, Sink, Trace
 from bridge.wire import codec
 from bridge.wire import messages as m
 from bridge.worker import reports
+from bridge.worker.backlog import GPU_POLL_S, Backlog, Call, Route
 from bridge.worker.exchange import Exchange
 from bridge.worker.loans import Loans
 from bridge.worker.names import Names
@@ -37,12 +32,8 @@ from bridge.worker.waits import NoRoom, NotYet, Unmet
 
 log = logging.getLogger("bridge.worker")
 
-Route = list[bytes]  # the frames that lead a reply back
 Send = Callable[[Route, bytes, Region | None], None]
 
-MAX_WAITING = 1024  # requests, for each client
-_RESCAN_S = 0.05
-_GPU_POLL_S = 0.001
 _SESSIONLESS = (
     m.Hello,
     m.Ping,
@@ -56,18 +47,6 @@ _SESSIONLESS = (
     m.Lookup,
     m.ListChannels,
 )
-
-
-@dataclass(eq=False, slots=True)
-class _Call:
-    route: Route
-    request: Any
-    piece: memoryview
-    link: int
-    session: Any = None  # a Session, except for a sessionless request from a passing peer
-    deadline: float | None = None  # set once it waits
-    refusals: int = 0
-    progress: Any = None  # from its last `NotYet`
 
 
 class Service:
@@ -88,13 +67,9 @@ class Service:
         self._exchange = Exchange(store, names, self._transfers, settings.orphan_ttl_s)
         self.sessions = Sessions(store, settings.lease_s, self._exchange.release)
         self._loans = Loans(store, self._policy)
-        self._waiting: list[_Call] = []  # for room, oldest first
-        self._on_gpu: list[_Call] = []
-        self._asleep: list[_Call] = []  # until a name, a channel or a call changes
+        self.backlog = Backlog(store, self.sessions, self._attempt)
         self._sink = Sink("", self._expect_marks)
         self._marked = False  # whether the worker's own recorder may have something to drain
-        self._next_rescan = 0.0
-        self._room_wanted = False
         self._welcome = m.Welcome(
             m.VERSION,
             os.getpid(),
@@ -119,14 +94,14 @@ class Service:
             self._send(route, codec.encode_error(codec.request_id(header), error), None)
             return
         self.settle(now)
-        self._attempt(_Call(route, request, piece, link), now)
-        self._wake(now)
+        self._attempt(Call(route, request, piece, link), now)
+        self.backlog.wake(now)
 
     def lose_link(self, link: int, now: float) -> None:
         """A connection has closed. No item must go to a request that came through it."""
-        self._asleep[:] = [call for call in self._asleep if call.link != link]
+        self.backlog.drop(lambda call: call.link == link)
         self.sessions.lose_link(link, now)
-        self._wake(now)
+        self.backlog.wake(now)
 
     def attach(self, pid: int | None) -> Session:
         if all(self._policy.obstacles.values()):
@@ -143,10 +118,7 @@ class Service:
     def settle(self, now: float) -> bool:
         """Catch up with what clients did to the table. True if they had done anything."""
         store = self._store
-        rescan = bool(self._waiting) and now >= self._next_rescan
-        if rescan:
-            self._next_rescan = now + _RESCAN_S
-            store.table.rescan(now)
+        rescanned = self.backlog.rescan(now)
         settled = store.settle(now, self._publisher.wanted)
         if notes := settled.notes:
             sessions = {board: self.sessions.on_board(board) for board in {n[1] for n in notes}}
@@ -157,38 +129,11 @@ class Service:
         self._exchange.expire(now)
         for handle, orphaned in store.table.pop_due(now):
             self._transfers.close(handle, "orphaned" if orphaned else "expired", None, now)
-        if self._on_gpu:
-            calls, self._on_gpu = self._on_gpu, []
-            self._retry(calls, now)
-        if self._waiting and (rescan or settled.freed):
-            calls, self._waiting = self._waiting, []
-            self._retry(calls, now)
-        self._wake(now)
+        self.backlog.retry(rescanned or bool(settled.freed), now)
         if self._marked:
             self._publish_marks()
-        self._restock(now)
+        self.backlog.restock(now)
         return settled.active
-
-    def _restock(self, now: float) -> None:
-        """While an export waits for room, nobody is lent more in advance, nor may renew a block."""
-        if self._room_wanted != bool(self._waiting):
-            self._room_wanted = not self._room_wanted
-            self._store.keeper.want_room(self._room_wanted)
-        if not self._room_wanted:
-            self._store.restock(now)
-
-    def _retry(self, calls: list[_Call], now: float) -> None:
-        for call in calls:
-            if call.session is None or call.session.connected:
-                self._attempt(call, now)
-
-    def _wake(self, now: float) -> None:
-        """One that is answered may be what another sleeps for."""
-        while calls := self._asleep:
-            self._asleep = []
-            self._retry(calls, now)
-            if len(self._asleep) == len(calls):
-                return
 
     def _expect_marks(self) -> None:
         self._marked = True
@@ -203,7 +148,7 @@ class Service:
     def tidy(self, now: float) -> None:
         """End the leases that have lapsed, and the advance loans that lie unused."""
         self._store.advance.tidy(now)
-        waiting = {call.session for call in (*self._waiting, *self._on_gpu, *self._asleep)}
+        waiting = self.backlog.sessions()
         for session in self.sessions.lapsed(now):
             if session in waiting:
                 self.sessions.renew(session.key, now)
@@ -214,31 +159,26 @@ class Service:
         """When `settle` must next run, if no client does anything."""
         if self._store.unsettled:
             return now
-        if self._on_gpu or self._marked:
-            return now + _GPU_POLL_S
-        rescan = self._next_rescan if self._waiting else math.inf
-        wakes = min((call.deadline or now for call in self._asleep), default=math.inf)
+        if self._marked:
+            return now + GPU_POLL_S
         store, channels = self._store, self._exchange.channels
-        return min(rescan, wakes, store.table.next_due, store.devices.next_due, channels.next_due)
-
-    @property
-    def has_waiters(self) -> bool:
-        return bool(self._waiting or self._on_gpu)
-
-    @property
-    def has_sleepers(self) -> bool:
-        return bool(self._asleep)
+        return min(
+            self.backlog.next_due(now),
+            store.table.next_due,
+            store.devices.next_due,
+            channels.next_due,
+        )
 
     def is_idle(self) -> bool:
         # A GPU view, unlike one on the host, would not survive the worker.
         if self._store.devices.in_use:
             return False
-        held = len(self._store.table) or len(self._exchange.channels) or self._asleep
+        held = len(self._store.table) or len(self._exchange.channels) or self.backlog.asleep
         return not (held or self.sessions.count() or self._publisher.wanted)
 
     # Requests
 
-    def _attempt(self, call: _Call, now: float) -> None:
+    def _attempt(self, call: Call, now: float) -> None:
         request = call.request
         try:
             if call.session is None:
@@ -247,17 +187,8 @@ class Service:
                     self.sessions.note_link(call.session, call.link)
             try:
                 result, piece = self._answer(call, now)
-            except NoRoom as no_room:
-                call.progress = None
-                return self._wait(call, no_room, now)
-            except NotYet as not_yet:
-                call.progress = not_yet.progress
-                return self._queue(self._on_gpu, call)
-            except Unmet as unmet:
-                call.progress = None
-                if now >= self._deadline(call, now):
-                    raise WaitTimeout(f"{unmet} after {request.wait_s:g} s") from None
-                return self._queue(self._asleep, call)
+            except (NoRoom, NotYet, Unmet) as cause:
+                return self.backlog.add(call, cause, now)
             reply = codec.encode_result(request.id, result)
         except BridgeError as error:
             reply, piece = codec.encode_error(request.id, error), None
@@ -267,7 +198,7 @@ class Service:
             reply, piece = codec.encode_error(request.id, failure), None
         return self._send(call.route, reply, piece)
 
-    def _session_of(self, call: _Call, now: float) -> Session | None:
+    def _session_of(self, call: Call, now: float) -> Session | None:
         request = call.request
         if request.token:
             return self.sessions.with_token(request.token)
@@ -277,12 +208,12 @@ class Service:
             return self.sessions.lease(key, request.pid or None, now)
         return session
 
-    def _answer(self, call: _Call, now: float) -> tuple[msgspec.Struct, Region | None]:
+    def _answer(self, call: Call, now: float) -> tuple[msgspec.Struct, Region | None]:
         store, session = self._store, call.session
         match request := call.request:
             case m.Loan():
                 lent = self._loans.lend(session, request, now)
-                self._restock(now)  # before the reply, so that its slots are there
+                self.backlog.restock(now)  # before the reply, so that its slots are there
                 return lent, None
             case m.Reserve():
                 return self._loans.reserve(session, request, now), None
@@ -348,47 +279,6 @@ class Service:
         }
         if request.call:
             self._exchange.hang_up(session, int(request.call, 16))
-        for calls in (self._waiting, self._on_gpu, self._asleep):
-            calls[:] = [
-                c for c in calls if c.session is not session or c.request.id != request.request
-            ]
+        self.backlog.drop(lambda c: c.session is session and c.request.id == request.request)
         if request.request is not None and (undo := session.undo.pop(request.request, None)):
             undo(now)
-
-    def _queue(self, calls: list[_Call], call: _Call) -> None:
-        # Counting is slow, and a short queue cannot be over the limit.
-        if (
-            len(calls) >= MAX_WAITING
-            and sum(c.session is call.session for c in calls) >= MAX_WAITING
-        ):
-            raise CapacityExceeded(f"a client may have {MAX_WAITING} requests waiting")
-        calls.append(call)
-
-    def _deadline(self, call: _Call, now: float) -> float:
-        if call.deadline is None:
-            call.deadline = math.inf if call.request.wait_s is None else now + call.request.wait_s
-        return call.deadline
-
-    def _wait(self, call: _Call, no_room: NoRoom, now: float) -> None:
-        """Queue the call, or raise if waiting cannot help or has gone on long enough."""
-        store, session, wait_s = self._store, call.session, call.request.wait_s
-        deadline = self._deadline(call, now)
-        if store.stock.recall(now) or not call.refusals:
-            self._next_rescan = now  # even `wait_s=0` gets another attempt, with all reclaimed
-            call.refusals = 0
-        elif call.refusals == 1 and not self._could_fit(session, no_room):
-            hint = ". Only this client can make room, by dropping its own views and arrays"
-            too_large = no_room.size_bytes > no_room.space.capacity_bytes
-            report = reports.shortage(store, self.sessions, no_room)
-            raise CapacityExceeded(report if too_large else report + hint)
-        elif now >= deadline:
-            report = reports.shortage(store, self.sessions, no_room)
-            raise CapacityTimeout(f"{report}. Waited {wait_s:g} s" if wait_s else report)
-        call.refusals += 1
-        self._queue(self._waiting, call)
-        self._restock(now)
-
-    def _could_fit(self, session: Session, no_room: NoRoom) -> bool:
-        """Whether there would be room if every other client let go of everything."""
-        own = [] if session.board is None else self._store.table.pinned_by(session.board)
-        return no_room.space.fits_beside(no_room.size_bytes, [*filter(no_room.space.holds, own)])

@@ -113,9 +113,11 @@ void Attachment::release(const Pin& pin) {
   const Lock lock(mutex());
   if (segment_of(pin.offset_) && pin.forks_ != forks_) return;  // it stayed with the parent
   const auto held = held_.find(pin.offset_);
-  if (--held->second.count > 0) return;
-  if (!severed_) unmark(held->second.block);
-  held_.erase(held);
+  if (--held->second.count == 0) {
+    if (!severed_) unmark(held->second.block);
+    held_.erase(held);
+  }
+  if (pin.lingers_ && pin.forks_ == forks_) --control_.board(seat_.board).lingering;
 }
 
 bool Attachment::hold_as_in(const Attachment& holder, Pin& pin, uint64_t start, uint64_t size) {

@@ -240,6 +240,7 @@ class Pin {
   uint64_t size_ = 0;
   uint32_t forks_ = 0;
   bool cold_ = false;
+  mutable bool lingers_ = false;
 };
 
 inline const std::shared_ptr<Attachment>& DeviceBlock::attachment() const {

@@ -141,7 +141,7 @@ bool Control::is_imported(uint32_t block_index, uint32_t except_board) const {
   return false;
 }
 
-std::optional<SlotContent> Control::read(Ticket handle) const {
+std::optional<SlotContent> Control::read(Ticket handle, bool with_text) const {
   SlotContent content{slot(handle).load(), {}, {}};
   const uint64_t total = uint64_t{content.head.layout_bytes} + content.head.details_bytes;
   if (!in_range(content.head.block) || content.head.layout_bytes > kMaxLayoutBytes ||
@@ -149,9 +149,11 @@ std::optional<SlotContent> Control::read(Ticket handle) const {
     return std::nullopt;
   }
   std::string& text = content.descriptor.details;
+  uint64_t left = total;
   for (SlotBody body = content.head;; body = slot(body.next).load()) {
-    text.append(body.text, std::min<uint64_t>(total - text.size(), sizeof body.text));
-    if (text.size() == total) break;
+    const uint64_t size = std::min<uint64_t>(left, sizeof body.text);
+    if (with_text) text.append(body.text, size);
+    if (!(left -= size)) break;
     if (body.next == 0 || !in_range(body.next)) return std::nullopt;
     content.extensions.push_back(body.next);
   }

@@ -184,6 +184,7 @@ struct Board {
   };
   alignas(64) Word written;  // ring position, moved by the client
   Word signals;
+  Word lingering;         // exports that have sealed their staging block, and have yet to unpin it
   Word pid;               // set by a forked child, whose socket was opened by its parent
   SegmentSet mapped;      // the GPU segments that it has open
   alignas(64) Word read;  // ring position, moved by the worker
@@ -263,7 +264,7 @@ class Control {
   uint64_t board_bytes() const { return board_bytes_; }
 
   // Follows a slot's chain. Meaningful only if the slot's word is the same before and after.
-  std::optional<SlotContent> read(Ticket handle) const;
+  std::optional<SlotContent> read(Ticket handle, bool with_text = true) const;
 
  private:
   Board& caller(uint64_t id) const {

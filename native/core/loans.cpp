@@ -146,7 +146,9 @@ void Attachment::note_sealed(const Pin& pin, Ticket handle) {
   Held& held = held_.at(pin.offset_);
   if (!std::exchange(held.unsealed, false))
     return entry.forbid_renewal(!std::exchange(held.owned, false));
-  entry.flags.store(Block::kSized, std::memory_order_relaxed);
+  pin.lingers_ = entry.flags.load() & Block::kStaging && !segment_of(pin.offset_);
+  if (pin.lingers_) ++control_.board(seat_.board).lingering;
+  entry.flags.store(Block::kSized, std::memory_order_release);
   for (auto loan = recent_.rbegin(); loan != recent_.rend(); ++loan) {
     if (loan->block == pin.block_) return void(loan->handle = handle);
   }

@@ -4,6 +4,7 @@
 // A channel is one ring of cells, with a cursor for each group of receivers. Sending is one swap of
 // a cell, and receiving one swap of a cursor. Whoever moves the last cursor past an item closes it.
 // A request also has a call: a word on its sender's board, where one swap records who took it.
+// `tests/model` checks these steps; change the two together.
 #pragma once
 
 #include <atomic>
@@ -20,10 +21,15 @@ struct Bell {
   static constexpr uint64_t kSleeper = uint64_t{1} << 32, kWorker = 2 * kSleeper;
   Word word;  // those two bits, under a count
 
-  uint64_t listen(uint64_t who) { return word.fetch_or(who) | who; }
+  uint64_t listen(uint64_t who) {
+    const uint64_t seen = word.fetch_or(who) | who;
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    return seen;
+  }
 
   // After the change. True if the worker was listening, and must now be woken through its socket.
   bool ring() {
+    std::atomic_thread_fence(std::memory_order_seq_cst);  // it sees the bit, or they see the change
     uint64_t seen = word.load();
     do {
       if (!(seen & (kSleeper | kWorker))) return false;

@@ -28,19 +28,24 @@ void RingView::write(NoteHead head, std::string_view layout, std::string_view re
   board_.written.store(put(position, reason.data(), head.reason_bytes));
 }
 
-void RingView::read_all(std::vector<Note>& notes) {
+void RingView::read_all(std::vector<Note>& notes, std::vector<Ticket>& released, bool whole) {
   const uint64_t end = board_.written.load();
   uint64_t position = board_.read.load(std::memory_order_relaxed);
   if (position == end) return;
   // The distance check also ends the loop if a client has scribbled on its ring.
   while (position != end && end - position <= kRingBytes) {
-    Note& note = notes.emplace_back();
-    note.board = index_;
-    position = get(position, &note.head, sizeof note.head);
-    note.layout.resize(note.head.layout_bytes);
-    position = get(position, note.layout.data(), note.layout.size());
-    note.reason.resize(note.head.reason_bytes);
-    position = get(position, note.reason.data(), note.reason.size());
+    NoteHead head;
+    const uint64_t texts = get(position, &head, sizeof head);
+    position = texts + head.layout_bytes + head.reason_bytes;
+    if (head.type == NoteType::kReleased) {
+      released.push_back(head.ticket);
+    } else if (whole || head.type != NoteType::kImported) {
+      Note& note = notes.emplace_back(Note{head, index_, {}, {}});
+      if (!whole) continue;
+      note.layout.resize(head.layout_bytes);
+      note.reason.resize(head.reason_bytes);
+      get(get(texts, note.layout.data(), head.layout_bytes), note.reason.data(), head.reason_bytes);
+    }
   }
   board_.read.store(end);
 }

@@ -41,7 +41,9 @@ class RingView {
 
   // The caller has checked `used`. A note is invisible until it is whole.
   void write(NoteHead head, std::string_view layout, std::string_view reason);
-  void read_all(std::vector<Note>& notes);
+
+  // Adds to both. Without `whole`, notes lack their texts, and those of imports are left out.
+  void read_all(std::vector<Note>& notes, std::vector<Ticket>& released, bool whole);
 
  private:
   uint64_t put(uint64_t position, const void* data, uint64_t size);

@@ -7,7 +7,7 @@ namespace bridge::python {
 namespace {
 
 nb::tuple drain(Ledger& ledger, double now, bool with_notes) {
-  const Drained drained = ledger.drain(now);
+  const Drained drained = ledger.drain(now, with_notes);
   nb::list notes;
   for (const auto& [head, board, layout, reason] : drained.notes) {
     if (!with_notes) break;
@@ -29,7 +29,7 @@ void bind_keeper(nb::module_& module) {
       .def("board_pid", &Keeper::board_pid)
       .def("descriptor",
            [](const Keeper& self, Ticket slot) -> nb::object {
-             const auto sealed = self.inspect(slot);
+             const auto sealed = self.inspect(slot, true);
              if (!sealed) return nb::none();
              const Descriptor& descriptor = sealed->content.descriptor;
              return nb::make_tuple(bytes_of(descriptor.layout), bytes_of(descriptor.details));
@@ -40,7 +40,7 @@ void bind_keeper(nb::module_& module) {
       .def("want_back", &Keeper::want_back)
       .def("want_marks", &Keeper::want_marks)
       .def("want_room", &Keeper::want_room)
-      .def("discard_notes", [](Keeper& self) { self.drain(); })
+      .def("discard_notes", [](Keeper& self) { self.drain(false); })
       .def("doze", &Keeper::doze)
       .def("wake", &Keeper::wake);
 }

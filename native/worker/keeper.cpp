@@ -62,14 +62,14 @@ Ticket Keeper::slot_at(uint32_t index) const {
   return make_ticket(index, control_.slot(checked(make_ticket(index, 0))).word.load());
 }
 
-std::optional<Sealed> Keeper::inspect(Ticket slot) const {
+std::optional<Sealed> Keeper::inspect(Ticket slot, bool with_text) const {
   if (!control_.in_range(slot)) return std::nullopt;
   const uint64_t word = control_.slot(slot).word.load();
   const State state = state_of(word);
   if (word != make_word(slot, state) || state == State::kFree || state == State::kLent) {
     return std::nullopt;
   }
-  auto content = control_.read(slot);  // stable: only this thread frees slots
+  auto content = control_.read(slot, with_text);  // stable: only this thread frees slots
   if (!content) return std::nullopt;
   return Sealed{state, std::move(*content)};
 }
@@ -165,9 +165,8 @@ void Keeper::want_back(uint32_t segment, bool wanted) {
   control_.unwanted().set(checked_segment(segment), wanted);
 }
 
-Drained Keeper::drain() {
+Drained Keeper::drain(bool to_publish) {
   Drained drained;
-  std::vector<Note> notes;
   for (const uint32_t board : boards_) {
     Word& word = control_.board(board).signals;
     const uint64_t signals = word.load() ? word.exchange(0) : 0;
@@ -176,18 +175,13 @@ Drained Keeper::drain() {
     if (signals & Board::kLeft) drained.left.push_back(board);
   }
   // A further pass picks up an export that was posted behind us while its import was posted ahead.
-  for (int pass = 0; pass < 3; ++pass) {
-    const size_t before = notes.size();
-    for (const uint32_t board : boards_) RingView(control_, board).read_all(notes);
-    if (notes.size() == before) break;
+  for (int pass = 0; pass < (to_publish ? 3 : 1); ++pass) {
+    const size_t before = drained.notes.size();
+    for (const uint32_t board : boards_)
+      RingView(control_, board).read_all(drained.notes, drained.released, to_publish);
+    if (drained.notes.size() == before) break;
   }
-  for (Note& note : notes) {
-    if (note.head.type == NoteType::kReleased) {
-      drained.released.push_back(note.head.ticket);
-    } else {
-      drained.notes.push_back(std::move(note));
-    }
-  }
+  if (!to_publish) return drained;
   std::stable_sort(drained.notes.begin(), drained.notes.end(), [](const Note& a, const Note& b) {
     return a.head.started_ns < b.head.started_ns;
   });

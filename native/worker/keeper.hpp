@@ -38,8 +38,9 @@ class Keeper {
 
   Ticket lend_slot(uint32_t index, uint32_t board);
   void free_slot(Ticket slot);
-  Ticket slot_at(uint32_t index) const;              // with its present generation
-  std::optional<Sealed> inspect(Ticket slot) const;  // nothing unless it has been sealed
+  Ticket slot_at(uint32_t index) const;  // with its present generation
+  std::optional<Sealed> inspect(Ticket slot,
+                                bool with_text) const;  // nothing unless it has been sealed
   std::vector<Ticket> slots_in(State state) const;
 
   Ticket lend_block(uint32_t index, uint32_t board, uint64_t offset, uint64_t size, bool cold);
@@ -61,7 +62,7 @@ class Keeper {
 
   void want_room(bool wanted) { control_.room_wanted().store(wanted); }
 
-  Drained drain();
+  Drained drain(bool to_publish);  // if not, the notes only say where to look
 
   // Asks clients to ring for their next note. False, and no such request, if one is waiting.
   bool doze();

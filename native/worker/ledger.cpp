@@ -123,7 +123,7 @@ void Ledger::shrink(Ticket block, double now) {
 // Following the table
 
 void Ledger::reconcile(Ticket handle, double now) {
-  const auto sealed = keeper_.inspect(handle);
+  const auto sealed = keeper_.inspect(handle, false);
   if (!sealed || index_of(handle) >= slots_.size()) return;
   if (slots_[index_of(handle)].use == Use::kLent) adopt(handle, sealed->content, now);
   if (sealed->state == State::kClosed) retire(handle, sealed->content);
@@ -185,8 +185,8 @@ void Ledger::rescan(double now) {
   suspect_all();
 }
 
-Drained Ledger::drain(double now) {
-  Drained drained = keeper_.drain();
+Drained Ledger::drain(double now, bool to_publish) {
+  Drained drained = keeper_.drain(to_publish);
   for (const Note& note : drained.notes) {
     if (note.head.type != NoteType::kImported) reconcile(note.head.ticket, now);
   }
@@ -284,7 +284,9 @@ std::vector<Extent> Ledger::pinned_by(uint32_t board) const {
   std::vector<Extent> extents;
   for (const Ticket block : keeper_.pinned_by(board)) {
     const Block& entry = control_.block(block);
-    if (state_of(entry.word.load()) == State::kOpen && !(entry.flags.load() & Block::kStaging)) {
+    if (state_of(entry.word.load()) == State::kOpen && !(entry.flags.load() & Block::kStaging) &&
+        !control_.board(board).lingering.load() &&
+        control_.pins(board, index_of(block)).load() & Control::pin_bit(index_of(block))) {
       extents.push_back(blocks_[index_of(block)].extent);
     }
   }

@@ -66,7 +66,7 @@ class Ledger {
   // To reclaim: `scan`, and if it finds candidates, `drain` and then `reclaim`. A client may have
   // sealed a new handle on one and unpinned it just before the scan. Its note is then already in
   // its ring, and acting on that disqualifies the block. `reclaim` gives the extents that it freed.
-  Drained drain(double now);
+  Drained drain(double now, bool to_publish);
   bool unsettled() const { return !suspects_.empty(); }
   bool scan();
   std::vector<Extent> reclaim(double now);
@@ -85,7 +85,8 @@ class Ledger {
   std::vector<Ticket> handles_after(Ticket after, uint64_t limit) const;
   std::vector<Ticket> pending_from(uint64_t producer) const;
 
-  // The blocks of that client's views and arrays. An export in progress is neither.
+  // The blocks of that client's views and arrays. An export in progress is neither, and for the
+  // moment in which one cannot be told from them, this gives none.
   std::vector<Extent> pinned_by(uint32_t board) const;
 
   // Producer, segment, and the bytes that its open handles hold there.

@@ -113,3 +113,22 @@ def test_serve_names_a_bad_setting(tmp_path):
     result = cli("serve", "--config", file)
     assert result.returncode == 1
     assert "'capasity'; the nearest valid one is 'capacity'" in result.stderr
+
+
+def test_ls_shows_names_and_channels(worker, attached):
+    attached.put([1], name="we\x1bights")
+    channels = [attached.channel("camera", group="log", depth=3), attached.channel("done")]
+    channels[0].send(1), channels[1].finish()
+
+    def ls(*flags):
+        return cli("ls", "--endpoint", worker.endpoint, *flags).stdout
+
+    rows = [line.split() for line in ls().splitlines()]
+    assert [row[-1] for row in rows if "tree" in row] in (
+        ["we\\x1bights", "-"],
+        ["-", "we\\x1bights"],
+    )
+    assert ["camera", "log", "1/3", "block", "1", "open", "-"] in rows
+    assert ["done", "-", "0/8", "block", "0", "finished", "-"] in rows
+    assert {entry["name"] for entry in json.loads(ls("--json"))} == {"we\x1bights", None}
+    assert [c["groups"][0]["queued"] for c in json.loads(ls("--json", "--channels"))] == [1, 0]

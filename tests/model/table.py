@@ -66,13 +66,15 @@ class Client:
         yield store(("slot", slot), OPEN, relaxed=self.without == "a seal's release")
         yield from self.post(slot)
 
-    def open(self, slot):
+    def open(self, slot, aliases=False):
         """What the handle's descriptor says that the block holds, or None."""
         if (yield load(("slot", slot))) != OPEN:
             return None
         content = yield load(("body", slot), relaxed=True)
         if self.without != "the importer's bit":
             yield update("importers", lambda names: names | {self.name})
+        if aliases:
+            yield from self.forbid_renewal()
         yield from self.mark()
         if self.without != "the re-read after a pin" and (yield load(("slot", slot))) != OPEN:
             yield from self.unmark()
@@ -102,6 +104,17 @@ class Client:
             return True
         yield from self.unmark()
         return False
+
+    def take_over(self, holder):
+        if self.without != "the fence before taking over":
+            yield FENCE
+        if (
+            holder
+            and self.without != "the look at the sender's pin"
+            and (yield load(("pin", holder)))
+        ):
+            return False
+        return (yield load("block")).renewable
 
     def before_fork(self, child):
         yield from self.forbid_renewal()

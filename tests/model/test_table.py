@@ -19,8 +19,8 @@ def export(me):
     return "exported"
 
 
-def reading(me):
-    if not (content := (yield from me.open(0))):
+def reading(me, aliases=False):
+    if not (content := (yield from me.open(0, aliases))):
         return "missed"
     yield from me.use(content)
     yield from me.unmark()
@@ -64,6 +64,22 @@ def close_and_renew(me):
     return (yield from renew(me))
 
 
+def receive(me, holder=None):
+    """Writes to a channel's item if nobody else holds it."""
+    yield from me.open(0)
+    yield from me.close(0)
+    if is_own := (yield from me.take_over(holder)):
+        yield write("data", SECOND)
+    yield from me.unmark()
+    return "wrote" if is_own else "shared"
+
+
+def keep_reading(me):
+    yield from me.use(FIRST)
+    yield from me.unmark()
+    return "read"
+
+
 def take_and_fork(me):
     content = yield from me.open(0)
     yield from me.close(0)
@@ -90,6 +106,14 @@ STORIES = {
     "reseal": ({"producer": close, "reader": reseal}, {("closed", "resealed")}),
     "renew": ({"producer": close_and_renew, "reader": reading}, {("renewed", "read")}),
     "renew a resealed": ({"producer": close_and_renew, "reader": reseal}, {("renewed", "missed")}),
+    "item and importer": (
+        {"reader": receive, "rival": partial(reading, aliases=True)},
+        {("wrote", "missed"), ("shared", "read")},
+    ),
+    "item and sender": (
+        {"producer": keep_reading, "reader": partial(receive, holder="producer")},
+        {("read", "wrote"), ("read", "shared")},
+    ),
     "fork": ({"reader": take_and_fork, "child": inherit}, {("forked", "read")}),
 }
 
@@ -99,7 +123,8 @@ def explorer_of(story, without=None):
     sealed = story != "loan"  # the others begin where that one ends
     memory = {"block": Block(OPEN if sealed else LENT), "importers": frozenset(), "forked": None}
     memory |= {("slot", s): LENT for s in range(3)} | {("body", s): "stale" for s in range(3)}
-    memory |= {("pin", name): False for name in programs} | {("ring", n): () for n in programs}
+    memory |= {("pin", name): does is keep_reading for name, does in programs.items()}
+    memory |= {("ring", n): () for n in programs}
     memory |= {"data": FIRST, ("slot", 0): OPEN, ("body", 0): FIRST} if sealed else {"data": None}
     loans = {export: 0, reseal: 1, close_and_renew: 2}
     ledger = Ledger(
@@ -149,6 +174,9 @@ def test_every_order_is_safe(story):
         ("the importer's bit", "renew", "data"),
         ("the re-read before freeing", "renew", "data|freed"),
         ("forbidding renewal", "renew a resealed", "lost its data"),
+        ("the fence before taking over", "item and importer", "data"),
+        ("forbidding renewal", "item and importer", "data"),
+        ("the look at the sender's pin", "item and sender", "data"),
         ("the order of a scan", "fork", "data"),
     ],
 )

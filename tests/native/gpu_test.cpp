@@ -169,7 +169,8 @@ void test_handles_turn_ready_and_blocks_come_back() {
       CHECK(found == *values);
     }
   });
-  for (const Ticket block : blocks) eventually([&] { return !keeper.unpinned({index_of(block)}).empty(); });
+  for (const Ticket block : blocks)
+    eventually([&] { return !keeper.unpinned({index_of(block)}).empty(); });
   CHECK(keeper.is_mapped(1));
   keeper.want_back(1, true);
   eventually([&] { return !keeper.is_mapped(1) && !seals_pending() && !actions_pending(); });

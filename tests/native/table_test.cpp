@@ -7,9 +7,10 @@
 #include <cstring>
 #include <random>
 
-#include "attachment.hpp"
 #include "check.hpp"
 #include "copy.hpp"
+#include "post.hpp"
+#include "queues.hpp"
 #include "stock.hpp"
 
 using namespace bridge;
@@ -39,7 +40,7 @@ bool read_after_unpin = false;  // a deliberate fault, which the sanitizer must 
 
 // A worker that also takes its loans back at random, and a client on each of `kThreads` boards.
 struct Rig {
-  Rig() {
+  explicit Rig(size_t group_count = 0) : groups(group_count) {
     for (int i = 0; i < kThreads; ++i) {
       int ends[2];
       CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
@@ -51,6 +52,7 @@ struct Rig {
       clients.push_back(Attachment::create(keeper.control_fd(), keeper.arena_fd(),
                                            {UniqueFd(ends[1]), board, board + 1, ""}, ""));
     }
+    for (uint64_t& group : groups) group = queues.add_group(channel, 3, false);
     worker = std::thread([this] {
       for (std::minstd_rand random; !stopping; std::this_thread::yield()) {
         settle();
@@ -69,9 +71,9 @@ struct Rig {
   }
 
   void settle() {
-    ledger.drain(0);
+    ledger.drain(0, true);
     if (!ledger.scan()) return;
-    ledger.drain(0);
+    ledger.drain(0, true);
     // Stands for the next tenant, without the process-wide mutex that would hide a race.
     for (const auto& [offset, size] : ledger.reclaim(0))
       std::memset(arena.data() + offset, 0, size);
@@ -82,6 +84,9 @@ struct Rig {
   Allocator allocator{kArenaBytes};
   Ledger ledger{keeper, allocator, kNever};
   Stock stock{keeper, ledger, allocator};
+  Queues queues{keeper, ledger};
+  Ticket channel = queues.create();
+  std::vector<uint64_t> groups;
   std::vector<UniqueFd> sockets;
   std::vector<std::shared_ptr<Attachment>> clients;
   std::atomic<bool> stopping{false};
@@ -107,9 +112,9 @@ Region borrow(Attachment& client, uint64_t size) {
 }
 
 // The handle's layout is the byte that fills its block.
-Ticket seal(Attachment& client, const Region& region) {
+Ticket seal(Attachment& client, const Region& region, bool transient = false) {
   const std::string layout(1, static_cast<char>(region.data[0])), details(region.size % 400, 'x');
-  return patiently([&] { return client.seal(region, {layout, details, -1, 0, {}}); });
+  return patiently([&] { return client.seal(region, {layout, details, -1, 0, {}, transient}); });
 }
 
 bool is_filled(const std::byte* data, uint64_t size, char value) {
@@ -120,6 +125,7 @@ bool is_filled(const std::byte* data, uint64_t size, char value) {
 
 void test_views_hold_their_bytes_while_everyone_seals_takes_and_closes() {
   Rig rig;
+
   std::atomic<Ticket> posted[8] = {};  // relaxed, so that only the table orders anything
   std::atomic<int> sealed{0}, ended{0}, reads{0};
   const auto close = [&](Attachment& client, Ticket handle) {
@@ -156,6 +162,40 @@ void test_views_hold_their_bytes_while_everyone_seals_takes_and_closes() {
   CHECK(sealed == ended && reads > 1000);
 }
 
+void test_each_group_gets_each_item_once_and_only_its_owner_writes_to_it() {
+  for (const size_t group_count : {1u, 2u}) {
+    constexpr int kEach = 1500;
+    Rig rig(group_count);
+    std::atomic<int> received[2] = {}, owned{0};
+    in_threads([&](int thread) {
+      const auto& client = rig.clients[static_cast<size_t>(thread)];
+      Post post(client);
+      for (int round = 0; thread < 2 && round < kEach; ++round) {
+        std::optional<Region> block = borrow(*client, 4096);
+        std::memset(block->data, 1 + round % 100, block->size);
+        const Ticket handle = seal(*client, *block, true);
+        block.reset();
+        while (!patiently([&] { return post.send(rig.channel, handle, 0); }))
+          post.await_room(rig.channel, 1'000'000);
+      }
+      const size_t group = static_cast<size_t>(thread) % group_count;
+      const Port port{rig.channel, rig.groups[group]};
+      while (thread >= 2 && received[group].load(std::memory_order_relaxed) < 2 * kEach) {
+        const auto item = patiently([&] { return post.peek(port); });
+        if (!item) post.await_item(port, 1'000'000);
+        const Claim claim =
+            item ? patiently([&] { return post.claim(*item, false, 0, nullptr); }) : Claim::kLost;
+        if (claim == Claim::kLost) continue;
+        const Region& view = std::get<Region>(item->opened.bytes);
+        CHECK(is_filled(view.data, view.size, item->opened.descriptor.layout[0]));
+        if (claim == Claim::kOwn) std::memset(view.data, 0, view.size), ++owned;
+        received[group].fetch_add(1, std::memory_order_relaxed);
+      }
+    });
+    CHECK(received[group_count - 1] == 2 * kEach && owned == (group_count == 1) * 2 * kEach);
+  }
+}
+
 void test_threads_share_the_copys_helpers() {
   in_threads([](int thread) {
     const std::vector source(3 << 20, std::byte(thread + 1));
@@ -171,5 +211,6 @@ void test_threads_share_the_copys_helpers() {
 int main(int count, char**) {
   read_after_unpin = count > 1;
   RUN(test_views_hold_their_bytes_while_everyone_seals_takes_and_closes);
+  RUN(test_each_group_gets_each_item_once_and_only_its_owner_writes_to_it);
   RUN(test_threads_share_the_copys_helpers);
 }

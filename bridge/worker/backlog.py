@@ -1,0 +1,134 @@
+"""The requests that cannot be answered yet, and when each is tried again."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from bridge.errors import CapacityExceeded, CapacityTimeout, WaitTimeout
+from bridge.worker import reports
+from bridge.worker.sessions import Session, Sessions
+from bridge.worker.store import Store
+from bridge.worker.waits import NoRoom, NotYet, Unmet
+
+Route = list[bytes]  # the frames that lead a reply back
+
+MAX_WAITING = 1024  # requests, for each client
+GPU_POLL_S = 0.001
+_RESCAN_S = 0.05
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    route: Route
+    request: Any
+    piece: memoryview
+    link: int
+    session: Any = None  # a Session, except for a sessionless request from a passing peer
+    deadline: float = math.nan  # set once it waits
+    refused: bool = False  # for lack of room
+    progress: Any = None  # from its last `NotYet`
+
+
+class Backlog:
+    def __init__(
+        self, store: Store, sessions: Sessions, attempt: Callable[[Call, float], None]
+    ) -> None:
+        self._store = store
+        self._sessions = sessions
+        self._attempt = attempt
+        self.for_room: list[Call] = []  # oldest first
+        self.on_gpu: list[Call] = []
+        self.asleep: list[Call] = []  # until a name, a channel or a call changes
+        self._next_rescan = 0.0
+        self._room_wanted = False
+
+    def sessions(self) -> set[Session]:
+        return {call.session for call in (*self.for_room, *self.on_gpu, *self.asleep)}
+
+    def drop(self, is_meant: Callable[[Call], bool]) -> None:
+        for calls in (self.for_room, self.on_gpu, self.asleep):
+            calls[:] = [call for call in calls if not is_meant(call)]
+
+    def add(self, call: Call, cause: NoRoom | NotYet | Unmet, now: float) -> None:
+        """Raises if waiting cannot help or has gone on long enough."""
+        call.progress = cause.progress if isinstance(cause, NotYet) else None
+        wait_s = call.request.wait_s
+        if math.isnan(call.deadline):
+            call.deadline = math.inf if wait_s is None else now + wait_s
+        if isinstance(cause, NotYet):
+            _append(self.on_gpu, call)
+        elif isinstance(cause, NoRoom):
+            self._check_room(call, cause, now)
+            _append(self.for_room, call)
+            self.restock(now)
+        elif now >= call.deadline:
+            raise WaitTimeout(f"{cause} after {wait_s:g} s")
+        else:
+            _append(self.asleep, call)
+
+    def rescan(self, now: float) -> bool:
+        """While an export waits, look now and then for what a stopped client has yet to note."""
+        if due := bool(self.for_room) and now >= self._next_rescan:
+            self._next_rescan = now + _RESCAN_S
+            self._store.table.rescan(now)
+        return due
+
+    def retry(self, may_have_room: bool, now: float) -> None:
+        self._retry(self.on_gpu, now)
+        if may_have_room:
+            self._retry(self.for_room, now)
+        self.wake(now)
+
+    def wake(self, now: float) -> None:
+        """One that is answered may be what another sleeps for."""
+        while count := len(self.asleep):
+            self._retry(self.asleep, now)
+            if len(self.asleep) == count:
+                return
+
+    def restock(self, now: float) -> None:
+        """While an export waits for room, nobody is lent more in advance, nor may renew a block."""
+        if self._room_wanted != bool(self.for_room):
+            self._room_wanted = not self._room_wanted
+            self._store.keeper.want_room(self._room_wanted)
+        if not self._room_wanted:
+            self._store.restock(now)
+
+    def next_due(self, now: float) -> float:
+        if self.on_gpu:
+            return now + GPU_POLL_S
+        wakes = min((call.deadline for call in self.asleep), default=math.inf)
+        return min(wakes, self._next_rescan) if self.for_room else wakes
+
+    def _retry(self, calls: list[Call], now: float) -> None:
+        taken, calls[:] = calls.copy(), ()
+        for call in taken:
+            if call.session is None or call.session.connected:
+                self._attempt(call, now)
+
+    def _check_room(self, call: Call, no_room: NoRoom, now: float) -> None:
+        store, wait_s = self._store, call.request.wait_s
+        if store.stock.recall(now) or not call.refused:
+            self._next_rescan = now  # even `wait_s=0` gets another attempt, with all reclaimed
+        elif not self._could_fit(call.session, no_room):
+            hint = ". Only this client can make room, by dropping its own views and arrays"
+            too_large = no_room.size_bytes > no_room.space.capacity_bytes
+            report = reports.shortage(store, self._sessions, no_room)
+            raise CapacityExceeded(report if too_large else report + hint)
+        elif now >= call.deadline:
+            report = reports.shortage(store, self._sessions, no_room)
+            raise CapacityTimeout(f"{report}. Waited {wait_s:g} s" if wait_s else report)
+        call.refused = True
+
+    def _could_fit(self, session: Session, no_room: NoRoom) -> bool:
+        """Whether there would be room if every other client let go of everything."""
+        own = [] if session.board is None else self._store.table.pinned_by(session.board)
+        return no_room.space.fits_beside(no_room.size_bytes, [*filter(no_room.space.holds, own)])
+
+
+def _append(calls: list[Call], call: Call) -> None:
+    # Counting is slow, and a short queue cannot be over the limit.
+    if len(calls) >= MAX_WAITING and sum(c.session is call.session for c in calls) >= MAX_WAITING:
+        raise CapacityExceeded(f"a client may have {MAX_WAITING} requests waiting")
+    calls.append(call)

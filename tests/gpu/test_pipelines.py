@@ -1,0 +1,28 @@
+"""GPU tensors under names and through channels."""
+
+import time
+
+import pytest
+
+from tests.gpu.support import becomes_empty
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_an_item_is_queued_once_it_is_written_and_stays_on_a_gpu(cupy_rig, enabled):
+    worker = cupy_rig.serve()
+    sender, receiver = cupy_rig.peer(worker), cupy_rig.peer(worker, enabled=enabled)
+    sender("c = client.channel('c'); x = kit.array(np.zeros(999, 'u1')); c.send(x)")
+    sender("kit.delay(0.3); kit.fill(x, 7); c.send(x); c.finish()")
+    read = "[(type(x).__module__, int(kit.read(x).sum())) for x in client.channel('c')]"
+    assert receiver(read) == [("cupy", 0), ("cupy", 7 * 999)]
+    becomes_empty(cupy_rig.connect(worker))
+
+
+def test_a_name_keeps_its_old_version_until_the_new_one_is_written(cupy_rig):
+    worker = cupy_rig.serve()
+    producer, reader = cupy_rig.peer(worker), cupy_rig.peer(worker)
+    producer("x = kit.array(np.ones(9, 'u1')); client.put(x, name='w'); kit.hold()")
+    producer.send("kit.fill(x, 2); client.put(x, name='w')")
+    time.sleep(0.3)
+    producer.kill()
+    assert reader("int(kit.read(client.get('w')).sum())") == 9
