@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from bridge import config, launch
 from bridge.config import Settings
-from bridge.endpoint import Endpoint
+from bridge.endpoint import Address, Endpoint, locate
 from bridge.errors import WorkerTimeout, WorkerUnavailable
 from bridge.telemetry.subscriber import Subscriber
 
@@ -20,7 +20,7 @@ def connect(endpoint: str | None = None, **settings: Any) -> "Client":
     """Connect to a worker.
 
     With no endpoint, uses `$BRIDGE_ENDPOINT`, or else this user's default worker, which is started
-    if it is not running.
+    if it is not running. A `tcp://` endpoint takes `client_key` and `worker_key`.
     """
     from bridge.client.client import Client  # loads NumPy
 
@@ -49,11 +49,11 @@ def serve(endpoint: str | None = None, **settings: Any) -> launch.Worker:
 
 
 def _reach(
-    open_at: Callable[[Endpoint, Settings], T], endpoint: str | None, settings: dict[str, Any]
+    open_at: Callable[[Address, Settings], T], endpoint: str | None, settings: dict[str, Any]
 ) -> T:
     loaded = config.load("client", {**settings, "endpoint": endpoint})
-    found = Endpoint.resolve(loaded.endpoint)
-    if loaded.endpoint is None:
+    found = locate(loaded)
+    if loaded.endpoint is None and isinstance(found, Endpoint):
         launch.ensure_default(found, settings.get("config"))
         try:
             return open_at(found, loaded)

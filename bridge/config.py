@@ -41,6 +41,13 @@ class Settings(Switches, frozen=True, kw_only=True):
     orphan_ttl_s: float | None = 300.0
     lease_s: float = 15.0
     idle_exit_s: float | None = None
+    max_restarts: int = 60
+    listen: str | None = None
+    insecure: bool = False
+    secret_key: str | None = None
+    authorized_keys: str | None = None
+    client_key: str | None = None
+    worker_key: str | None = None
 
 
 def _flag(value: Any) -> bool:
@@ -87,6 +94,16 @@ def _text(value: Any) -> str:
     return str(value)
 
 
+def _path(value: Any) -> str:
+    return os.path.abspath(os.path.expanduser(_text(value)))
+
+
+def _count(value: Any) -> int:
+    if not re.fullmatch("[0-9]{1,9}", str(value).strip()):
+        raise ValueError("a whole number, zero or more")
+    return int(value)
+
+
 # Each setting's parser, and its side where it has only one.
 _SETTINGS: dict[str, tuple[Callable[[Any], Any], Side | None]] = {
     **dict.fromkeys(Switches.__struct_fields__, (_flag, None)),
@@ -99,7 +116,16 @@ _SETTINGS: dict[str, tuple[Callable[[Any], Any], Side | None]] = {
     "orphan_ttl_s": (_seconds, "worker"),
     "lease_s": (_lease, "worker"),
     "idle_exit_s": (_seconds, "worker"),
+    "max_restarts": (_count, "worker"),
+    "listen": (_text, "worker"),
+    "insecure": (_flag, "worker"),
+    "secret_key": (_path, "worker"),
+    "authorized_keys": (_path, "worker"),
+    "client_key": (_path, "client"),
+    "worker_key": (_path, "client"),
 }
+# Other software's variables are likely to come near the rest, as in BRIDGE_CLIENT_ID.
+_DISTINCTIVE = Settings.__struct_fields__[: Settings.__struct_fields__.index("max_restarts")]
 
 
 def load(side: Side, given: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Settings:
@@ -141,7 +167,7 @@ def _read_environment(environ: Mapping[str, str]) -> dict[str, Any]:
         if key in _SETTINGS:
             values[key] = _parse(key, text, name)
         # Other software uses this prefix too, so only a near miss counts as a mistake.
-        elif near := difflib.get_close_matches(key, _SETTINGS, n=1, cutoff=0.8):
+        elif near := difflib.get_close_matches(key, _DISTINCTIVE, n=1, cutoff=0.8):
             raise BadRequest(
                 f"unknown setting {name}; the nearest valid one is BRIDGE_{near[0].upper()}"
             )
@@ -150,11 +176,7 @@ def _read_environment(environ: Mapping[str, str]) -> dict[str, Any]:
 
 def _read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        table = tomllib.loads(text := _decode(Path(path).expanduser().read_bytes()))
-    except OSError as error:
-        raise BadRequest(f"{path}: cannot read the config file: {error.strerror}") from None
-    except UnicodeError as error:
-        raise BadRequest(f"{path}: save the config file as UTF-8: {error}") from None
+        table = tomllib.loads(text := read_text(path, "config"))
     except tomllib.TOMLDecodeError as error:
         number = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(number[1]) - 1 if number else -1]
@@ -162,11 +184,19 @@ def _read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     for key, value in table.items():
         if isinstance(value, dict):
             raise BadRequest(f"{path}: settings go at the top level, not under [{key!r}]")
-        _lookup(key, f"{path}: ")
+        if _lookup(key, f"{path}: ")[0] is _path and isinstance(value, str):
+            table[key] = Path(path).expanduser().parent / os.path.expanduser(value)
     return {key: _parse(key, value, f"{path}: {key}") for key, value in table.items()}
 
 
-def _decode(data: bytes) -> str:
+def read_text(path: str | os.PathLike[str], what: str) -> str:
     """Accept the byte-order marks and line endings that editors leave."""
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        data = Path(path).expanduser().read_bytes()
+        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+    except OSError as error:
+        raise BadRequest(f"{path}: cannot read the {what} file: {error.strerror}") from None
+    except UnicodeError as error:
+        raise BadRequest(f"{path}: save the {what} file as UTF-8: {error}") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")

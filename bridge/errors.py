@@ -145,7 +145,8 @@ class FallbackWarning(RuntimeWarning):
 def handle_not_found(ref_id: str) -> HandleNotFound:
     return HandleNotFound(
         f"no open handle {ref_id[:80]!r}: it was closed, taken or replaced, it expired, its "
-        "producer died before a GPU had written it, or it belongs to another worker"
+        "producer died before a GPU had written it, it was on a GPU when the worker was "
+        "restarted, or it belongs to another worker"
     )
 
 
@@ -173,7 +174,7 @@ def request_failed(reason: str, message: str = "") -> RequestFailed:
 def never_written(ref_id: str) -> HandleNotFound:
     return HandleNotFound(
         f"handle {ref_id} ended while this import waited: its producer died, or its GPU failed, "
-        "before the stream had written it, or someone closed it"
+        "before the stream had written it, the worker was restarted, or someone closed it"
     )
 
 

@@ -18,9 +18,9 @@ from bridge import config
 from bridge.config import Settings
 from bridge.endpoint import Endpoint
 from bridge.errors import BadRequest, WorkerTimeout, WorkerUnavailable
+from bridge.supervisor.claim import EndpointInUse, clear
 from bridge.wire import codec
 from bridge.wire.messages import Failure
-from bridge.worker.claim import EndpointInUse, clear
 
 _START_S = 60.0
 _STOP_S = 10.0
@@ -28,12 +28,13 @@ _GPU_FILTERS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEV
 
 
 class Worker:
-    """A worker process from `bridge.serve`. Leaving its `with` block stops it."""
+    """A worker and its supervisor, from `bridge.serve`. Leaving its `with` block stops it."""
 
     def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
         self._endpoint = endpoint
         self._owner_pid = os.getpid()
-        self._process = _spawn(endpoint, settings, os.environ, str(self._owner_pid))
+        self._process, self._urls = _spawn(endpoint, settings, os.environ, str(self._owner_pid))
+        self._pid = endpoint.worker_pid() or 0
         # Reaps it however it ends, so that it never lingers as a zombie.
         self._reaper = threading.Thread(target=self._process.wait, daemon=True, name="bridge-reap")
         self._reaper.start()
@@ -44,7 +45,15 @@ class Worker:
 
     @property
     def pid(self) -> int:
-        return self._process.pid
+        """The current worker's, which changes when it is restarted."""
+        if self._process.returncode is None:
+            self._pid = self._endpoint.worker_pid() or self._pid
+        return self._pid
+
+    @property
+    def listen(self) -> str | None:
+        """The URL for remote clients, with the port that it got."""
+        return next(iter(self._urls[1:]), None)
 
     def stop(self) -> None:
         """Stop the worker and wait for it. Views stay valid. In a forked child, does nothing."""
@@ -80,6 +89,7 @@ def ensure_default(endpoint: Endpoint, config_path: object) -> None:
     settings = msgspec.structs.replace(
         loaded,
         **msgspec.structs.asdict(config.Switches()),
+        listen=None,  # a port is opened only on purpose
         idle_exit_s=config.IDLE_EXIT_S if loaded.idle_exit_s is None else loaded.idle_exit_s,
     )
     deadline = time.monotonic() + _START_S
@@ -90,7 +100,7 @@ def ensure_default(endpoint: Endpoint, config_path: object) -> None:
                 fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 clear(endpoint)
                 with suppress(BadRequest):  # `bridge serve` got there since; look again
-                    _spawn(endpoint, settings, environ).wait()
+                    _spawn(endpoint, settings, environ)[0].wait()
                     return
             except (BlockingIOError, EndpointInUse):
                 pass  # someone else is starting it, or the last worker is still on its way out
@@ -104,12 +114,12 @@ def ensure_default(endpoint: Endpoint, config_path: object) -> None:
 
 def _spawn(
     endpoint: Endpoint, settings: Settings, environ: Mapping[str, str], *arguments: str
-) -> subprocess.Popen[bytes]:
-    """Start a worker in a session of its own, and wait until it serves."""
+) -> tuple[subprocess.Popen[bytes], list[str]]:
+    """Start a supervisor in a session of its own, and wait for the URLs that it serves."""
     encoded = msgspec.json.encode(msgspec.structs.replace(settings, endpoint=endpoint.url))
     search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     process = subprocess.Popen(
-        [sys.executable, "-P", "-m", "bridge.worker", encoded.decode(), *arguments],
+        [sys.executable, "-P", "-m", "bridge.supervisor", encoded.decode(), *arguments],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -118,16 +128,15 @@ def _spawn(
         start_new_session=True,
     )
     try:
-        _await_report(process, endpoint)
+        return process, _await_report(process, endpoint)
     except BaseException:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGTERM)
         process.wait()
         raise
-    return process
 
 
-def _await_report(process: subprocess.Popen[bytes], endpoint: Endpoint) -> None:
+def _await_report(process: subprocess.Popen[bytes], endpoint: Endpoint) -> list[str]:
     assert process.stdout is not None
     output = b""
     with process.stdout as pipe, selectors.DefaultSelector() as selector:
@@ -135,12 +144,13 @@ def _await_report(process: subprocess.Popen[bytes], endpoint: Endpoint) -> None:
         while selector.select(_START_S) and (more := os.read(pipe.fileno(), 65536)):
             output += more
             with suppress(msgspec.DecodeError):
-                failure = _decode_report(output.splitlines()[-1])
-                if failure is None:
-                    return
-                raise codec.to_error(failure)
+                report = _decode_report(output.splitlines()[-1])
+                if isinstance(report, Failure):
+                    raise codec.to_error(report)
+                urls: list[str] = report
+                return urls
     text = output.decode(errors="replace").strip()[-2000:] or "it gave no reason"
     raise WorkerUnavailable(f"the worker for {endpoint.url} did not start: {text}")
 
 
-_decode_report = msgspec.json.Decoder(Failure | None).decode
+_decode_report = msgspec.json.Decoder(Failure | list[str]).decode

@@ -15,7 +15,7 @@ add_library(bridge_core STATIC
   core/post.cpp core/region.cpp core/ring.cpp core/streaming.cpp
   gpu/background.cpp gpu/driver.cpp gpu/memory.cpp gpu/recorder.cpp gpu/transfer.cpp
   worker/allocator.cpp worker/keeper.cpp worker/ledger.cpp worker/pulse.cpp
-  worker/queues.cpp worker/stock.cpp)
+  worker/queues.cpp worker/recovery.cpp worker/stock.cpp)
 target_include_directories(bridge_core PUBLIC core gpu worker)
 target_compile_options(bridge_core PRIVATE ${warnings})
 target_link_libraries(bridge_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})

@@ -1,4 +1,5 @@
 import ast
+import contextlib
 import subprocess
 import sys
 import textwrap
@@ -115,6 +116,15 @@ def kill(pid):
             return True
 
     eventually(gone)
+
+
+def kill_service(worker):
+    """Its supervisor too, so that it is not restarted."""
+    pid = worker if isinstance(worker, int) else worker.pid
+    kill(psutil.Process(pid).ppid())
+    eventually(lambda: not is_running(pid))
+    with contextlib.suppress(psutil.NoSuchProcess):
+        kill(pid)
 
 
 def address(array):

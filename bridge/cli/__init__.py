@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from bridge.cli import demo, doctor, ls, serve, stop, watch
+from bridge.cli import demo, doctor, keygen, ls, serve, stop, watch
 from bridge.cli.terminal import printable
 from bridge.errors import BridgeError
 
@@ -15,7 +15,15 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo.demo, serve.serve, stop.stop, ls.ls, watch.watch, doctor.doctor):
+for command in (
+    demo.demo,
+    serve.serve,
+    stop.stop,
+    ls.ls,
+    watch.watch,
+    doctor.doctor,
+    keygen.keygen,
+):
     app.command()(command)
 
 

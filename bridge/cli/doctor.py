@@ -16,7 +16,7 @@ from bridge._native import Driver
 from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, given
 from bridge.cli.terminal import print_table, printable
 from bridge.cli.trials import FRAMEWORKS, Trial
-from bridge.endpoint import Endpoint
+from bridge.endpoint import locate
 from bridge.errors import BridgeError
 from bridge.gpu import devices
 from bridge.sizes import short_size
@@ -34,7 +34,7 @@ def doctor(
     """Report the GPU driver, devices and frameworks, and try the route that each would get."""
     flags = {name: str(value) for name, value in given(context).items()}
     settings = config.load("client", flags)
-    found = Endpoint.resolve(settings.endpoint)
+    found = locate(settings)
     report = _hardware()
     with ExitStack() as stack:
         if settings.endpoint is None and not found.is_live():

@@ -6,15 +6,16 @@ from typing import Annotated, Any
 import typer
 
 from bridge import config
-from bridge.endpoint import Endpoint
+from bridge.endpoint import locate
 from bridge.wire.transport import Transport
 
 EndpointOption = Annotated[
     str | None,
     typer.Option(
         "--endpoint",
-        metavar="ipc://PATH",
-        help="The worker. Default: $BRIDGE_ENDPOINT, else this user's default worker.",
+        metavar="URL",
+        help="The worker: ipc://PATH, or for a client tcp://HOST:PORT. Default: "
+        "$BRIDGE_ENDPOINT, else this user's default worker.",
     ),
 ]
 ConfigOption = Annotated[
@@ -35,4 +36,4 @@ def given(context: typer.Context) -> dict[str, Any]:
 def reach(context: typer.Context) -> Transport:
     """A way to ask a worker something, without starting one or counting as its client."""
     settings = config.load("client", given(context))
-    return Transport(Endpoint.resolve(settings.endpoint), settings.timeout_s)
+    return Transport(locate(settings), settings.timeout_s)

@@ -7,7 +7,8 @@ from bridge.cli.options import ConfigOption, EndpointOption, given
 from bridge.cli.terminal import printable
 from bridge.endpoint import Endpoint
 from bridge.sizes import short_size
-from bridge.worker.loop import run
+from bridge.supervisor.watch import run
+from bridge.worker.estate import Estate
 
 
 def _value(metavar: str, text: str) -> object:
@@ -39,6 +40,21 @@ def serve(
     idle_exit_s: Annotated[
         str | None, _value("SECONDS", "Exit after this long with no client and no handle.")
     ] = None,
+    max_restarts: Annotated[
+        str | None, _value("COUNT", "Give up after this many crashes in a row. Default: 60.")
+    ] = None,
+    listen: Annotated[
+        str | None, _value("tcp://HOST:PORT", "Also serve remote clients, with events on PORT + 1.")
+    ] = None,
+    secret_key: Annotated[
+        str | None, _value("FILE", "This worker's, from `bridge keygen`.")
+    ] = None,
+    authorized_keys: Annotated[
+        str | None, _value("PATH", "The clients' public keys: a file, or a directory of *.key.")
+    ] = None,
+    insecure: Annotated[
+        bool | None, typer.Option(help="Let anyone in over TCP, with no keys.")
+    ] = None,
     enabled: Annotated[bool | None, typer.Option(help="Zero-copy, overall.")] = None,
     dlpack: Annotated[bool | None, typer.Option(help="Zero-copy for tensors.")] = None,
     arrow: Annotated[bool | None, typer.Option(help="Zero-copy for Arrow data.")] = None,
@@ -50,8 +66,8 @@ def serve(
     settings = config.load("worker", given(context))
     found = Endpoint.resolve(settings.endpoint)
 
-    def announce(capacity_bytes: int) -> None:
-        url = printable(found.url)
-        print(f"Serving at {url} with a capacity of {short_size(capacity_bytes)}", flush=True)
+    def announce(estate: Estate) -> None:
+        urls, capacity = printable(" and ".join(estate.requests)), short_size(estate.capacity_bytes)
+        print(f"Serving at {urls} with a capacity of {capacity}", flush=True)
 
     run(found, settings, announce)

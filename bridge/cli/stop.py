@@ -4,6 +4,7 @@ import typer
 
 from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, reach
 from bridge.cli.terminal import printable
+from bridge.endpoint import Endpoint
 from bridge.errors import WorkerTimeout, WorkerUnavailable
 from bridge.wire.messages import Done, Hello, Stop, Welcome
 
@@ -27,16 +28,9 @@ def stop(
             pass  # ZeroMQ saw it exit before we had read its answer
         found = transport.endpoint
     deadline = time.monotonic() + _EXIT_S
-    while _holder(found.lock_path) == str(pid):  # removing the lock is the worker's last act
+    # Removing the lock is the supervisor's last act.
+    while isinstance(found, Endpoint) and found.worker_pid() == pid:
         if time.monotonic() > deadline:
             raise WorkerTimeout(f"the worker (pid {pid}) agreed to stop, but is still there")
         time.sleep(0.01)
     print(f"Stopped the worker (pid {pid}) at {printable(found.url)}")
-
-
-def _holder(lock_path: str) -> str | None:
-    try:
-        with open(lock_path) as lock:
-            return lock.read().strip()
-    except OSError:
-        return None

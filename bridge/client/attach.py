@@ -11,13 +11,13 @@ from bridge.wire import codec
 from bridge.wire.messages import Seat
 
 _WAIT_S = 5.0
+_TRIES = 3
 _opening: set[socket.socket] = set()  # not yet in the hands of the native fork handlers
 
 
 def attach(path: str) -> _native.Attachment:
     """Map the worker's segments. Raises `OSError`, `ValueError` or the worker's refusal."""
-    encoded = os.fsencode(path)
-    with _seat(encoded) as (peer, seat, (control_fd, arena_fd)):
+    with _seat(encoded := os.fsencode(path)) as (peer, seat, (control_fd, arena_fd)):
         return _native.attach(
             control_fd, arena_fd, peer.fileno(), seat.board, seat.session, seat.token, encoded
         )
@@ -25,6 +25,19 @@ def attach(path: str) -> _native.Attachment:
 
 @contextmanager
 def _seat(path: bytes) -> Iterator[tuple[socket.socket, Seat, list[int]]]:
+    with ExitStack() as stack:
+        for tries_left in range(_TRIES, -1, -1):
+            try:
+                found = stack.enter_context(_ask_for_seat(path))
+                break
+            except ConnectionResetError:  # as when the worker crashed just then
+                if not tries_left:
+                    raise
+        yield found
+
+
+@contextmanager
+def _ask_for_seat(path: bytes) -> Iterator[tuple[socket.socket, Seat, list[int]]]:
     with socket.socket(socket.AF_UNIX) as peer, ExitStack() as descriptors:
         _opening.add(peer)
         descriptors.callback(_opening.discard, peer)

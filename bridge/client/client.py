@@ -21,7 +21,7 @@ from bridge.client.view import View
 from bridge.client.waiting import DEFAULT, limit_of
 from bridge.config import Settings
 from bridge.descriptor import make_labels
-from bridge.endpoint import Endpoint
+from bridge.endpoint import Address
 from bridge.errors import BadRequest
 from bridge.formats import tensors
 from bridge.formats.sources import array_over
@@ -38,7 +38,7 @@ class Client:
     It may be used from any thread, from finalizers, and on both sides of a fork.
     """
 
-    def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
+    def __init__(self, endpoint: Address, settings: Settings) -> None:
         self._connection = connection = Connection(endpoint, settings)
         self._lane = connection.lane
         self._disconnect = weakref.finalize(self, connection.close)

@@ -18,7 +18,7 @@ from bridge.client.lease import Lease
 from bridge.client.waiting import limit_of, until
 from bridge.config import Settings
 from bridge.descriptor import Kind, Labels, make_ref
-from bridge.endpoint import Endpoint
+from bridge.endpoint import Address, Endpoint
 from bridge.errors import BridgeError, FallbackWarning, NotReady, ZeroCopyUnavailable, never_written
 from bridge.formats.payload import Payload
 from bridge.policy import REQUESTED, Policy, explain
@@ -31,9 +31,10 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Connection:
-    def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
+    def __init__(self, endpoint: Address, settings: Settings) -> None:
         self.transport = Transport(endpoint, settings.timeout_s)
-        welcome = self.transport.call(Hello(), Welcome)
+        welcome = self.transport.call(Hello(stays=True), Welcome)
+        self.transport.arena = welcome.arena
         self.policy = Policy(
             welcome.max_bytes, welcome.device_max_bytes, client=settings, worker=welcome.switches
         )
@@ -50,7 +51,9 @@ class Connection:
         self.forks = 0  # between the process that connected and this one
         self.places: dict[str, int] = {}  # of names, in the table
         self.slice_s = min(welcome.lease_s / 3, LEAST_WAIT_S / 2)  # of a wait in the worker
-        if not all(self.policy.obstacles.values()):
+        if not isinstance(endpoint, Endpoint):
+            self._attach_error = "the worker is remote"
+        elif not all(self.policy.obstacles.values()):
             self._attach(endpoint, welcome)
         if self.direct is None:
             self._lease = Lease(self.transport, welcome.lease_s)

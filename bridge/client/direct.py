@@ -41,12 +41,11 @@ class Direct:
 
     def borrow(self, kind: Kind, size_bytes: int, staged: bool, wait: bool = True) -> Region:
         """A block to fill."""
-        if block := self.run(self.attachment.borrow, size_bytes, staged):
-            return block
-        request = Loan(kind, size_bytes, staged, self.transport.timeout_s if wait else 0)
-        block = self.attachment.claim(self.transport.call(request, Lent).block, size_bytes, staged)
-        if block is None:
-            raise self.transport.gone("took its loan back")
+        block = self.run(self.attachment.borrow, size_bytes, staged)
+        while block is None:  # a restart takes back the loans that are not yet claimed
+            request = Loan(kind, size_bytes, staged, self.transport.timeout_s if wait else 0)
+            lent = self.transport.call(request, Lent)
+            block = self.attachment.claim(lent.block, size_bytes, staged)
         return block
 
     def export(

@@ -92,7 +92,7 @@ class End:
     def _fetch(self, request: m.Receive) -> Received:
         connection = self._connection
         connection.fall_back(reason := connection.obstacle("dlpack"))
-        trace = connection.trace("import")
+        trace, request.keep = connection.trace("import"), True
         opened, region, layout, details = connection.inline.fetch(request, trace, reason)
         try:
             data = build(connection, opened.ref.ref, region, layout, details, None)

@@ -93,18 +93,15 @@ class Import:
     def _inline(self, kind: Kind) -> Any:
         connection, trace = self._connection, self._trace
         connection.fall_back(reason := connection.obstacle(kind))
-        take_now = self._take and not self._convert and is_id(self._ref_id)
-        request = ImportRequest(
-            self._ref_id, self._kind, take_now, wait_s=connection.transport.timeout_s
-        )
+        request = ImportRequest(self._ref_id, self._kind, wait_s=connection.transport.timeout_s)
         opened, copy, layout, details = connection.inline.fetch(request, trace, reason)
         self._resolve(ref_id := opened.ref.ref)
         result = build(connection, ref_id, copy.as_read_only(), layout, details, None)
         if self._mover or layout.uuid:
-            result = (self._mover or self._new_mover(None)).inline(result, layout, take_now)
+            result = (self._mover or self._new_mover(None)).inline(result, layout, False)
         if self._convert:
             result = self._convert(result, layout, details, trace)
-        if self._take and not take_now:
+        if self._take:  # only now, so that nothing is lost with a reply
             connection.transport.call(Close(ref_id, take=True), Done)
         return result
 

@@ -1,14 +1,19 @@
 """The inline route: the bytes travel in ZeroMQ frames. Everything here copies tensor data."""
 
-from typing import cast
+from collections.abc import Callable
+from typing import TypeVar, cast
 
 from bridge._native import Region
 from bridge.descriptor import Details, Kind, Labels, Layout
+from bridge.errors import BadRequest
 from bridge.formats.payload import Payload
+from bridge.formats.pieces import Pieces
 from bridge.ref import Ref
 from bridge.trace import Trace
-from bridge.wire.messages import Done, Export, Home, Import, Opened, Read, Receive, Write, Written
+from bridge.wire import messages as m
 from bridge.wire.transport import Transport
+
+T = TypeVar("T")
 
 # The worker copies a piece on its one thread, so larger ones would hold other clients up.
 _PIECE_BYTES = 4 << 20
@@ -23,59 +28,36 @@ class Inline:
         self._piece_bytes = min(max_frame_bytes, _PIECE_BYTES)
 
     def export(self, payload: Payload, labels: Labels, trace: Trace, reason: str) -> Ref:
-        layout, details, transport = payload.layout, labels.details, self._transport
-        size = layout.size_bytes
-        request = Export(
+        layout, details = payload.layout, labels.details
+        request = m.Export(
             kind=layout.kind,
             dtype=layout.dtype,
             shape=layout.shape,
-            size_bytes=size,
+            size_bytes=layout.size_bytes,
             fields=details.fields,
             form=layout.form,
             owner=details.owner,
             metadata=details.metadata,
             ttl_s=labels.ttl_s,
-            wait_s=transport.timeout_s,
+            wait_s=self._transport.timeout_s,
             reason=reason,
-            home=Home(layout.device, layout.uuid) if layout.uuid else None,
+            home=m.Home(layout.device, layout.uuid) if layout.uuid else None,
             framework=details.framework,
             correlation_id=trace.id,
             marks=self._marks,
             name=details.name,
             transient=labels.transient,
         )
-        buffer = Region.allocate(min(size, self._piece_bytes))
-        if size <= min(_EAGER_BYTES, self._piece_bytes):
-            payload.packed().copy_to(buffer, 0, False)
-            written = transport.call(request, Written, buffer)
-        else:
-            written = transport.call(request, Written)
-            with transport.transfer(transfer := written.transfer):
-                source = payload.packed()
-                for offset in range(0, size, buffer.size):
-                    piece = buffer.slice(0, min(buffer.size, size - offset))
-                    source.copy_to(piece, offset, False)
-                    written = transport.call(Write(transfer, offset), Written, piece)
-        assert written.ref is not None
-        return written.ref
+        return self._whole(request, lambda: self._upload(request, payload))
 
     def fetch(
-        self, request: Import | Receive, trace: Trace, reason: str
-    ) -> tuple[Opened, Region, Layout, Details]:
+        self, request: m.Import | m.Receive, trace: Trace, reason: str
+    ) -> tuple[m.Opened, Region, Layout, Details]:
         """The region is a private, writable copy."""
-        transport = self._transport
         request.piece_bytes, request.reason = self._piece_bytes, reason
         request.correlation_id, request.marks = trace.id, self._marks
-        opened, piece = transport.fetch(request, Opened)
+        opened, region = self._whole(request, lambda: self._download(request))
         ref = opened.ref
-        with transport.transfer(opened.transfer):
-            region = Region.allocate(ref.bytes)
-            target, offset = memoryview(region), len(piece)
-            target[:offset] = piece
-            while offset < ref.bytes:
-                _, piece = transport.fetch(Read(opened.transfer, offset), Done)
-                target[offset : offset + len(piece)] = piece
-                offset += len(piece)
         layout = Layout(
             cast(Kind, ref.kind),
             ref.dtype,
@@ -88,3 +70,53 @@ class Inline:
         )
         details = Details(ref.owner, ref.metadata, opened.fields, opened.framework)
         return opened, region, layout, details
+
+    def _whole(self, request: m.Request, transfer: Callable[[], T]) -> T:
+        """A transfer in pieces ends with its worker, so it starts over on the next."""
+        while True:
+            losses = self._transport.losses
+            try:
+                return transfer()
+            except BadRequest:
+                if losses == self._transport.losses:
+                    raise
+                request.retry = self._transport.arena
+
+    def _upload(self, request: m.Export, payload: Payload) -> Ref:
+        transport, size, offset = self._transport, payload.layout.size_bytes, 0
+        is_small = 0 < size <= min(_EAGER_BYTES, self._piece_bytes)
+        written = m.Written() if is_small else transport.call(request, m.Written)
+        transfer = written.transfer
+
+        def send(piece: Region) -> None:
+            nonlocal written, offset
+            written = transport.call(
+                request if is_small else m.Write(transfer, offset), m.Written, piece
+            )
+            offset += piece.size
+
+        if written.ref is None:
+            with transport.transfer(transfer):
+                payload.write_to(pieces := Pieces(min(size, self._piece_bytes), send))
+                pieces.finish()
+        assert written.ref is not None
+        return written.ref
+
+    def _download(self, request: m.Import | m.Receive) -> tuple[m.Opened, Region]:
+        transport = self._transport
+        opened, piece = transport.fetch(request, m.Opened)
+        try:
+            with transport.transfer(opened.transfer):
+                region = Region.allocate(size := opened.ref.bytes)
+                target, offset = memoryview(region), len(piece)
+                target[:offset] = piece
+                while offset < size:
+                    _, piece = transport.fetch(m.Read(opened.transfer, offset), m.Done)
+                    target[offset : offset + len(piece)] = piece
+                    offset += len(piece)
+        except (KeyboardInterrupt, MemoryError):
+            transport.tell(m.Cancel(request=request.id))
+            raise
+        if opened.receipt:
+            transport.notify(m.Release(opened.receipt))
+        return opened, region

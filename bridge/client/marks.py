@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from bridge import trace
 from bridge.background import Background
-from bridge.endpoint import Endpoint
+from bridge.endpoint import Address
 from bridge.errors import BridgeError
 from bridge.wire.messages import MAX_SPANS, Done, Marks
 from bridge.wire.transport import Transport
@@ -17,6 +17,7 @@ from bridge.wire.transport import Transport
 class _Sender:
     def __init__(self) -> None:
         self._transports: dict[str, Transport] = {}
+        self.addresses: dict[str, Address] = {}
         self._latest = ""  # the worker of the latest span, which is the one told of losses
         self._thread = Background("bridge-marks", self._send, _is_pending, on_idle=self._close)
         os.register_at_fork(after_in_child=self._close)
@@ -33,7 +34,7 @@ class _Sender:
         for url, spans in by_worker.items():
             with suppress(BridgeError):  # a worker that has gone has no subscribers either
                 if url not in self._transports:
-                    self._transports[url] = Transport(Endpoint.parse(url), 0)
+                    self._transports[url] = Transport(self.addresses[url], 0)
                 for first in range(0, len(spans) or 1, MAX_SPANS):
                     missing = lost if url == latest and not first else 0
                     request = Marks(spans[first : first + MAX_SPANS], missing, pid=os.getpid())
@@ -52,6 +53,6 @@ def _is_pending() -> bool:
 _sender = _Sender()
 
 
-def sink_for(endpoint: Endpoint) -> trace.Sink:
-    url = endpoint.url
+def sink_for(endpoint: Address) -> trace.Sink:
+    _sender.addresses[url := endpoint.url] = endpoint
     return trace.Sink(url, lambda: _sender.expect(url))

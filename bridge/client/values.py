@@ -88,7 +88,12 @@ class Getter:
         """One mapping for the whole tree, so that what was tied stays tied."""
         if self._writable is None:
             is_shared = region.in_arena and not region.writable
-            self._writable = region.copy_on_write() if is_shared else region
+            try:
+                self._writable = region.copy_on_write() if is_shared else region
+            except OSError:
+                self._connection.fall_back("mapping")
+                self._writable = Region.allocate(region.size)
+                memoryview(self._writable)[:] = memoryview(region)
         return self._writable
 
     def _table(self, region: Region, layout: Layout, table: tree_index.Table) -> Any:

@@ -11,6 +11,7 @@ from bridge.descriptor import Form, Layout, Strides
 from bridge.errors import BadRequest, BridgeError, UnsupportedType
 from bridge.formats import arrow_batches, arrow_trim
 from bridge.formats.payload import Admit
+from bridge.formats.pieces import Pieces
 
 _WRITE = pa.ipc.IpcWriteOptions(allow_64bit=True)  # and no options from the environment
 _READ = pa.ipc.IpcReadOptions(use_threads=False)
@@ -43,11 +44,11 @@ class ArrowPayload:
             self.layout = Layout("arrow", dtype, (rows,), counter.size(), form=form)
 
     def in_place(self) -> tuple[Strided, Strides] | None:
-        return None if self._region is None else (self.packed(), None)
+        return None if self._region is None else (_bytes_of(self._region), None)
 
     def stage(self, block: Region, cold: bool) -> Strides:
         if self._region is not None:
-            self.packed().copy_to(block, 0, cold)
+            _bytes_of(self._region).copy_to(block, 0, cold)
             return None
         if cold:
             block.populate()
@@ -57,16 +58,20 @@ class ArrowPayload:
         self._write(sink)
         return None
 
-    def packed(self) -> Strided:
-        region = self._region
-        if region is None:
-            self.stage(region := Region.allocate(self.layout.size_bytes), False)
-        return Strided.of_region(region, (region.size,), (1,), 1)
+    def write_to(self, pieces: Pieces) -> None:
+        if self._region is None:
+            self._write(pa.PythonFile(pieces, "w"))
+        else:
+            pieces.add(_bytes_of(self._region))
 
     def _write(self, sink: Any) -> None:
         with pa.ipc.new_stream(sink, self._schema, options=_WRITE) as writer:
             for batch in self._batches:
                 writer.write_batch(batch)
+
+
+def _bytes_of(region: Region) -> Strided:
+    return Strided.of_region(region, (region.size,), (1,), 1)
 
 
 class _Exported:

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from bridge._native import Region, Strided
 from bridge.descriptor import Layout, Strides
+from bridge.formats.pieces import Pieces
 
 
 class Payload(Protocol):
@@ -15,8 +16,8 @@ class Payload(Protocol):
     def stage(self, block: Region, cold: bool) -> Strides:
         """Copy the data into the block, and return the strides that it has there."""
 
-    def packed(self) -> Strided:
-        """The data as a source of pieces. May copy."""
+    def write_to(self, pieces: Pieces) -> None:
+        """Write the packed form, in order."""
 
 
 class Admit(Protocol):

@@ -13,6 +13,7 @@ from bridge.errors import BadRequest
 from bridge.formats import numpy_types, sources
 from bridge.formats.numpy_types import Fields
 from bridge.formats.payload import Admit
+from bridge.formats.pieces import Pieces
 from bridge.formats.sources import Array, array_over
 
 
@@ -51,6 +52,9 @@ class TensorPayload:
             return None
         strides = row_major(ordered.shape, array.itemsize)
         return tuple(strides[order.index(axis)] for axis in range(array.ndim))
+
+    def write_to(self, pieces: Pieces) -> None:
+        pieces.add(self._strided)
 
     def packed(self) -> Strided:
         return self._strided

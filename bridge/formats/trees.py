@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from bridge._native import Packing, Region, Strided
+from bridge._native import Packing, Region
 from bridge.descriptor import Layout, Strides
 from bridge.errors import BadRequest, BridgeError, UnsupportedType
 from bridge.formats import frameworks, numpy_types, sources, tree_index
 from bridge.formats.payload import Admit
+from bridge.formats.pieces import Pieces
 from bridge.formats.sources import Array, OnDevice
 from bridge.formats.tree_index import MAX_DEPTH, PLAIN, SCALAR, Index, Table, TensorType
 from bridge.sizes import round_up
@@ -170,6 +171,14 @@ class TreePayload:
         data[-len(self._encoded) :] = self._encoded
         return None
 
-    def packed(self) -> Strided:
-        self.stage(region := Region.allocate(self.layout.size_bytes), False)
-        return Strided.of_region(region, (region.size,), (1,), 1)
+    def write_to(self, pieces: Pieces) -> None:
+        for part, offset in self._packing.parts():
+            pieces.pad_to(offset)
+            pieces.add(part)
+        for table, (_, _, payload, _) in zip(
+            self._index.tables, self._tables.values(), strict=True
+        ):
+            pieces.pad_to(table.offset)
+            payload.write_to(pieces)
+        pieces.pad_to(self.layout.size_bytes - len(self._encoded))
+        pieces.write(self._encoded)

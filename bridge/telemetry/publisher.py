@@ -27,6 +27,7 @@ _NAMES = {
     _native.CLOSED: events.CLOSE,
 }
 _MARK_TOPICS = [f"{events.MARK_PREFIX}{operation}".encode() for operation in ("export", "import")]
+_RETURN_S = 2.0
 _MORE = int(zmq.SNDMORE)
 _send_frame = zmq.backend.Socket.send  # without the Python wrapper
 
@@ -35,18 +36,26 @@ class Publisher:
     """Borrows an XPUB socket, whose subscriptions tell it whether anyone listens."""
 
     def __init__(
-        self, socket: zmq.Socket[bytes], ids: RefIds, want_marks: Callable[[bool], None]
+        self,
+        socket: zmq.Socket[bytes],
+        ids: RefIds,
+        want_marks: Callable[[bool], None],
+        kept: memoryview,
     ) -> None:
+        """`kept` outlives the worker: the two `seq`s, and whether anyone was subscribed."""
+        self._kept = kept
+        # Events count from the start, so that a subscriber who comes back learns what it missed.
+        self._awaited_until = time.monotonic() + _RETURN_S if kept[2] else 0
         self.marks_wanted = False
         self._want_marks = want_marks
         self._socket = socket
         self._ids = ids
-        self._seq = self._mark_seq = 0
+        self._seq, self._mark_seq = kept[:2]
         self._topics: set[bytes] = set()
 
     @property
     def wanted(self) -> bool:
-        return bool(self._topics)
+        return bool(self._topics) or time.monotonic() < self._awaited_until
 
     def accept_subscriptions(self) -> None:
         before = set(self._topics)
@@ -61,6 +70,7 @@ class Publisher:
             name.startswith(topic) for name in _MARK_TOPICS for topic in self._topics if topic
         )
         self._want_marks(self.marks_wanted)
+        self._kept[2] = self.wanted
         if self._topics - before:
             self.send_position()
 
@@ -124,6 +134,7 @@ class Publisher:
         self._send(Event(name, self._seq, time.time() - elapsed_ns / 1e9, measurements, metadata))
 
     def _send(self, event: Event) -> None:
+        self._kept[event.name[0] == events.MARK_PREFIX[0]] = event.seq
         _send_frame(self._socket, event.name.encode(), _MORE)
         _send_frame(self._socket, events.pack(event))
 

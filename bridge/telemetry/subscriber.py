@@ -9,11 +9,11 @@ from typing import Self
 
 import zmq
 
-from bridge.endpoint import Endpoint
+from bridge.endpoint import Address, Remote
 from bridge.errors import WorkerTimeout, WorkerUnavailable
 from bridge.telemetry.events import MARK_PREFIX, POSITION_PREFIX, PREFIX, Event, Position, unpack
-from bridge.wire.messages import Hello, Welcome
-from bridge.wire.sockets import has_message, open_socket
+from bridge.wire.messages import Done, Hello, Ping, Welcome
+from bridge.wire.sockets import has_message, open_socket, prepare_remote
 from bridge.wire.transport import LEAST_WAIT_S, Transport
 
 QUEUED_EVENTS = 32_768
@@ -27,7 +27,7 @@ class Subscriber:
     """
 
     def __init__(
-        self, endpoint: Endpoint, timeout_s: float | None, with_marks: bool = False
+        self, endpoint: Address, timeout_s: float | None, with_marks: bool = False
     ) -> None:
         self.lost = 0
         self._with_marks = with_marks
@@ -36,23 +36,30 @@ class Subscriber:
         self._transport = Transport(endpoint, timeout_s)
         self._socket = open_socket(zmq.SUB)
         try:
-            position = self._join(endpoint, timeout_s)
+            self._transport.arena = self._transport.call(Hello(stays=True), Welcome).arena
+            position = self._join()
             self._seq, self._mark_seq = position.seq, position.mark_seq
         except BaseException:
             self.close()
             raise
 
-    def _join(self, endpoint: Endpoint, timeout_s: float | None) -> Position:
-        """The worker answers our last subscription, and so has the others in force."""
-        self._transport.call(Hello(), Welcome)
+    def _connect(self) -> None:
+        if isinstance(endpoint := self._transport.endpoint, Remote):
+            endpoint = endpoint.resolved()
+            prepare_remote(self._socket, endpoint.keys)
         self._socket.setsockopt(zmq.RCVHWM, QUEUED_EVENTS)
         # Never join a later worker. With -1, ZeroMQ would drop unread events when this one exits.
         self._socket.setsockopt(zmq.RECONNECT_IVL, 1 << 30)
-        self._socket.connect(f"ipc://{endpoint.telemetry_path}")
+        self._socket.connect(endpoint.telemetry_url)
         self._socket.subscribe(PREFIX)
         if self._with_marks:
             self._socket.subscribe(MARK_PREFIX)
         self._socket.subscribe(POSITION_PREFIX + os.urandom(8).hex().encode())
+
+    def _join(self) -> Position:
+        """The worker answers our last subscription, and so has the others in force."""
+        self._connect()
+        endpoint, timeout_s = self._transport.endpoint, self._transport.timeout_s
         deadline = _deadline(None if timeout_s is None else max(timeout_s, LEAST_WAIT_S))
         while (message := self._next(deadline)) is not None:
             if isinstance(message, Position):
@@ -98,7 +105,13 @@ class Subscriber:
             return False
         if self._socket.poll(100):  # a last message may still be on its way
             return True
-        raise self._transport.gone()
+        self._transport.call(
+            Ping(retry=self._transport.arena), Done
+        )  # raises unless it was restarted
+        self._socket.close()
+        self._socket = open_socket(zmq.SUB)
+        self._connect()
+        return False
 
     def __iter__(self) -> Iterator[Event]:
         """Events until the worker stops or this is closed. A worker's death raises instead."""

@@ -36,10 +36,13 @@ class Request(msgspec.Struct, tag_field="op", tag=str.lower, kw_only=True, omit_
     token: Name = ""  # an attached client's
     session: Name = ""  # chosen by an unattached client, to keep one lease across sockets
     pid: Count = 0  # an unattached client's, for display only
+    retry: Name = ""  # if it was sent before, with this `id`: the worker's `arena`
 
 
 class Hello(Request):
     """Answered by `Welcome`."""
+
+    stays: bool = False  # it is a new client, which may be turned away
 
 
 class Ping(Request):
@@ -235,11 +238,16 @@ class Receive(Request):
     channel: Count = 0
     call: CallId | None = None
     serve: bool = False  # take on a request's call too
+    keep: bool = False  # keep it until `Release`, so that a retry gets the same item
     wait_s: Seconds | None = 0
     piece_bytes: Annotated[int, msgspec.Meta(ge=1)] | None = None
     reason: Name = "not_attached"
     correlation_id: Count = 0
     marks: bool = True
+
+
+class Release(Request):
+    receipt: Name
 
 
 class Answer(Request, tag="reply"):
@@ -282,6 +290,7 @@ AnyRequest = (
     | AwaitGroups
     | Send
     | Receive
+    | Release
     | Answer
     | ListChannels
 )
@@ -396,6 +405,7 @@ class Opened(msgspec.Struct, omit_defaults=True):
     home: Home | None = None
     framework: str | None = None
     call: str | None = None  # a request's, for the receiver that must answer it
+    receipt: str | None = None
 
 
 class Failure(msgspec.Struct, omit_defaults=True):

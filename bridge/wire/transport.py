@@ -2,18 +2,20 @@
 
 import itertools
 import math
+import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import zmq
+from zmq.utils.monitor import recv_monitor_message
 
-from bridge.endpoint import Endpoint
+from bridge.endpoint import Address, Remote
 from bridge.errors import BridgeError, NotAuthorized, WorkerTimeout, WorkerUnavailable
 from bridge.wire import codec
-from bridge.wire.messages import Cancel, Done, Reply, Request
-from bridge.wire.sockets import Socket, open_socket
+from bridge.wire.messages import Cancel, Reply, Request
+from bridge.wire.sockets import Socket, open_socket, prepare_remote
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -26,18 +28,28 @@ LEAST_WAIT_S = 2.0  # `timeout_s=0` means not waiting for room; the reply still 
 _NOBLOCK = int(zmq.NOBLOCK)
 
 
+_HANDSHAKES = 3  # that fail, before the keys are blamed rather than a restart
+_FAILURES = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+
+
+class _Lost(Exception):
+    """The connection has closed, perhaps because the worker is being restarted."""
+
+
 class Transport:
     """Each call borrows a socket of its own from a pool.
 
     So there is no lock: a waiting thread holds up no other, and a finalizer or a signal handler
-    may make a call in the middle of another.
+    may make a call in the middle of another. A call that loses its connection is sent again.
     """
 
-    def __init__(self, endpoint: Endpoint, timeout_s: float | None) -> None:
+    def __init__(self, endpoint: Address, timeout_s: float | None) -> None:
         self.endpoint = endpoint
         self.timeout_s = timeout_s
         self.closed = False
         self.identity: dict[str, Any] = {}  # fields set on every request
+        self.arena = "unknown"  # the one that a retry is meant for
+        self.losses = 0
         self._idle: list[Socket] = []
         self._ids = itertools.count(1)
 
@@ -50,27 +62,24 @@ class Transport:
     def call(
         self, request: Request, result_type: type[T], payload: "ReadableBuffer | None" = None
     ) -> T:
-        return codec.decode(self._exchange(request, payload, False)[0], result_type)
+        return codec.decode(self._exchange(request, payload, False, self.timeout_s)[0], result_type)
 
     def fetch(self, request: Request, result_type: type[T]) -> tuple[T, memoryview]:
         """Make a request whose reply carries a piece of data."""
-        result, piece = self._exchange(request, None, True)
+        result, piece = self._exchange(request, None, True, self.timeout_s)
         return codec.decode(result, result_type), piece
 
-    def tell(self, request: Request) -> bool:
+    def tell(self, request: Request) -> None:
         """Send a request if that is possible at once, and leave its reply unread."""
         with suppress(IndexError, zmq.ZMQError):
             socket = self._idle.pop()
             socket.send(self._encode(request), _NOBLOCK)
             self._give_back(socket)
-            return True
-        return False
 
     def notify(self, request: Request) -> None:
-        """The same, but if no socket is free it makes an ordinary call. It never fails."""
-        if not self.tell(request):
-            with suppress(BridgeError):
-                self.call(request, Done)
+        """Make a request that lets go of something. It waits only briefly, and never fails."""
+        with suppress(BridgeError):
+            self._exchange(request, None, False, 0)
 
     @contextmanager
     def transfer(self, transfer: int) -> Iterator[None]:
@@ -78,7 +87,8 @@ class Transport:
         try:
             yield
         except BaseException:
-            self.tell(Cancel(transfer=transfer))
+            if transfer:
+                self.tell(Cancel(transfer=transfer))
             raise
 
     def is_connected(self) -> bool:
@@ -101,24 +111,50 @@ class Transport:
 
     def gone(self, what: str = "has exited") -> WorkerUnavailable:
         self.drop_sockets()
-        return WorkerUnavailable(f"the worker at {self.endpoint.url} {what}")
+        return WorkerUnavailable(
+            f"the worker at {self.endpoint.url} {what}{self.endpoint.last_words()}"
+        )
 
     def _encode(self, request: Request) -> bytes:
-        request.id = next(self._ids)
+        if not request.retry:
+            request.id = next(self._ids)
         for field, value in self.identity.items():
             setattr(request, field, value)
         return codec.encode(request)
 
     def _exchange(
-        self, request: Request, payload: "ReadableBuffer | None", with_piece: bool
+        self,
+        request: Request,
+        payload: "ReadableBuffer | None",
+        with_piece: bool,
+        timeout_s: float | None,
+    ) -> tuple[Any, Any]:
+        limit_s = math.inf if timeout_s is None else max(timeout_s + _GRACE_S, LEAST_WAIT_S)
+        wait = time.monotonic(), limit_s
+        while True:
+            try:
+                return self._try(request, payload, with_piece, wait)
+            except _Lost:
+                self.losses += 1
+                self.drop_sockets()
+            if not self.endpoint.is_live():
+                raise self.gone()
+            self._check_deadline(*wait)
+            request.retry = self.arena
+
+    def _try(
+        self,
+        request: Request,
+        payload: "ReadableBuffer | None",
+        with_piece: bool,
+        wait: tuple[float, float],
     ) -> tuple[Any, Any]:
         self.check_open()
         header = self._encode(request)
-        started = time.monotonic()
         try:
             socket = self._idle.pop()
         except IndexError:
-            socket = self._connect(started)
+            socket = self._connect(wait)
         try:
             if payload is None:
                 socket.send(header, _NOBLOCK)
@@ -126,10 +162,14 @@ class Transport:
                 socket.send(header, _NOBLOCK | zmq.SNDMORE)
                 socket.send(payload, _NOBLOCK)
         except zmq.Again:
-            raise self.gone() from None
+            socket.close()
+            raise _Lost from None
         try:
-            reply = self._receive(socket, request.id, started)
+            reply = self._receive(socket, request.id, wait)
             piece = socket.recv(copy=False).buffer if with_piece and not reply.error else None
+        except _Lost:
+            socket.close()
+            raise
         except BaseException:
             # On the same socket, so that it cannot overtake the request.
             with suppress(zmq.ZMQError):
@@ -144,14 +184,14 @@ class Transport:
             raise self.gone("has exited, and another has its place: connect again")
         raise codec.to_error(reply.error)
 
-    def _receive(self, socket: Socket, request: int, started: float) -> Reply:
+    def _receive(self, socket: Socket, request: int, wait: tuple[float, float]) -> Reply:
         while True:
             try:
                 reply = codec.decode(socket.recv(), Reply)
             except zmq.Again:
                 if not _has_peer(socket):
-                    raise self.gone() from None
-                self._check_deadline(started)
+                    raise _Lost from None
+                self._check_deadline(*wait)
                 continue
             if reply.id == request:
                 return reply
@@ -162,27 +202,55 @@ class Transport:
         if self.closed:
             self.drop_sockets()
 
-    def _connect(self, started: float) -> Socket:
-        self.endpoint.probe()
-        socket = open_socket(zmq.DEALER)
-        # With these, the socket is writable exactly while its first connection is up.
-        socket.setsockopt(zmq.IMMEDIATE, 1)
-        socket.setsockopt(zmq.RECONNECT_IVL, -1)
-        socket.setsockopt(zmq.SNDHWM, 0)
-        socket.setsockopt(zmq.HANDSHAKE_IVL, 0)
-        socket.setsockopt(zmq.RCVTIMEO, _SLICE_MS)
-        socket.setsockopt(zmq.LINGER, 1000)  # lets a last `Cancel` or `Bye` out
-        socket.connect(self.endpoint.url)
-        while not socket.poll(_SLICE_MS, zmq.POLLOUT):
-            self.endpoint.probe()
-            self._check_deadline(started)
-        return socket
+    def _connect(self, wait: tuple[float, float]) -> Socket:
+        for _ in range(_HANDSHAKES):
+            if socket := self._shake_hands(wait):
+                return socket
+        if not isinstance(self.endpoint, Remote):
+            raise _Lost
+        raise NotAuthorized(
+            f"the worker at {self.endpoint.url} refused the connection: "
+            + (
+                "client_key must be among its authorized keys, and worker_key must be its own"
+                if self.endpoint.keys
+                else "it needs client_key and worker_key"
+            )
+        )
 
-    def _check_deadline(self, started: float) -> None:
+    def _shake_hands(self, wait: tuple[float, float]) -> Socket | None:
+        place = self.endpoint.resolved() if isinstance(self.endpoint, Remote) else self.endpoint
+        with ExitStack() as stack, open_socket(zmq.PAIR) as events:
+            socket = stack.enter_context(open_socket(zmq.DEALER))
+            if isinstance(place, Remote):
+                prepare_remote(socket, place.keys)
+            else:
+                place.probe()
+            # With these, the socket is writable exactly while its first connection is up.
+            socket.setsockopt(zmq.IMMEDIATE, 1)
+            socket.setsockopt(zmq.RECONNECT_IVL, -1)
+            socket.setsockopt(zmq.SNDHWM, 0)
+            socket.setsockopt(zmq.HANDSHAKE_IVL, 0)
+            socket.setsockopt(zmq.RCVTIMEO, _SLICE_MS)
+            socket.monitor(
+                name := f"inproc://{os.urandom(8).hex()}", _FAILURES | zmq.EVENT_HANDSHAKE_SUCCEEDED
+            )
+            events.connect(name)
+            try:
+                socket.connect(place.url)
+                while not events.poll(_SLICE_MS):
+                    self._check_deadline(*wait)
+                if recv_monitor_message(events)["event"] & _FAILURES:
+                    return None
+            finally:
+                socket.disable_monitor()  # or ZeroMQ's thread would wait to tell it more
+            socket.poll(_SLICE_MS, zmq.POLLOUT)
+            socket.setsockopt(zmq.LINGER, 1000)  # lets a last `Cancel` or `Bye` out
+            stack.pop_all()
+            return socket
+
+    def _check_deadline(self, started: float, limit_s: float) -> None:
         self.check_open()
-        limit_s = math.inf if self.timeout_s is None else self.timeout_s + _GRACE_S
-        waited_s = time.monotonic() - started
-        if waited_s > max(limit_s, LEAST_WAIT_S):
+        if (waited_s := time.monotonic() - started) > limit_s:
             raise WorkerTimeout(
                 f"the worker at {self.endpoint.url} did not answer in {waited_s:.1f} s"
             )

@@ -1,4 +1,4 @@
-"""The attach socket. It hands a local client the segments, then stays open as its sign of life."""
+"""The attach socket, which gives a local client its seat and then shows that it is alive."""
 
 import errno
 import os
@@ -13,6 +13,7 @@ from functools import partial
 from bridge.errors import BridgeError, NotAuthorized
 from bridge.wire import codec
 from bridge.wire.messages import Seat
+from bridge.worker.estate import Estate
 from bridge.worker.service import Service
 from bridge.worker.sessions import Session
 
@@ -20,24 +21,16 @@ from bridge.worker.sessions import Session
 class AttachListener:
     """Registers its sockets with the selector, each with the function to call when readable."""
 
-    def __init__(
-        self, path: str, selector: selectors.BaseSelector, service: Service, segments: list[int]
-    ) -> None:
+    def __init__(self, estate: Estate, selector: selectors.BaseSelector, service: Service) -> None:
         self._selector = selector
         self._service = service
-        self._segments = segments
-        self._peers: set[socket.socket] = set()
         self._spare = os.open(os.devnull, os.O_RDONLY)
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(path)
-        self._listener.listen(socket.SOMAXCONN)
-        self._listener.setblocking(False)
+        self._listener = estate.attach
         selector.register(self._listener, selectors.EVENT_READ, self._accept)
-
-    def close(self) -> None:
-        for peer in (self._listener, *self._peers):
-            peer.close()
-        os.close(self._spare)
+        for board, peer in estate.seats.items():
+            session = service.sessions.on_board(board)
+            assert session is not None
+            self._watch(peer, session)
 
     def _accept(self) -> None:
         try:
@@ -53,14 +46,11 @@ class AttachListener:
             with peer, suppress(OSError):
                 peer.send(codec.encode(Seat(error=codec.to_failure(error))))
             return
-        assert session.board is not None and isinstance(session.key, str)
-        self._peers.add(peer)
+        self._watch(peer, session)
+
+    def _watch(self, peer: socket.socket, session: Session) -> None:
+        peer.setblocking(False)
         self._selector.register(peer, selectors.EVENT_READ, partial(self._read, peer, session))
-        try:
-            seat = Seat(session.board, session.id, session.key)
-            socket.send_fds(peer, [codec.encode(seat)], self._segments)
-        except OSError:
-            self._drop(peer, session)
 
     def _turn_away(self) -> None:
         """With no descriptor left, a pending connection would keep the loop spinning."""
@@ -73,13 +63,13 @@ class AttachListener:
         pid, uid = _credentials(peer)
         if uid != os.geteuid():
             raise NotAuthorized(f"the worker belongs to user {os.geteuid()}, not to user {uid}")
-        return self._service.attach(pid)
+        return self._service.attach(pid, peer.fileno())
 
     def _read(self, peer: socket.socket, session: Session) -> None:
         """Bytes only wake the loop. The end of the stream means that the client has gone."""
         try:
-            while peer.recv(4096):
-                pass
+            if peer.recv(65536) and peer.recv(65536):  # no more, or one client could keep us here
+                return
         except BlockingIOError:
             return
         except OSError:
@@ -88,7 +78,6 @@ class AttachListener:
 
     def _drop(self, peer: socket.socket, session: Session) -> None:
         self._selector.unregister(peer)
-        self._peers.remove(peer)
         peer.close()
         self._service.remove(session, time.monotonic())
 

@@ -7,13 +7,15 @@ from typing import Any
 
 from bridge.errors import CapacityExceeded, CapacityTimeout, WaitTimeout
 from bridge.worker import reports
+from bridge.worker.links import Link
 from bridge.worker.sessions import Session, Sessions
 from bridge.worker.store import Store
 from bridge.worker.waits import NoRoom, NotYet, Unmet
 
 Route = list[bytes]  # the frames that lead a reply back
 
-MAX_WAITING = 1024  # requests, for each client
+MAX_WAITING = 1024  # requests, for each client and each connection
+MAX_WAITING_BYTES = 256 << 20  # of their messages, for all clients
 GPU_POLL_S = 0.001
 _RESCAN_S = 0.05
 
@@ -23,11 +25,14 @@ class Call:
     route: Route
     request: Any
     piece: memoryview
-    link: int
+    link: Link
+    size_bytes: int
     session: Any = None  # a Session, except for a sessionless request from a passing peer
     deadline: float = math.nan  # set once it waits
+    was_admitted: bool = False
     refused: bool = False  # for lack of room
     progress: Any = None  # from its last `NotYet`
+    watched: tuple[Callable[[], int], int] = (int, -1)  # from its last `Unmet`
 
 
 class Backlog:
@@ -65,6 +70,7 @@ class Backlog:
         elif now >= call.deadline:
             raise WaitTimeout(f"{cause} after {wait_s:g} s")
         else:
+            call.watched = cause.version, cause.seen
             _append(self.asleep, call)
 
     def rescan(self, now: float) -> bool:
@@ -80,10 +86,16 @@ class Backlog:
             self._retry(self.for_room, now)
         self.wake(now)
 
-    def wake(self, now: float) -> None:
+    def wake(self, now: float, everyone: bool = False) -> None:
         """One that is answered may be what another sleeps for."""
         while count := len(self.asleep):
-            self._retry(self.asleep, now)
+            calls, self.asleep = self.asleep, []
+            for call in calls:
+                version, seen = call.watched
+                if version() == seen and now < call.deadline and not everyone:
+                    self.asleep.append(call)
+                elif call.session is None or call.session.connected:
+                    self._attempt(call, now)
             if len(self.asleep) == count:
                 return
 
@@ -128,7 +140,21 @@ class Backlog:
 
 
 def _append(calls: list[Call], call: Call) -> None:
-    # Counting is slow, and a short queue cannot be over the limit.
-    if len(calls) >= MAX_WAITING and sum(c.session is call.session for c in calls) >= MAX_WAITING:
-        raise CapacityExceeded(f"a client may have {MAX_WAITING} requests waiting")
-    calls.append(call)
+    if call.was_admitted:
+        return calls.append(call)
+    # Counting is slow, and a short queue or a small request cannot be what is over the limit.
+    if len(calls) >= MAX_WAITING:
+        own = sum(c.link is call.link or c.session is call.session is not None for c in calls)
+        if own >= MAX_WAITING:
+            raise CapacityExceeded(f"a client may have {MAX_WAITING} requests waiting")
+    if (
+        call.size_bytes > 4096
+        and calls
+        and sum(c.size_bytes for c in (call, *calls)) > MAX_WAITING_BYTES
+    ):
+        raise CapacityExceeded(
+            f"requests that wait may hold {MAX_WAITING_BYTES} bytes in all; "
+            "send the data in a `write`, once there is room"
+        )
+    call.was_admitted = True
+    return calls.append(call)

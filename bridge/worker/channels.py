@@ -6,12 +6,14 @@ come first. Once a channel has had a named group, it too lasts only while it has
 
 import itertools
 import math
-from dataclasses import dataclass, field
+from collections.abc import Container
+from dataclasses import astuple, dataclass, field
 
-from bridge._native import Queues
+from bridge._native import Queues, now_ns
 from bridge.errors import BadRequest, CapacityExceeded, channel_closed
 from bridge.ref import check_name
 from bridge.wire.messages import ChannelEntry, GroupEntry, Open, Overflow, Port
+from bridge.worker.journal import Journal
 
 DEFAULT_DEPTH = 8
 MAX_OPEN = 4096  # for each client
@@ -60,16 +62,20 @@ class _Channel:
 @dataclass(slots=True)
 class Member:
     id: int
+    session: int
+    request: int  # the id of the one that opened it
     channel: _Channel
     group: str | None
     receives: bool = False
 
 
 class Channels:
-    def __init__(self, queues: Queues, orphan_ttl_s: float | None) -> None:
+    def __init__(self, queues: Queues, journal: Journal, orphan_ttl_s: float | None) -> None:
         self._queues = queues
         self._ttl_s = math.inf if orphan_ttl_s is None else orphan_ttl_s
-        self._ids = itertools.count(1)
+        self._journal = journal
+        self._ids = itertools.count(now_ns() >> 10)  # past those of the last worker
+        self.version = 0
         self._by_name: dict[str, _Channel] = {}
         self._members: dict[int, dict[int, Member]] = {}  # by session, then by id
         self._unused: dict[str, float] = {}  # when each expires, the soonest first
@@ -81,6 +87,30 @@ class Channels:
     def next_due(self) -> float:
         return next(iter(self._unused.values()), math.inf)
 
+    def restore(self, sessions: Container[int], now: float) -> None:
+        """Take on the last worker's. A member is saved before its group, and forgotten before."""
+        by_ticket = {}
+        for ticket, (name, options, fans_out, saved) in self._journal.inherit("channel").items():
+            groups = {key: _Group(group_id, _Options(*own)) for key, group_id, own in saved}
+            by_ticket[ticket] = _Channel(name, ticket, _Options(*options), groups, fans_out)
+            self._by_name[name], self._unused[name] = by_ticket[ticket], now + self._ttl_s
+        self._queues.recover({t: [g.id for g in c.groups.values()] for t, c in by_ticket.items()})
+        for member_id, fact in self._journal.inherit("member").items():
+            session, request, ticket, name, group, receives = fact
+            if session not in sessions:
+                self._journal.save("member", member_id, None)
+                continue
+            channel = by_ticket.get(ticket) or _Channel(name, ticket, deleted=True)
+            self._admit(member := Member(member_id, session, request, channel, group))
+            if receives and group in channel.groups:
+                member.receives = True
+                channel.groups[group].receivers += 1
+        for channel in by_ticket.values():
+            for key in [key for key, group in channel.groups.items() if not group.receivers]:
+                if channel.fans_out:
+                    self._remove_group(channel, key)
+            self._apply_limits(channel)
+
     def open(self, session: int, request: Open, now: float) -> Member:
         name, group = check_name(request.name, "name"), request.group
         if len(self._members.get(session, ())) >= MAX_OPEN:
@@ -90,15 +120,21 @@ class Channels:
             channel.options.check(request, f"channel {name!r}")
         elif check_name(group, "group") in channel.groups:
             channel.groups[group].options.check(request, f"group {group!r} of channel {name!r}")
-        member = Member(next(self._ids), channel, group)
-        if group is not None:
-            self.join(member)
+        own = self._members.get(session, {}).values() if request.retry else ()
+        member = next((m for m in own if m.request == request.id and m.channel is channel), None)
+        if member is None:
+            self._admit(member := Member(next(self._ids), session, request.id, channel, group))
+            self._save_member(member)
+        try:
+            if group is not None:
+                self.join(member)
+        except CapacityExceeded:
+            self.leave(session, member.id, now)
+            raise
         (channel.options if group is None else channel.groups[group].options).adopt(request)
         if request.depth or request.overflow:
+            self._save(channel)
             self._apply_limits(channel)
-        channel.members += 1
-        self._unused.pop(name, None)
-        self._members.setdefault(session, {})[member.id] = member
         return member
 
     def member(self, session: int, member_id: int) -> Member:
@@ -113,6 +149,7 @@ class Channels:
         channel, groups = member.channel, member.channel.groups
         if member.receives:
             return
+        self._save_member(member, receives=True)
         if member.group not in groups:
             unclaimed = groups.get(None)
             if unclaimed and not unclaimed.receivers:  # the first group gets what was sent before
@@ -120,8 +157,10 @@ class Channels:
             else:
                 self._add_group(channel, member.group)
             channel.fans_out = True
+            self._save(channel)
         groups[member.group].receivers += 1
         member.receives = True
+        self.version += 1
 
     def port(self, member: Member) -> Port:
         group = member.channel.groups.get(member.group)
@@ -133,8 +172,10 @@ class Channels:
 
     def leave(self, session: int, member_id: int, now: float) -> bool:
         """True if that may have left items that nobody will receive."""
-        member = self._members.get(session, {}).pop(member_id, None)
-        if member is None or (channel := member.channel).deleted:
+        if (member := self._members.get(session, {}).pop(member_id, None)) is None:
+            return False
+        self._journal.save("member", member_id, None)
+        if (channel := member.channel).deleted:
             return False
         channel.members -= 1
         if not channel.members:
@@ -145,7 +186,7 @@ class Channels:
         group.receivers -= 1
         if group.receivers or not channel.fans_out:
             return False
-        self._queues.remove_group(channel.ticket, channel.groups.pop(member.group).id)
+        self._remove_group(channel, member.group)
         return True
 
     def leave_all(self, session: int, now: float) -> None:
@@ -157,7 +198,9 @@ class Channels:
         channel = self._by_name.pop(name)
         channel.deleted = True
         self._unused.pop(name, None)
+        self._journal.save("channel", channel.ticket, None)
         self._queues.remove(channel.ticket)
+        self.version += 1
 
     def expire(self, now: float) -> bool:
         """Delete those that nobody has had open for long enough. True if there were any."""
@@ -185,7 +228,29 @@ class Channels:
         channel = self._by_name[name] = _Channel(name, self._queues.create())
         self._unused[name] = now + self._ttl_s
         self._add_group(channel, None)
+        self._save(channel)
         return channel
+
+    def _admit(self, member: Member) -> None:
+        self._members.setdefault(member.session, {})[member.id] = member
+        member.channel.members += 1
+        if not member.channel.deleted:
+            self._unused.pop(member.channel.name, None)
+
+    def _save(self, channel: _Channel) -> None:
+        groups = [(key, group.id, astuple(group.options)) for key, group in channel.groups.items()]
+        fact = channel.name, astuple(channel.options), channel.fans_out, groups
+        self._journal.save("channel", channel.ticket, fact)
+
+    def _save_member(self, member: Member, receives: bool = False) -> None:
+        channel = member.channel
+        fact = member.session, member.request, channel.ticket, channel.name, member.group, receives
+        self._journal.save("member", member.id, fact)
+
+    def _remove_group(self, channel: _Channel, name: str | None) -> None:
+        group = channel.groups.pop(name)
+        self._save(channel)
+        self._queues.remove_group(channel.ticket, group.id)
 
     def _add_group(self, channel: _Channel, name: str | None) -> None:
         depth, overflow = channel.limit(None)

@@ -5,14 +5,13 @@ calls can take seconds, so they run on a second thread while the request waits i
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from bridge._native import DEVICE_ALIGNMENT, SEGMENT_BITS, SEGMENTS, Allocator, IndexPool, Keeper
 from bridge.errors import (
-    BadRequest,
     CapacityExceeded,
     DeviceError,
     DeviceMemoryError,
@@ -100,6 +99,13 @@ class Devices:
         self._grace_end = -math.inf
         self._held_back: list[tuple[float, Extent]] = []  # oldest first
 
+    def skip(self, lost: Iterable[int]) -> None:
+        """Never use these indexes, which an earlier worker's segments had."""
+        skipped = set(lost)
+        taken = [self._indexes.take() for _ in range(max(skipped, default=0))]
+        for index in set(taken) - skipped:
+            self._indexes.give(index)
+
     def submit(self, job: Callable[..., T], *arguments: Any) -> Future[T]:
         return self._jobs.submit(job, *arguments)
 
@@ -119,7 +125,7 @@ class Devices:
 
     def segment(self, index: int) -> Segment:
         if index not in self._segments:
-            raise BadRequest(f"segment: there is no segment {index}")
+            raise DeviceError(f"the worker has no GPU segment {index}; a restart loses them all")
         return self._segments[index]
 
     def locate(self, offset: int) -> tuple[Gpu, int]:
@@ -174,9 +180,11 @@ class Devices:
         self._free(extent, now)
 
     def _free(self, extent: Extent, now: float) -> None:
-        segment = self._segments[extent[0] >> SEGMENT_BITS]
-        segment.allocator.free((extent[0] & _OFFSET_MASK, extent[1]), now)
-        segment.last_used = now
+        if segment := self._segments.get(
+            extent[0] >> SEGMENT_BITS
+        ):  # or it was an earlier worker's
+            segment.allocator.free((extent[0] & _OFFSET_MASK, extent[1]), now)
+            segment.last_used = now
 
     def after_death(self, now: float) -> None:
         """A client has gone with segments open. For a moment, reuse nothing that is freed."""

@@ -1,24 +1,46 @@
-"""Which ZeroMQ connections are up, so that a peer's death is known before its lease runs out."""
+"""The router's connections: which are up, which are remote, and what waits to go out on each."""
 
+import os
+import resource
+import socket
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from bridge.errors import CapacityExceeded
 from bridge.wire.sockets import has_message
 
 _SOURCE = int(zmq.SRCFD)
+_LAST_DESCRIPTORS = 16
+
+
+@dataclass(eq=False, slots=True)
+class Link:
+    is_remote: bool
+    is_up: bool = True
+    _unsent: deque[tuple[zmq.MessageTracker, int]] = field(default_factory=deque)
+
+    def track(self, frame: zmq.Frame) -> None:
+        assert frame.tracker is not None
+        self._unsent.append((frame.tracker, len(frame)))
+
+    def unsent_bytes(self) -> int:
+        while self._unsent and self._unsent[0][0].done:
+            self._unsent.popleft()
+        return sum(size for _, size in self._unsent)
 
 
 class Links:
-    """A link is the descriptor of one connection to the router."""
-
     def __init__(
-        self, router: zmq.Socket[bytes], events: zmq.Socket[bytes], on_close: Callable[[int], None]
+        self, router: zmq.Socket[bytes], events: zmq.Socket[bytes], on_close: Callable[[Link], None]
     ) -> None:
         self._events = events
         self._on_close = on_close
-        self._up: set[int] = set()
+        self._by_fd: dict[int, Link] = {}  # the latest, since its messages may outlast it
         events.setsockopt(zmq.RCVHWM, 0)  # a full queue would stop ZeroMQ's own thread
         router.monitor("inproc://links", zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
         events.connect("inproc://links")
@@ -26,18 +48,44 @@ class Links:
     def follow(self) -> None:
         while has_message(self._events):
             event = recv_monitor_message(self._events)
+            fd = int(event["value"])
             if event["event"] == zmq.EVENT_ACCEPTED:
-                self._up.add(int(event["value"]))
-            else:
-                self._up.discard(link := int(event["value"]))
+                self._by_fd[fd] = Link(not event["endpoint"].startswith(b"ipc://"))
+                if fd >= _most_descriptors() - _LAST_DESCRIPTORS:
+                    _hang_up(fd)
+            elif link := self._by_fd.get(fd):
+                link.is_up = False
                 self._on_close(link)
 
-    def link_of(self, frame: zmq.Frame) -> int:
-        link = frame.get(_SOURCE)
-        assert isinstance(link, int)
-        return link
+    def link_of(self, frame: zmq.Frame) -> Link:
+        self.follow()
+        fd = frame.get(_SOURCE)
+        assert isinstance(fd, int)
+        return self._by_fd[fd]
 
-    def recheck(self, link: int) -> None:
-        """A message may still be queued when its connection has gone."""
-        if link not in self._up:
-            self._on_close(link)
+
+def check_descriptors() -> None:
+    """Turn a new client away while those that are here can still open more connections."""
+    most = _most_descriptors()
+    with suppress(OSError):
+        os.close(lowest_free := os.dup(2))
+        if lowest_free < most - max(most // 4, 2 * _LAST_DESCRIPTORS):
+            return
+    raise CapacityExceeded(
+        f"the worker takes no more clients: it is near its limit of {most} file descriptors"
+    )
+
+
+def _most_descriptors() -> int:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return most if most > 0 else 1 << 30
+
+
+def _hang_up(fd: int) -> None:
+    """libzmq aborts if it has no descriptor left to accept a local connection with."""
+    with suppress(OSError):
+        borrowed = socket.socket(fileno=fd)
+        try:
+            borrowed.shutdown(socket.SHUT_RDWR)
+        finally:
+            borrowed.detach()

@@ -1,30 +1,28 @@
 """The worker's sockets and its one thread."""
 
 import os
-import resource
 import selectors
 import signal
 import socket
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import zmq
 
 from bridge._native import Region
-from bridge.config import IDLE_EXIT_S, Settings
-from bridge.endpoint import Endpoint
-from bridge.errors import BadRequest, WorkerUnavailable
-from bridge.sizes import short_size
+from bridge.config import IDLE_EXIT_S
+from bridge.errors import BadRequest, BridgeError, CapacityExceeded
 from bridge.telemetry.publisher import QUEUED_EVENTS, Publisher
 from bridge.wire import codec
 from bridge.wire.messages import MAX_HEADER_BYTES
 from bridge.wire.sockets import has_message
 from bridge.worker.attach import AttachListener
 from bridge.worker.backlog import Route
-from bridge.worker.claim import claim
+from bridge.worker.estate import Estate
+from bridge.worker.gate import Gate
 from bridge.worker.host import HostMemory
-from bridge.worker.links import Links
+from bridge.worker.journal import Counter, Journal
+from bridge.worker.links import Link, Links
 from bridge.worker.service import Service, log
 from bridge.worker.store import Store
 
@@ -33,86 +31,81 @@ _CHORES_S = 1.0
 _BUSY_TICK_S = 0.005
 _BUSY_FOR_S = 0.05
 _MAX_FRAMES = 8
+_QUEUED_REQUESTS = 4  # that ZeroMQ takes in from one connection, before it stops reading
+_LEAST_UNSENT_BYTES = 128 << 20
+_TRACKED_BYTES = 16 << 10  # a larger reply counts towards that
+_CURVE_BYTES = 64  # more than encryption adds to a frame
 _NO_PIECE = memoryview(b"")
 _MORE, _NOBLOCK = int(zmq.SNDMORE), int(zmq.NOBLOCK)
 
 
-def run(
-    endpoint: Endpoint,
-    settings: Settings,
-    on_ready: Callable[[int], None],
-    owner_pid: int | None = None,
-) -> None:
-    """Serve until stopped. `on_ready` gets the capacity, once clients can connect."""
-    os.umask(0o077)
-    with suppress(ValueError, OSError):  # each client takes a few descriptors
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    with ExitStack() as stack:
-        stack.enter_context(claim(endpoint))
-        host = HostMemory()
-        capacity = settings.capacity or host.limit() // 2
-        try:
-            store = Store(
-                capacity,
-                settings.orphan_ttl_s,
-                host.headroom,
-                device_capacity=settings.device_capacity,
-            )
-            loop = _Loop(stack, endpoint, settings, store, owner_pid)
-        except (OSError, zmq.ZMQError) as error:
-            raise WorkerUnavailable(
-                f"cannot serve at {endpoint.url} with a capacity of {short_size(capacity)}: {error}"
-            ) from None
-        on_ready(capacity)
-        try:
+def run(estate: Estate, supervisor: socket.socket, supervisor_pid: int) -> int:
+    """Serve until stopped, and give the exit status."""
+    journal = Journal(estate.journal_words, estate.facts, supervisor)
+    try:
+        with ExitStack() as stack:
+            loop = _Loop(stack, estate, journal, supervisor_pid)
+            journal.save("ready", 0, True)
             loop.run()
-        except Exception:
-            log.exception("the worker failed")  # now, while the endpoint and its log are ours
-            raise SystemExit(1) from None
+    except Exception as error:
+        log.exception("the worker failed")
+        journal.save("failure", 0, f"it failed with {error!r}"[:1000])
+        return 1
+    return 0
 
 
 class _Loop:
     def __init__(
-        self,
-        stack: ExitStack,
-        endpoint: Endpoint,
-        settings: Settings,
-        store: Store,
-        owner_pid: int | None,
+        self, stack: ExitStack, estate: Estate, journal: Journal, supervisor_pid: int
     ) -> None:
-        self._store = store
-        self._owner_pid = owner_pid
+        settings, now = estate.settings, time.monotonic()
+        self._store = store = Store(
+            estate.segments,
+            estate.capacity_bytes,
+            settings.orphan_ttl_s,
+            HostMemory().headroom,
+            settings.device_capacity,
+        )
+        self._counters = journal.counters
+        self._supervisor_pid = supervisor_pid
         self._idle_exit_s = settings.idle_exit_s
-        self._last_wanted = time.monotonic()
+        self._last_wanted = now
+        frame_bytes = max(settings.max_frame_bytes, MAX_HEADER_BYTES)
+        self._most_unsent = max(2 * frame_bytes, _LEAST_UNSENT_BYTES)
 
         context = stack.enter_context(zmq.Context())
         context.setsockopt(zmq.LINGER, 200)
+        zap = stack.enter_context(context.socket(zmq.REP))
         self._events = stack.enter_context(context.socket(zmq.XPUB))
         self._events.setsockopt(zmq.SNDHWM, QUEUED_EVENTS)
         self._events.setsockopt(zmq.MAXMSGSIZE, 1024)
-        self._router = stack.enter_context(context.socket(zmq.ROUTER))
-        self._router.setsockopt(zmq.MAXMSGSIZE, max(settings.max_frame_bytes, MAX_HEADER_BYTES))
-        self._router.setsockopt(zmq.BACKLOG, socket.SOMAXCONN)
-
-        telemetry = f"ipc://{endpoint.telemetry_path}"
-        self._publisher = Publisher(self._events, store.ids, store.keeper.want_marks)
-        self._service = Service(settings, store, self._publisher, telemetry, self._send)
-
-        self._selector = stack.enter_context(selectors.DefaultSelector())
-        self._selector.register(self._router.fileno(), selectors.EVENT_READ)
-        self._selector.register(self._events.fileno(), selectors.EVENT_READ, self._subscribe)
         link_events = stack.enter_context(context.socket(zmq.PAIR))
+        self._router = stack.enter_context(context.socket(zmq.ROUTER))
+        self._router.setsockopt(zmq.MAXMSGSIZE, frame_bytes + _CURVE_BYTES * bool(estate.keys))
+        self._router.setsockopt(zmq.RCVHWM, _QUEUED_REQUESTS)
         self._links = Links(self._router, link_events, self._lose_link)
         stack.callback(self._router.disable_monitor)
-        self._selector.register(link_events.fileno(), selectors.EVENT_READ, self._links.follow)
-        segments = [store.keeper.control_fd, store.keeper.arena_fd]
-        listener = AttachListener(endpoint.attach_path, self._selector, self._service, segments)
-        stack.callback(listener.close)
+
+        kept = journal.counters[Counter.EVENTS : Counter.SUBSCRIBED + 1]
+        self._publisher = Publisher(self._events, store.ids, store.keeper.want_marks, kept)
+        self._service = Service(
+            settings, store, journal, self._publisher, list(estate.events), self._send, now
+        )
+
+        gate = Gate(zap, estate)
+        self._selector = stack.enter_context(selectors.DefaultSelector())
+        self._selector.register(self._router.fileno(), selectors.EVENT_READ)
+        for source, read in (
+            (self._events, self._subscribe),
+            (link_events, self._links.follow),
+            (zap, gate.answer),
+        ):
+            self._selector.register(source.fileno(), selectors.EVENT_READ, read)
+            read()  # its descriptor signals only once it has been found empty
+        AttachListener(estate, self._selector, self._service)
         self._catch_signals(stack)
-        self._links.follow()  # its descriptor signals only once it has been found empty
-        self._events.bind(telemetry)
-        self._router.bind(endpoint.url)  # last: clients take it to mean that all is ready
+        gate.bind(self._events, estate.events)
+        gate.bind(self._router, estate.requests)
 
     def _catch_signals(self, stack: ExitStack) -> None:
         reader, writer = (stack.enter_context(end) for end in socket.socketpair())
@@ -125,7 +118,6 @@ class _Loop:
 
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, stop)
-        # A mask is inherited from whichever thread started us.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGINT, signal.SIGTERM))
 
     def run(self) -> None:
@@ -175,7 +167,7 @@ class _Loop:
             if not whole_tick or now >= due or waits or service.stopping:
                 return served
 
-    def _lose_link(self, link: int) -> None:
+    def _lose_link(self, link: Link) -> None:
         self._service.lose_link(link, time.monotonic())
 
     def _subscribe(self) -> None:
@@ -186,10 +178,9 @@ class _Loop:
         """Returns the time until the next round."""
         self._service.tidy(now)
         self._publisher.send_position()
-        if self._owner_pid is not None and os.getppid() != self._owner_pid:
-            self._owner_pid = None
-            if self._idle_exit_s is None:
-                self._idle_exit_s = IDLE_EXIT_S
+        self._service.stopping |= os.getppid() != self._supervisor_pid
+        if self._counters[Counter.ORPHANED] and self._idle_exit_s is None:
+            self._idle_exit_s = IDLE_EXIT_S
         if not self._service.is_idle():
             self._last_wanted = now
         elif self._idle_exit_s is not None and now - self._last_wanted > self._idle_exit_s:
@@ -215,26 +206,30 @@ class _Loop:
                 route += [frame.bytes for frame in frames[:position]]
                 del frames[:position]
                 break
-        header = frames[0].bytes
+        header, link = frames[0].bytes, self._links.link_of(frames[0])
+        error: BridgeError | None = None
         if len(frames) > 2 or count > _MAX_FRAMES:
             error = BadRequest("a message is one request frame and at most one piece of data")
-            self._send(route, codec.encode_error(codec.request_id(header), error), None)
-        else:
-            self._links.follow()
-            link, piece = (
-                self._links.link_of(frames[0]),
-                frames[1].buffer if frames[1:] else _NO_PIECE,
+        elif link.unsent_bytes() > self._most_unsent:
+            error = CapacityExceeded(
+                f"a connection may leave {self._most_unsent} bytes of replies unread"
             )
+        if error:
+            self._send(link, route, codec.encode_error(codec.request_id(header), error), None)
+        else:
+            piece = frames[1].buffer if frames[1:] else _NO_PIECE
             self._service.receive(route, header, piece, link, now)
-            self._links.recheck(link)
+        if not link.is_up:  # its messages were still queued when it closed
+            self._lose_link(link)
         return True
 
-    def _send(self, route: Route, reply: bytes, piece: Region | None) -> None:
-        send = self._router.send
-        for frame in route:
-            send(frame, _MORE)
-        if piece is None:
-            send(reply)
-        else:
-            send(reply, _MORE)
-            send(memoryview(piece))
+    def _send(self, link: Link, route: Route, reply: bytes, piece: Region | None) -> None:
+        """Copies the piece, so that a peer who does not read keeps nothing pinned."""
+        for part in route:
+            self._router.send(part, _MORE)
+        for part, flags in ((reply, 0),) if piece is None else ((reply, _MORE), (bytes(piece), 0)):
+            if len(part) < _TRACKED_BYTES:
+                self._router.send(part, flags)
+            else:
+                link.track(frame := zmq.Frame(part, track=True, copy=False))
+                self._router.send(frame, flags, copy=False)

@@ -15,6 +15,11 @@ class Names:
         self._store = store
         self._places: dict[str, int] = {}  # also of some whose handle has closed since
         self._sweep_at = _FIRST_SWEEP
+        self.version = 0
+
+    def restore(self) -> None:
+        for place, handle in self._store.queues.names():
+            self._places[self._name_of(handle) or ""] = place
 
     def place_of(self, name: str) -> int:
         return self._places.get(name, 0)
@@ -28,8 +33,8 @@ class Names:
 
     def publish(self, handle: int, close: Callable[[int, str], object]) -> None:
         """Give a handle the name in its details. Importers find the old one open, or this one."""
-        queues, descriptor = self._store.queues, self._store.keeper.descriptor(handle)
-        if not descriptor or not (name := decode_details(descriptor[1]).name):
+        queues = self._store.queues
+        if not (name := self._name_of(handle)):
             return
         try:
             place = self._places.get(name) or self._add(name)
@@ -39,6 +44,11 @@ class Names:
         old = queues.named(place)
         if queues.set_name(place, handle) and old != handle:
             close(old, "replaced")
+        self.version += 1
+
+    def _name_of(self, handle: int) -> str | None:
+        descriptor = self._store.keeper.descriptor(handle)
+        return decode_details(descriptor[1]).name if descriptor else None
 
     def _add(self, name: str) -> int:
         if len(self._places) >= self._sweep_at:

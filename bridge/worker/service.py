@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 
 import msgspec
+from msgspec.structs import replace
 
 from bridge import trace
 from bridge._native import Region
@@ -12,8 +13,9 @@ from bridge.config import Settings, Switches
 from bridge.errors import (
     BadRequest,
     BridgeError,
+    NotAuthorized,
+    WorkerUnavailable,
     ZeroCopyUnavailable,
-    handle_not_found,
 )
 from bridge.policy import REASONS, Policy
 from bridge.telemetry.publisher import Publisher
@@ -23,8 +25,11 @@ from bridge.wire import messages as m
 from bridge.worker import reports
 from bridge.worker.backlog import GPU_POLL_S, Backlog, Call, Route
 from bridge.worker.exchange import Exchange
+from bridge.worker.journal import Journal
+from bridge.worker.links import Link, check_descriptors
 from bridge.worker.loans import Loans
 from bridge.worker.names import Names
+from bridge.worker.recovery import recover
 from bridge.worker.sessions import Session, Sessions
 from bridge.worker.store import Store
 from bridge.worker.transfers import Transfers
@@ -32,7 +37,7 @@ from bridge.worker.waits import NoRoom, NotYet, Unmet
 
 log = logging.getLogger("bridge.worker")
 
-Send = Callable[[Route, bytes, Region | None], None]
+Send = Callable[[Link, Route, bytes, Region | None], None]
 
 _SESSIONLESS = (
     m.Hello,
@@ -51,8 +56,17 @@ _SESSIONLESS = (
 
 class Service:
     def __init__(
-        self, settings: Settings, store: Store, publisher: Publisher, telemetry: str, send: Send
+        self,
+        settings: Settings,
+        store: Store,
+        journal: Journal,
+        publisher: Publisher,
+        events: list[str],
+        send: Send,
+        now: float,
     ) -> None:
+        """`events` has the URL for local subscribers, and then any for remote ones."""
+        self._events = events
         self.stopping = False
         self._store = store
         self._publisher = publisher
@@ -63,9 +77,11 @@ class Service:
             worker=settings,
         )
         self._names = names = Names(store)
-        self._transfers = Transfers(store, names, self._policy, publisher, settings.max_frame_bytes)
-        self._exchange = Exchange(store, names, self._transfers, settings.orphan_ttl_s)
-        self.sessions = Sessions(store, settings.lease_s, self._exchange.release)
+        self._transfers = Transfers(
+            store, journal, names, self._policy, publisher, settings.max_frame_bytes
+        )
+        self._exchange = Exchange(store, journal, names, self._transfers, settings.orphan_ttl_s)
+        self.sessions = Sessions(store, journal, settings.lease_s, self._exchange.release)
         self._loans = Loans(store, self._policy)
         self.backlog = Backlog(store, self.sessions, self._attempt)
         self._sink = Sink("", self._expect_marks)
@@ -79,34 +95,36 @@ class Service:
             settings.max_frame_bytes,
             settings.lease_s,
             Switches(**{name: getattr(settings, name) for name in Switches.__struct_fields__}),
-            telemetry,
+            events[0],
             self._policy.device_max_bytes,
         )
+        recover(store, journal, self.sessions, names, self._transfers, self._exchange, now)
 
     # From the loop
 
     def receive(
-        self, route: Route, header: bytes, piece: memoryview, link: int, now: float
+        self, route: Route, header: bytes, piece: memoryview, link: Link, now: float
     ) -> None:
         try:
             request = codec.decode_request(header)
         except BadRequest as error:
-            self._send(route, codec.encode_error(codec.request_id(header), error), None)
+            self._send(link, route, codec.encode_error(codec.request_id(header), error), None)
             return
         self.settle(now)
-        self._attempt(Call(route, request, piece, link), now)
+        self._attempt(Call(route, request, piece, link, len(header) + len(piece)), now)
         self.backlog.wake(now)
 
-    def lose_link(self, link: int, now: float) -> None:
+    def lose_link(self, link: Link, now: float) -> None:
         """A connection has closed. No item must go to a request that came through it."""
-        self.backlog.drop(lambda call: call.link == link)
+        self.backlog.drop(lambda call: call.link is link)
         self.sessions.lose_link(link, now)
         self.backlog.wake(now)
 
-    def attach(self, pid: int | None) -> Session:
+    def attach(self, pid: int | None, peer_fd: int) -> Session:
         if all(self._policy.obstacles.values()):
             raise ZeroCopyUnavailable(f"on the worker, {REASONS['disabled']}", "disabled")
-        return self.sessions.attach(pid)
+        check_descriptors()
+        return self.sessions.attach(pid, peer_fd)
 
     def remove(self, session: Session, now: float) -> None:
         self.settle(now)  # its last notes
@@ -127,8 +145,8 @@ class Service:
         for session in filter(None, map(self.sessions.on_board, settled.left)):
             self.sessions.disconnect(session, now)
         self._exchange.expire(now)
-        for handle, orphaned in store.table.pop_due(now):
-            self._transfers.close(handle, "orphaned" if orphaned else "expired", None, now)
+        for handle, reason in store.table.pop_due(now):
+            self._transfers.close(handle, reason, None, now)
         self.backlog.retry(rescanned or bool(settled.freed), now)
         if self._marked:
             self._publish_marks()
@@ -148,6 +166,7 @@ class Service:
     def tidy(self, now: float) -> None:
         """End the leases that have lapsed, and the advance loans that lie unused."""
         self._store.advance.tidy(now)
+        self.backlog.wake(now, everyone=True)
         waiting = self.backlog.sessions()
         for session in self.sessions.lapsed(now):
             if session in waiting:
@@ -185,6 +204,8 @@ class Service:
                 call.session = self._session_of(call, now)
                 if call.session and call.session.board is None:
                     self.sessions.note_link(call.session, call.link)
+                if request.retry and call.session:
+                    self._forget(call.session, request.id)
             try:
                 result, piece = self._answer(call, now)
             except (NoRoom, NotYet, Unmet) as cause:
@@ -196,16 +217,22 @@ class Service:
             log.exception("could not answer a request of type %s", type(request).__name__)
             failure = BridgeError(f"the worker failed with {error!r}; its log has the details")
             reply, piece = codec.encode_error(request.id, failure), None
-        return self._send(call.route, reply, piece)
+        return self._send(call.link, call.route, reply, piece)
 
     def _session_of(self, call: Call, now: float) -> Session | None:
         request = call.request
+        if request.retry not in ("", "unknown", self._store.ids.arena):
+            raise WorkerUnavailable(
+                "the worker has exited, and another has its place: connect again"
+            )
+        if call.link.is_remote and (request.token or isinstance(request, m.Stop)):
+            raise NotAuthorized("only a local client may attach, or stop the worker")
         if request.token:
             return self.sessions.with_token(request.token)
         key = request.session or call.route[0]
         session = self.sessions.renew(key, now)
         if session is None and (request.session or not isinstance(request, _SESSIONLESS)):
-            return self.sessions.lease(key, request.pid or None, now)
+            return self.sessions.lease(key, request.pid or None, call.link, now)
         return session
 
     def _answer(self, call: Call, now: float) -> tuple[msgspec.Struct, Region | None]:
@@ -234,9 +261,11 @@ class Service:
                 return self._transfers.read(session, request, now)
             case m.Receive():
                 traced = self._trace("import", request)
-                return self._exchange.receive(session, request, traced, call.progress, now)
+                return self._exchange.courier.receive(session, request, traced, call.progress, now)
             case m.Hello():
-                return self._welcome, None
+                if request.stays:
+                    check_descriptors()
+                return replace(self._welcome, telemetry=self._events[-call.link.is_remote]), None
             case m.GetStats():
                 for _ in range(2):  # a close, and then the release that follows it
                     if store.unsettled:
@@ -249,10 +278,10 @@ class Service:
                 return m.ChannelListing(self._exchange.channels.listing(now)), None
             case m.Close():
                 pid = session and self.sessions.pid_of(session)
-                handle = self._names.handle_of(request.ref)
-                reason = "taken" if request.take else "closed"
-                if not self._transfers.close(handle, reason, pid, now) and request.take:
-                    raise handle_not_found(request.ref)
+                if request.take:
+                    self._transfers.take(session, request, pid, now)
+                else:
+                    self._transfers.close(self._names.handle_of(request.ref), "closed", pid, now)
             case m.Marks() if self._policy.marks:
                 self._publisher.publish_spans(request.spans, request.lost, request.pid or None)
             case m.Cancel() if session:
@@ -271,14 +300,15 @@ class Service:
         marked = request.marks and self._policy.marks and self._publisher.marks_wanted
         return Trace(operation, self._sink if marked else None, request.correlation_id)
 
+    def _forget(self, session: Session, request_id: int | None) -> None:
+        """Drop what is in progress for that request."""
+        session.transfers = {k: t for k, t in session.transfers.items() if t.request != request_id}
+        self.backlog.drop(lambda call: call.session is session and call.request.id == request_id)
+
     def _cancel(self, session: Session, request: m.Cancel, now: float) -> None:
-        session.transfers = {
-            key: transfer
-            for key, transfer in session.transfers.items()
-            if key != request.transfer and transfer.request != request.request
-        }
+        self._forget(session, request.request)
+        session.transfers.pop(request.transfer or 0, None)
         if request.call:
-            self._exchange.hang_up(session, int(request.call, 16))
-        self.backlog.drop(lambda c: c.session is session and c.request.id == request.request)
+            self._exchange.courier.hang_up(session, int(request.call, 16))
         if request.request is not None and (undo := session.undo.pop(request.request, None)):
             undo(now)

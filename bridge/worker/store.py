@@ -1,18 +1,27 @@
 """The arenas, their allocators and the handle table as one thing. No sockets, and no clock."""
 
 import math
-import mmap
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from bridge import _native
-from bridge._native import Allocator, DeviceBlock, Keeper, Ledger, Post, Queues, Region, Stock
+from bridge._native import (
+    SEGMENTS,
+    Allocator,
+    DeviceBlock,
+    Keeper,
+    Ledger,
+    Post,
+    Queues,
+    Region,
+    Segments,
+    Stock,
+)
 from bridge.descriptor import Labels, Layout, decode_layout, encode
-from bridge.errors import CapacityExceeded
+from bridge.errors import BadRequest, CapacityExceeded
 from bridge.ref import RefIds
-from bridge.sizes import exact_size, round_up
+from bridge.sizes import exact_size
 from bridge.worker.advance import Advance
 from bridge.worker.devices import Arena, Devices
 from bridge.worker.waits import NoRoom
@@ -40,18 +49,16 @@ class Settled:
 class Store:
     def __init__(
         self,
+        segments: Segments,
         capacity_bytes: int,
         orphan_ttl_s: float | None,
         headroom: Callable[[], int],
-        entries: int = ENTRIES,
-        boards: int = BOARDS,
         device_capacity: int | None = None,
     ) -> None:
-        arena_id = int.from_bytes(os.urandom(8))
         self.capacity_bytes = capacity_bytes
-        self.ids = RefIds(arena_id)
+        self.ids = RefIds(segments.arena_id)
         self.allocator = Allocator(capacity_bytes)
-        self.keeper = Keeper(arena_id, entries, boards, round_up(capacity_bytes, mmap.PAGESIZE))
+        self.keeper = Keeper(segments)
         ttl_s = math.inf if orphan_ttl_s is None else orphan_ttl_s
         self.table = Ledger(self.keeper, self.allocator, ttl_s)
         self.stock = Stock(self.keeper, self.table, self.allocator)
@@ -63,10 +70,13 @@ class Store:
         self._headroom = headroom
         # The worker's own access, on behalf of clients that are not attached.
         self._board = self.table.open_board()
-        self._own = _native.attach(
-            self.keeper.control_fd, self.keeper.arena_fd, -1, self._board, 0, "", b""
-        )
+        self._own = _native.attach(*segments.fds, -1, self._board, 0, "", b"")
         self.post = Post(self._own)
+
+    def recover(self, boards: list[int], now: float) -> None:
+        """Rebuild the indexes from the table. These clients' boards are open, the oldest first."""
+        self.table.recover([self._board, *boards], now)
+        self.devices.skip(filter(self.table.is_lost, range(SEGMENTS)))
 
     def lend(self, board: int, size_bytes: int, now: float) -> int:
         allocator = self.allocator
@@ -173,15 +183,43 @@ class Store:
         labels: Labels,
         producer: int,
         now: float,
+        before: Callable[[int], None] | None = None,
     ) -> int:
+        """`before` is told the handle just before it exists."""
         encoded, details = encode(layout), labels.encoded
         count = _native.slots_for(len(encoded) + len(details))
-        self._own.add_slots(self.lend_slots(self._board, count, now))
+        self._own.add_slots(slots := self.lend_slots(self._board, count, now))
+        if before:
+            before(slots[0])
         ttl_s = -1 if labels.ttl_s is None else labels.ttl_s
         sealing = (encoded, details, ttl_s, producer, 0, 0, "", labels.transient)
-        handle = self._own.seal(region, sealing)
+        try:
+            handle = self._own.seal(region, sealing)
+        except _native.RingFull:
+            self.catch_up(now)
+            handle = self._own.seal(region, sealing)
         self.table.reconcile(handle, now)
         return handle
+
+    def own_handle(self, ref_id: str, session: int, unplaced: bool = True) -> int:
+        """A transient handle of that session's, or zero if it has closed."""
+        if self.keeper.descriptor(handle := self.ids.parse(ref_id)) is None:
+            return 0
+        if self.table.producer_of(handle) != session or (
+            unplaced and not self.queues.is_unplaced(handle, session)
+        ):
+            raise BadRequest(
+                f"ref: {ref_id} is not a transient export of this client's, or was sent before"
+            )
+        return handle
+
+    def discard(self, handle: int) -> bool:
+        """Close it, and leave the indexes to the caller. True if this call is the one that did."""
+        try:
+            return self._own.close(handle, 0)
+        except _native.RingFull:
+            self.catch_up(self.settled_at)
+            return self._own.close(handle, 0)
 
     def open(self, handle: int) -> tuple[Region | DeviceBlock, bytes, bytes] | None:
         return self._own.open(handle)
@@ -193,7 +231,7 @@ class Store:
     def close(self, handle: int, now: float) -> Layout | None:
         """The handle's layout, if this call is the one that closed it."""
         descriptor = self.keeper.descriptor(handle)
-        if descriptor is None or not self._own.close(handle, 0):
+        if descriptor is None or not self.discard(handle):
             return None
         self.table.reconcile(handle, now)
         return decode_layout(descriptor[0])

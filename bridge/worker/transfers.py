@@ -5,6 +5,7 @@ Everything here copies tensor data.
 
 import itertools
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from bridge import dtypes
@@ -12,6 +13,7 @@ from bridge._native import Region, Strided, now_ns
 from bridge.descriptor import (
     Labels,
     Layout,
+    decode_layout,
     make_labels,
     make_ref,
     tensor_bytes,
@@ -21,8 +23,20 @@ from bridge.policy import Policy
 from bridge.telemetry import events
 from bridge.telemetry.publisher import Publisher
 from bridge.trace import Trace
-from bridge.wire.messages import Done, Export, Home, Import, Opened, Read, Receive, Write, Written
+from bridge.wire.messages import (
+    Close,
+    Done,
+    Export,
+    Home,
+    Import,
+    Opened,
+    Read,
+    Receive,
+    Write,
+    Written,
+)
 from bridge.worker.fetches import Fetch
+from bridge.worker.journal import Journal, Step
 from bridge.worker.names import Names
 from bridge.worker.sessions import Session
 from bridge.worker.store import Store
@@ -58,14 +72,21 @@ T = TypeVar("T", bound=Transfer)
 
 class Transfers:
     def __init__(
-        self, store: Store, names: Names, policy: Policy, publisher: Publisher, max_frame_bytes: int
+        self,
+        store: Store,
+        journal: Journal,
+        names: Names,
+        policy: Policy,
+        publisher: Publisher,
+        max_frame_bytes: int,
     ) -> None:
         self._store = store
+        self._journal = journal
         self._names = names
         self._policy = policy
         self._publisher = publisher
         self._max_frame_bytes = max_frame_bytes
-        self._ids = itertools.count(1)
+        self._ids = itertools.count(now_ns() >> 10)  # past those of the last worker
 
     def export(
         self, session: Session, request: Export, piece: memoryview, trace: Trace, now: float
@@ -82,6 +103,8 @@ class Transfers:
             request.name,
             request.transient,
         )
+        if done := self._journal.find(Step.EXPORT, session.id, request):
+            return Written(make_ref(self._store.ids.format(done[0]), layout, labels.details))
         self._check_piece(piece, 0, layout)
         _, region = self._store.borrow(layout.size_bytes, now)
         span = trace.start() if trace.sink else 0
@@ -149,8 +172,23 @@ class Transfers:
             self._publisher.publish(events.CLOSE, handle, layout, pid, started_ns, reason=reason)
         return layout is not None
 
-    def give_name(self, session: Session, handle: int, now: float) -> None:
-        self._names.publish(handle, lambda old, reason: self.close(old, reason, session.pid, now))
+    def take(self, session: Session | None, request: Close, pid: int | None, now: float) -> None:
+        """Close it, or raise if another has."""
+        journal, session_id = self._journal, session.id if session else 0
+        if session and journal.find(Step.TAKE, session_id, request):
+            return
+        handle, taken = self._names.handle_of(request.ref), False
+        if descriptor := self._store.keeper.descriptor(handle):
+            started_ns, layout = now_ns(), decode_layout(descriptor[0])
+            journal.begin(Step.TAKE, session_id, request.id, handle)
+            journal.end(taken := self._store.discard(handle))
+        if not taken:
+            raise handle_not_found(request.ref)
+        self._store.table.reconcile(handle, now)
+        self._publisher.publish(events.CLOSE, handle, layout, pid, started_ns, reason="taken")
+
+    def give_name(self, pid: int | None, handle: int, now: float) -> None:
+        self._names.publish(handle, lambda old, reason: self.close(old, reason, pid, now))
 
     def _check_piece(self, piece: memoryview, offset: int, layout: Layout) -> None:
         if len(piece) > self._max_frame_bytes:
@@ -173,14 +211,18 @@ class Transfers:
         upload.offset += len(piece)
         if upload.offset < upload.layout.size_bytes:
             return None
-        handle = self._store.seal(upload.region, upload.layout, upload.labels, session.id, now)
+        begin = partial(self._journal.begin, Step.EXPORT, session.id, upload.request)
+        handle = self._store.seal(
+            upload.region, upload.layout, upload.labels, session.id, now, begin
+        )
+        self._journal.end(True)
 
         def undo(now: float) -> None:
             self.close(handle, "cancelled", session.pid, now)
 
         self._publish(session, upload, handle)
         if upload.labels.details.name:
-            self.give_name(session, handle, now)  # for good, since it closes the old version
+            self.give_name(session.pid, handle, now)  # for good, since it closes the old version
         else:
             session.remember(request, undo)
         ref_id = self._store.ids.format(handle)

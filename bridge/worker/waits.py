@@ -1,6 +1,6 @@
 """The three reasons for which a request is tried again later."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 Extent = tuple[int, int]  # offset and size
@@ -34,7 +34,14 @@ class NoRoom(Exception):
 
 
 class Unmet(Exception):
-    """A name, channel or call is not as the request needs it. It may sleep until that changes."""
+    """A name, channel or call is not as the request needs it. It may sleep until that changes.
+
+    Nothing has changed while `version()` gives `seen`.
+    """
+
+    def __init__(self, why: str, version: Callable[[], int], seen: int) -> None:
+        super().__init__(why)
+        self.version, self.seen = version, seen
 
 
 class NotYet(Exception):

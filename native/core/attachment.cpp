@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 #include <mutex>
+#include <system_error>
 
 namespace bridge {
 namespace {
@@ -163,9 +164,15 @@ Region Attachment::writable(const Region& region) {
 Region Attachment::remap(const Region& region, Access access) {
   if (!region.pin) throw std::invalid_argument("not arena memory");
   const Attachment& self = *region.pin->attachment_;
+  // The rest of the process needs mappings too, and crashes rather than fails without them.
+  static std::atomic<uint64_t> count{0};
+  if (count.load() >= max_mappings() / 4 * 3)
+    throw std::system_error(ENOMEM, std::generic_category(), "mmap");
   const uint64_t start = self.offset_of(region.data), lead = start % page_size();
-  auto mapping = std::make_shared<Mapping>(self.arena_fd_.get(), start - lead,
-                                           std::max<uint64_t>(lead + region.size, 1), access);
+  auto* const made = new Mapping(self.arena_fd_.get(), start - lead,
+                                 std::max<uint64_t>(lead + region.size, 1), access);
+  ++count;
+  const std::shared_ptr<Mapping> mapping(made, [](Mapping* unused) { delete unused, --count; });
   return {mapping->data() + lead, region.size, access != Access::kRead, region.pin, mapping};
 }
 
@@ -318,7 +325,7 @@ State Attachment::await_ready(Ticket handle, uint64_t timeout_ns) const {
 bool Attachment::swap_to_closed(Ticket handle) {
   Word& word = control_.slot(handle).word;
   for (uint64_t seen = word.load(); is_live(seen, handle);) {
-    if (word.compare_exchange_strong(seen, make_word(handle, State::kClosed))) {
+    if (word.compare_exchange_strong(seen, closed_word(handle, !seat_.socket))) {
       if (state_of(seen) == State::kPending) wake_watchers(word);
       return true;
     }
@@ -395,6 +402,11 @@ void Attachment::signal(Board::Signal signal) {
   wake_worker();
 }
 
+void Attachment::signal_left() {
+  control_.board(seat_.board).left.store(1);
+  signal(Board::kLeft);
+}
+
 void Attachment::wake_worker() {
   Word& asleep = control_.asleep();
   if (seat_.socket && asleep.load() && asleep.exchange(0)) send_byte(seat_.socket.get());
@@ -407,7 +419,7 @@ void Attachment::ring_bell() {
 void Attachment::leave() {
   const Lock lock(mutex());
   left_ = true;
-  if (!severed_) signal(Board::kLeft);
+  if (!severed_) signal_left();
 }
 
 // Fork. The mutex is held from before the fork until after it, so the child's board is exactly the
@@ -451,7 +463,7 @@ void Attachment::after_fork_in_child() {
     } else if (heir->second) {
       self->seat_ = std::move(*heir->second);
       self->control_.board(self->seat_.board).pid.store(static_cast<uint64_t>(getpid()));
-      if (self->left_) self->signal(Board::kLeft);
+      if (self->left_) self->signal_left();
     }
     self->heirs_.clear();
     self->held_.erase(self->held_.lower_bound(segment_start(1)), self->held_.end());

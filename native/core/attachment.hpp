@@ -197,6 +197,7 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   void post(NoteType type, Ticket ticket, const Trace& trace, std::string_view layout);
   void write_note(NoteType type, Ticket ticket, const Trace& trace, std::string_view layout);
   void signal(Board::Signal signal);
+  void signal_left();
   void wake_worker();  // if it is asleep
 
   static void before_fork();

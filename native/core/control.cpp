@@ -16,7 +16,7 @@ struct Header {
   std::atomic<uint32_t> pulse;
   Word marks_wanted;
   Word room_wanted;
-  Word boards_used;
+  Word boards_used, slots_used, blocks_used, queues_used;
   SegmentSet unwanted;
   alignas(64) Word asleep;
 };
@@ -91,6 +91,12 @@ Word& Control::marks_wanted() const { return header_of(mapping_).marks_wanted; }
 Word& Control::room_wanted() const { return header_of(mapping_).room_wanted; }
 
 Word& Control::boards_used() const { return header_of(mapping_).boards_used; }
+
+Word& Control::slots_used() const { return header_of(mapping_).slots_used; }
+
+Word& Control::blocks_used() const { return header_of(mapping_).blocks_used; }
+
+Word& Control::queues_used() const { return header_of(mapping_).queues_used; }
 
 SegmentSet& Control::unwanted() const { return header_of(mapping_).unwanted; }
 

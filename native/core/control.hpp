@@ -61,6 +61,10 @@ constexpr bool is_live(uint64_t word, Ticket handle) {
   return word == make_word(handle, State::kOpen) || word == make_word(handle, State::kPending);
 }
 
+constexpr uint64_t closed_word(Ticket handle, bool by_worker) {
+  return make_word(handle, State::kClosed, by_worker);
+}
+
 constexpr Ticket next_ticket(uint32_t index, uint64_t word) {
   const uint64_t generation = (word + 1) & kGenerationMask;
   return make_ticket(index, generation ? generation : 1);
@@ -108,7 +112,7 @@ struct SlotBody {
   uint16_t holder;    // one more than its producer's board, if that may still have a view of it
   uint16_t layout_bytes;
   uint32_t details_bytes;
-  char text[176];
+  char text[168];
 };
 
 // The body is stored as atomic words because a reader may race with the slot's next tenant.
@@ -117,6 +121,7 @@ struct Slot {
   Word word;
   Word body[sizeof(SlotBody) / 8];
   Word place, call;  // see `queue.hpp`
+  Word due;          // the worker's deadline for it, as a double that is negative for an orphan
 
   uint64_t request_call() const {
     const uint64_t found = call.load();
@@ -184,6 +189,7 @@ struct Board {
   };
   alignas(64) Word written;  // ring position, moved by the client
   Word signals;
+  Word left;              // stays set, unlike the signal
   Word lingering;         // exports that have sealed their staging block, and have yet to unpin it
   Word pid;               // set by a forked child, whose socket was opened by its parent
   SegmentSet mapped;      // the GPU segments that it has open
@@ -235,8 +241,11 @@ class Control {
   Word& asleep() const;
   std::atomic<uint32_t>& pulse() const;  // see `worker/pulse.hpp`
   Word& marks_wanted() const;            // non-zero while a subscriber listens to marks
-  Word& room_wanted() const;     // non-zero while an export waits, so that nobody renews a block
-  Word& boards_used() const;     // one more than the highest ever opened
+  Word& room_wanted() const;  // non-zero while an export waits, so that nobody renews a block
+  Word& boards_used() const;  // one more than the highest ever opened
+  Word& slots_used() const;   // and so for these
+  Word& blocks_used() const;
+  Word& queues_used() const;
   SegmentSet& unwanted() const;  // the GPU segments that the worker would like to free
   Slot& slot(Ticket ticket) const { return slots_[index_of(ticket)]; }
   Block& block(Ticket ticket) const { return blocks_[index_of(ticket)]; }

@@ -144,8 +144,10 @@ bool Attachment::can_seal(uint64_t descriptor_bytes) {
 void Attachment::note_sealed(const Pin& pin, Ticket handle) {
   Block& entry = control_.block(pin.block_);
   Held& held = held_.at(pin.offset_);
-  if (!std::exchange(held.unsealed, false))
-    return entry.forbid_renewal(!std::exchange(held.owned, false));
+  if (!std::exchange(held.unsealed, false)) {
+    // The worker seals a second time only to keep an item for a receiver, who alone will read it.
+    return entry.forbid_renewal(!std::exchange(held.owned, false) && seat_.socket);
+  }
   pin.lingers_ = entry.flags.load() & Block::kStaging && !segment_of(pin.offset_);
   if (pin.lingers_) ++control_.board(seat_.board).lingering;
   entry.flags.store(Block::kSized, std::memory_order_release);

@@ -10,6 +10,7 @@
 
 #ifdef __linux__
 #include <linux/futex.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #endif
 
@@ -142,6 +143,31 @@ uint64_t last_cache_bytes() {
   uint64_t kib = 0;
   std::ifstream("/sys/devices/system/cpu/cpu0/cache/index3/size") >> kib;
   return kib ? kib << 10 : 16 << 20;
+}
+
+uint64_t max_mappings() {
+  static const uint64_t most = [] {
+    uint64_t count = 0;
+    std::ifstream("/proc/sys/vm/max_map_count") >> count;
+    return count ? count : 65530;
+  }();
+  return most;
+}
+
+void die_with_parent() {
+#ifdef __linux__
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+#endif
+}
+
+std::vector<std::pair<uint64_t, uint64_t>> ranges_with_pages(int fd) {
+  std::vector<std::pair<uint64_t, uint64_t>> ranges;
+  // Skipping to a hole would visit every page, so this goes by huge pages.
+  for (off_t at = 0; (at = lseek(fd, at, SEEK_DATA)) >= 0; at += off_t{kHugePageBytes}) {
+    at -= at % static_cast<off_t>(kHugePageBytes);
+    ranges.emplace_back(at, kHugePageBytes);
+  }
+  return ranges;
 }
 
 UniqueFd create_segment(const char* label, uint64_t size) {

@@ -8,6 +8,7 @@
 #include <functional>
 #include <thread>
 #include <utility>
+#include <vector>
 
 namespace bridge {
 
@@ -65,6 +66,9 @@ uint64_t now_ns();  // monotonic
 unsigned usable_cpus();
 uint64_t last_cache_bytes();  // a guess, where the system does not tell
 
+uint64_t max_mappings();  // for one process
+void die_with_parent();   // where the system can arrange it
+
 // Signals are for the application's threads.
 std::thread thread_without_signals(std::function<void()> body);
 
@@ -73,6 +77,9 @@ UniqueFd create_segment(const char* label, uint64_t size);
 
 // Gives the range's pages back to the system, after which it reads as zeros. False if unsupported.
 bool release_pages(int fd, uint64_t offset, uint64_t size);
+
+// Each one's offset and size. None where the system does not tell.
+std::vector<std::pair<uint64_t, uint64_t>> ranges_with_pages(int fd);
 
 // Faults a writable range in, in bulk. False only when the system has no memory for it.
 bool populate(std::byte* data, uint64_t size);

@@ -58,7 +58,7 @@ void Post::retire(Ticket channel, uint64_t number, const char* reason) {
 }
 
 bool Post::pass(Ticket channel, Queue::Group& group, uint64_t cursor, const char* reason) {
-  if (!group.cursor.compare_exchange_strong(cursor, cursor + 1)) return false;
+  if (!group.advance(cursor)) return false;
   retire(channel, Queue::number_of(cursor), reason);
   ring(control_.queue(channel).departures);
   return true;
@@ -69,14 +69,15 @@ bool Post::is_full(Ticket channel, uint64_t number) {
   Queue& queue = control_.queue(channel);
   bool full = false;
   queue.each_group([&](Queue::Group& group, uint64_t cursor) {
-    for (; !full && holds_back(group, cursor, number); ++cursor) {
+    for (; !full && cursor && holds_back(group, cursor, number); cursor = group.cursor.load()) {
       full = control_.queued(channel, Queue::number_of(cursor));
       if (!full) pass(channel, group, cursor, "dropped");
     }
   });
   queue.each_group([&](Queue::Group& group, uint64_t cursor) {
-    for (uint64_t limit; !full && (limit = group.limit.load()) & Queue::kDropsOldest; ++cursor) {
-      if (backlog(number, cursor) < depth_of(limit)) break;
+    for (; !full && cursor; cursor = group.cursor.load()) {
+      const uint64_t limit = group.limit.load();
+      if (!(limit & Queue::kDropsOldest) || backlog(number, cursor) < depth_of(limit)) break;
       pass(channel, group, cursor, "dropped");
     }
   });
@@ -150,15 +151,15 @@ Claim Post::claim(const Item& item, bool answers, uint64_t session, const Trace*
   require_room();
   const Ticket channel = item.port.channel;
   Queue::Group& group = group_of(control_.queue(channel), item.port);
-  uint64_t cursor = item.cursor;
+  const uint64_t cursor = item.cursor;
   if (channel && item.call && answers) {
     uint64_t waiting = make_call(item.call, CallState::kWaiting);
     if (!control_.call(item.call).compare_exchange_strong(waiting, claimed(item.call, session))) {
       pass(channel, group, cursor, "taken");
       return Claim::kLost;
     }
-    group.cursor.compare_exchange_strong(cursor, cursor + 1);  // unless a loser has done it
-  } else if (channel && !group.cursor.compare_exchange_strong(cursor, cursor + 1)) {
+    group.advance(cursor);  // unless a loser has done it
+  } else if (channel && !group.advance(cursor, !attachment_->seat().socket)) {
     return Claim::kLost;
   }
   if (trace) attachment_->report_import(item.handle, item.opened.descriptor.layout, *trace);
@@ -199,8 +200,8 @@ bool Post::answer(uint64_t call, uint64_t session, CallState state, Ticket handl
   attachment_->require_worker();
   if (handle && !control_.place(handle, call, 0)) state = CallState::kDropped;
   uint64_t mine = claimed(call, session);
-  if (!control_.call(call).compare_exchange_strong(mine,
-                                                   make_call(call, state, index_of(handle)))) {
+  const uint64_t answered = make_call(call, state, index_of(handle));
+  if (!control_.call(call).compare_exchange_strong(mine, answered) && mine != answered) {
     close(handle, "cancelled");
     return false;
   }

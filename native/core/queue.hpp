@@ -70,15 +70,23 @@ constexpr uint32_t call_who(uint64_t word) { return word >> 37 & 0xffffff; }
 struct Queue {
   static constexpr uint32_t kCells = 1 << 16, kGroups = 64;
   static constexpr uint32_t kEnd = 0xffffff;  // in a cell, in place of a slot: no more will come
-  static constexpr uint64_t kDropsOldest = uint64_t{1} << 63;
+  static constexpr uint64_t kDropsOldest = uint64_t{1} << 63, kByWorker = uint64_t{1} << 47;
 
   struct alignas(64) Group {
-    Word cursor;  // a generation (16 bits) and its next item's number (48); zero if unused
-    Word limit;   // its depth, and kDropsOldest
+    Word cursor;     // a generation (16 bits), kByWorker and its next item's number (47); zero if
+                     // unused
+    Word limit;      // its depth, and kDropsOldest
+    Word by_worker;  // the number that the cursor last had with kByWorker, once that has moved on
+
+    // A worker's successor must be able to tell whether it was the worker that moved it.
+    bool advance(uint64_t from, bool as_worker = false) {
+      for (uint64_t seen = by_worker.load(); from & kByWorker && seen < number_of(from);)
+        by_worker.compare_exchange_weak(seen, number_of(from));
+      return cursor.compare_exchange_strong(from, next(from) | as_worker * kByWorker);
+    }
   };
-  static constexpr uint64_t number_of(uint64_t cursor) {
-    return cursor & ((uint64_t{1} << 48) - 1);
-  }
+  static constexpr uint64_t number_of(uint64_t cursor) { return cursor & (kByWorker - 1); }
+  static constexpr uint64_t next(uint64_t cursor) { return (cursor & ~kByWorker) + 1; }
 
   Word word;              // as a slot's: Open, or Free
   Word groups_used;       // one more than the highest in use

@@ -120,6 +120,13 @@ class Packing {
   const std::vector<uint64_t>& offsets() const { return offsets_; }
   const std::vector<size_t>& reordered() const { return reordered_; }  // these keep their strides
 
+  // Each run of bytes in the order of its offset. They borrow from the arrays, as this does.
+  std::vector<std::pair<Strided, uint64_t>> parts() const {
+    std::vector<std::pair<Strided, uint64_t>> found;
+    for (const auto& [view, offset] : parts_) found.emplace_back(Strided{view, arrays_}, offset);
+    return found;
+  }
+
   // Copies tensor data, and zeroes the gaps so that they show nothing of the block's last tenant.
   void copy_to(const Region& block, bool cold) const {
     if (!block.writable || block.size < size()) throw std::invalid_argument("the block is unfit");
@@ -177,6 +184,7 @@ void bind_arrays(nb::module_& module) {
       .def_prop_ro("size", &Packing::size)
       .def_prop_ro("offsets", &Packing::offsets)
       .def_prop_ro("reordered", &Packing::reordered)
+      .def("parts", &Packing::parts)
       .def("copy_to", &Packing::copy_to);
 }
 

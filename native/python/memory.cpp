@@ -85,6 +85,7 @@ void bind_memory(nb::module_& module) {
   nb::class_<Strided>(module, "Strided")
       .def_static("of_array", &of_array)
       .def_static("of_region", &of_region)
+      .def_prop_ro("size", [](const Strided& self) { return self.view.size(); })
       .def("copy_to", &copy_to)
       .def(
           "copy_by",

@@ -27,6 +27,7 @@ void bind_post(nb::module_& module) {
 
   nb::class_<Item>(module, "Item")
       .def_ro("handle", &Item::handle)
+      .def_ro("cursor", &Item::cursor)
       .def_ro("call", &Item::call)
       .def_ro("is_failure", &Item::is_failure)
       .def_prop_ro("opened", [](const Item& self) {

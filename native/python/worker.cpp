@@ -1,4 +1,6 @@
-// The worker's side of the table: Keeper, Allocator, Ledger, Stock and Queues.
+// The worker's side of the table: Segments, Keeper, Allocator, Ledger, Stock and Queues.
+#include <nanobind/stl/map.h>
+
 #include "bindings.hpp"
 #include "queues.hpp"
 #include "stock.hpp"
@@ -19,12 +21,22 @@ nb::tuple drain(Ledger& ledger, double now, bool with_notes) {
 }
 
 void bind_keeper(nb::module_& module) {
+  nb::class_<Segments>(module, "Segments")
+      .def("__init__",
+           [](Segments* self, uint64_t arena_id, uint64_t entries, uint64_t boards,
+              uint64_t arena_bytes) {
+             new (self) Segments({arena_id, entries, boards}, arena_bytes);
+           })
+      .def_prop_ro("arena_id",
+                   [](const Segments& self) { return self.control.geometry().arena_id; })
+      .def_prop_ro("fds", [](const Segments& self) {
+        return std::pair(self.control_fd.get(), self.arena_fd.get());
+      });
+
   nb::class_<Keeper>(module, "Keeper")
-      .def(
-          "__init__",
-          [](Keeper* self, uint64_t arena_id, uint64_t entries, uint64_t boards,
-             uint64_t arena_bytes) { new (self) Keeper({arena_id, entries, boards}, arena_bytes); })
-      .def_prop_ro("control_fd", &Keeper::control_fd)
+      .def(nb::init<const Segments&>(), nb::keep_alive<1, 2>())
+      .def("was_sealed", &Keeper::was_sealed)
+      .def("was_closed_by_worker", &Keeper::was_closed_by_worker)
       .def_prop_ro("arena_fd", &Keeper::arena_fd)
       .def("board_pid", &Keeper::board_pid)
       .def("descriptor",
@@ -71,6 +83,8 @@ void bind_ledger(nb::module_& module) {
   nb::class_<Ledger>(module, "Ledger")
       .def(nb::init<Keeper&, Allocator&, double>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("__len__", &Ledger::handles)
+      .def("recover", &Ledger::recover)
+      .def("is_lost", &Ledger::is_lost)
       .def("open_board", &Ledger::open_board)
       .def("close_board", &Ledger::close_board)
       .def("add_producer", &Ledger::add_producer)
@@ -112,6 +126,11 @@ void bind_ledger(nb::module_& module) {
 void bind_queues(nb::module_& module) {
   nb::class_<Queues>(module, "Queues")
       .def(nb::init<Keeper&, Ledger&>(), nb::keep_alive<1, 3>())
+      .def("recover", &Queues::recover)
+      .def("names", &Queues::names)
+      .def("was_sent", &Queues::was_sent)
+      .def("was_claimed", &Queues::was_claimed)
+      .def("has_claimed", &Queues::has_claimed)
       .def("create", &Queues::create)
       .def("finish", &Queues::finish)
       .def("is_finished", &Queues::is_finished)
@@ -142,6 +161,7 @@ void bind_worker(nb::module_& module) {
                       error.what());
     }
   });
+  module.def("die_with_parent", &die_with_parent);
   module.attr("SEGMENT_BITS") = kSegmentBits;
   module.attr("SEGMENTS") = kSegments;
   module.attr("BLOCK_SHELVES") = Board::kBlockShelves;

@@ -72,7 +72,7 @@ void Allocator::take(Extent block) {
 void Allocator::free(Extent block, double now) {
   auto [offset, size] = block;
   used_ -= size;
-  each_chunk(block, [&](uint64_t chunk) { freed_at_[chunk] = now; });
+  trim_later(block, now);
   if (const auto after = size_at_.find(offset + size); after != size_at_.end()) {
     size += after->second;
     remove(after);
@@ -84,6 +84,10 @@ void Allocator::free(Extent block, double now) {
     remove(before);
   }
   insert(offset, size);
+}
+
+void Allocator::trim_later(Extent range, double now) {
+  each_chunk(range, [&](uint64_t chunk) { freed_at_[chunk] = now; });
 }
 
 void Allocator::forget_warmth(Extent block) {

@@ -33,9 +33,11 @@ class Allocator {
   // Roughly how much new memory filling this block takes.
   uint64_t cold_bytes(Extent block) const;
 
-  void take(Extent block);  // what `find` has just returned
+  void take(Extent block);  // all of it must be free
   void free(Extent block, double now);
   void forget_warmth(Extent block);  // of one that was cold, and was never written
+
+  void trim_later(Extent range, double now);  // as if its free parts had just been freed
 
   // Forgets the warmth of chunks that have been idle, and gives their whole free pages.
   std::vector<Extent> trim(double idle_before, uint64_t most_bytes);

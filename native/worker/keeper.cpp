@@ -15,11 +15,6 @@ uint32_t checked_segment(uint32_t segment) {
 
 }  // namespace
 
-Keeper::Keeper(const Geometry& geometry, uint64_t arena_bytes)
-    : control_fd_(Control::create(geometry)),
-      arena_fd_(create_segment("bridge-arena", arena_bytes)),
-      control_(control_fd_.get()) {}
-
 uint32_t Keeper::checked_board(uint32_t board) const {
   if (board >= control_.geometry().boards) throw std::out_of_range("no such board");
   return board;
@@ -37,7 +32,7 @@ void Keeper::open_board(uint32_t board) {
 
 void Keeper::close_board(uint32_t board) {
   boards_.erase(std::remove(boards_.begin(), boards_.end(), checked_board(board)), boards_.end());
-  if (!release_pages(control_fd_.get(), control_.board_offset(board), control_.board_bytes())) {
+  if (!release_pages(control_fd(), control_.board_offset(board), control_.board_bytes())) {
     std::memset(static_cast<void*>(&control_.board(board)), 0, control_.board_bytes());
   }
 }
@@ -49,8 +44,9 @@ uint64_t Keeper::board_pid(uint32_t board) const {
 Ticket Keeper::lend_slot(uint32_t index, uint32_t board) {
   Word& word = control_.slot(checked(make_ticket(index, 0))).word;
   const Ticket ticket = next_ticket(index, word.load());
+  if (index >= slots_used()) control_.slots_used().store(index + 1);
+  control_.slot(ticket).due.store(0, std::memory_order_relaxed);
   word.store(make_word(ticket, State::kLent, board));
-  slots_used_ = std::max(slots_used_, index + 1);
   return ticket;
 }
 
@@ -66,7 +62,7 @@ std::optional<Sealed> Keeper::inspect(Ticket slot, bool with_text) const {
   if (!control_.in_range(slot)) return std::nullopt;
   const uint64_t word = control_.slot(slot).word.load();
   const State state = state_of(word);
-  if (word != make_word(slot, state) || state == State::kFree || state == State::kLent) {
+  if (make_ticket(index_of(slot), word) != slot || state == State::kFree || state == State::kLent) {
     return std::nullopt;
   }
   auto content = control_.read(slot, with_text);  // stable: only this thread frees slots
@@ -76,7 +72,7 @@ std::optional<Sealed> Keeper::inspect(Ticket slot, bool with_text) const {
 
 std::vector<Ticket> Keeper::slots_in(State state) const {
   std::vector<Ticket> found;
-  for (uint32_t index = 0; index < slots_used_; ++index) {
+  for (uint32_t index = 0, end = slots_used(); index < end; ++index) {
     const uint64_t word = control_.slot(make_ticket(index, 0)).word.load();
     if (state_of(word) == state) found.push_back(make_ticket(index, word));
   }
@@ -91,8 +87,8 @@ Ticket Keeper::lend_block(uint32_t index, uint32_t board, uint64_t offset, uint6
   block.size.store(size, std::memory_order_relaxed);
   block.flags.store(cold ? uint64_t{Block::kCold} : 0, std::memory_order_relaxed);
   block.importers.store(0, std::memory_order_relaxed);
+  if (index >= blocks_used()) control_.blocks_used().store(index + 1);
   block.word.store(make_word(ticket, State::kLent, board));
-  blocks_used_ = std::max(blocks_used_, index + 1);
   return ticket;
 }
 
@@ -138,7 +134,7 @@ bool Keeper::free_block(uint32_t index, uint64_t word) {
 std::vector<Ticket> Keeper::pinned_by(uint32_t board) const {
   checked_board(board);
   std::vector<Ticket> held;
-  for (uint32_t index = 0; index < blocks_used_; ++index) {
+  for (uint32_t index = 0, end = blocks_used(); index < end; ++index) {
     const uint64_t word = control_.block(make_ticket(index, 0)).word.load();
     const Ticket block = make_ticket(index, word);
     if (word == make_word(block, State::kLent, board) ||

@@ -1,13 +1,12 @@
-// The worker's side of the table: it creates the segments, lends and frees slots and blocks, scans
+// The worker's side of the table: it lends and frees slots and blocks, scans
 // the pin boards and drains the rings. It decides nothing. Use it from one thread.
 #pragma once
 
 #include <optional>
 #include <vector>
 
-#include "control.hpp"
-#include "pulse.hpp"
 #include "ring.hpp"
+#include "segments.hpp"
 
 namespace bridge {
 
@@ -25,10 +24,10 @@ struct Drained {
 
 class Keeper {
  public:
-  Keeper(const Geometry& geometry, uint64_t arena_bytes);
+  explicit Keeper(const Segments& segments) : segments_(segments), control_(segments.control) {}
 
-  int control_fd() const { return control_fd_.get(); }
-  int arena_fd() const { return arena_fd_.get(); }
+  int control_fd() const { return segments_.control_fd.get(); }
+  int arena_fd() const { return segments_.arena_fd.get(); }
   const Control& control() const { return control_; }
 
   void open_board(uint32_t board);
@@ -68,17 +67,20 @@ class Keeper {
   bool doze();
   void wake() { control_.asleep().store(0); }
 
+  // See `Ledger::recover`. The last two say how far the last worker had got with a step.
+  void recover(const std::vector<uint32_t>& boards);
+  uint32_t slots_used() const { return static_cast<uint32_t>(control_.slots_used().load()); }
+  uint32_t blocks_used() const { return static_cast<uint32_t>(control_.blocks_used().load()); }
+  bool was_sealed(Ticket slot) const;
+  bool was_closed_by_worker(Ticket handle) const;
+
  private:
   uint32_t checked_board(uint32_t board) const;
   Ticket checked(Ticket ticket) const;
 
-  UniqueFd control_fd_;
-  UniqueFd arena_fd_;
-  Control control_;
-  Pulse pulse_{control_.pulse()};
+  const Segments& segments_;
+  const Control& control_;
   std::vector<uint32_t> boards_;  // oldest first
-  uint32_t slots_used_ = 0;       // high-water marks, which bound the scans
-  uint32_t blocks_used_ = 0;
 };
 
 }  // namespace bridge

@@ -1,6 +1,8 @@
 #include "ledger.hpp"
 
 #include <algorithm>
+#include <cmath>
+#include <cstring>
 #include <functional>
 #include <map>
 
@@ -137,6 +139,12 @@ void Ledger::adopt(Ticket handle, const SlotContent& content, double now) {
   slots_[index_of(handle)].block = index_of(head.block);
   slots_[index_of(handle)].transient = control_.slot(handle).place.load() != 0;
   ++handles_;
+  if (const uint64_t bits = control_.slot(handle).due.load()) {
+    double due;
+    std::memcpy(&due, &bits, sizeof due);
+    set_deadline(handle, std::abs(due), due < 0);
+  }
+  if (lost_[segment_of(head.start) % kSegments]) set_deadline(handle, now, false);
   if (head.ttl_s >= 0) set_deadline(handle, now + head.ttl_s, false);
   if (const auto producer = produced_.find(head.producer); producer != produced_.end()) {
     ++producer->second;
@@ -229,6 +237,10 @@ void Ledger::set_deadline(Ticket handle, double when, bool orphaned) {
   with_deadline_ += entry.due == kNever;
   entry.due = when;
   entry.orphaned = orphaned;
+  const double due = orphaned ? -when : when;
+  uint64_t bits;
+  std::memcpy(&bits, &due, sizeof bits);
+  control_.slot(handle).due.store(bits, std::memory_order_relaxed);
   deadlines_.emplace_back(when, handle);
   std::push_heap(deadlines_.begin(), deadlines_.end(), std::greater<>());
 }
@@ -238,13 +250,16 @@ bool Ledger::is_current(const std::pair<double, Ticket>& deadline) const {
   return slots_[index].due == deadline.first && keeper_.slot_at(index) == deadline.second;
 }
 
-std::vector<std::pair<Ticket, bool>> Ledger::pop_due(double now) {
-  std::vector<std::pair<Ticket, bool>> due;
+std::vector<std::pair<Ticket, std::string>> Ledger::pop_due(double now) {
+  std::vector<std::pair<Ticket, std::string>> due;
   while (next_due() <= now) {
     std::pop_heap(deadlines_.begin(), deadlines_.end(), std::greater<>());
     const Ticket handle = deadlines_.back().second;
-    if (is_current(deadlines_.back()))
-      due.emplace_back(handle, bool{slots_[index_of(handle)].orphaned});
+    if (is_current(deadlines_.back())) {
+      const SlotEntry& entry = slots_[index_of(handle)];
+      const bool lost = lost_[segment_of(blocks_[entry.block].extent.first)];
+      due.emplace_back(handle, lost ? "lost" : entry.orphaned ? "orphaned" : "expired");
+    }
     deadlines_.pop_back();
   }
   return due;

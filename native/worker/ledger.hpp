@@ -7,6 +7,7 @@
 // A block is held by an unclaimed loan, by each open handle on it, and by each board that pins it.
 #pragma once
 
+#include <bitset>
 #include <limits>
 #include <stdexcept>
 #include <tuple>
@@ -32,6 +33,7 @@ class IndexPool {
   void require(uint64_t count) const;  // throws TableFull, as `take` does
   uint32_t take();
   void give(uint32_t index) { returned_.push_back(index); }
+  void restore(uint32_t size, const std::function<bool(uint32_t)>& is_in_use);
 
  private:
   uint64_t size_;
@@ -46,6 +48,11 @@ class Ledger {
  public:
   // It borrows both. Host blocks go back to the allocator as they are reclaimed.
   Ledger(Keeper& keeper, Allocator& allocator, double orphan_ttl_s);
+
+  // Takes over from a worker that died at any point. Add the live producers first. The boards are
+  // those still open, oldest first, and so beginning with the worker's own.
+  void recover(const std::vector<uint32_t>& boards, double now);
+  bool is_lost(uint32_t segment) const { return lost_.test(segment); }  // with an earlier worker
 
   uint32_t open_board();
   void close_board(uint32_t board, double now);  // its client is dead, perhaps in mid-step
@@ -71,8 +78,8 @@ class Ledger {
   bool scan();
   std::vector<Extent> reclaim(double now);
 
-  // Each handle whose time has come, and whether that is for being an orphan.
-  std::vector<std::pair<Ticket, bool>> pop_due(double now);
+  // Each handle whose time has come, and why: "expired", "orphaned" or "lost".
+  std::vector<std::pair<Ticket, std::string>> pop_due(double now);
   double next_due() const { return deadlines_.empty() ? kNever : deadlines_.front().first; }
   double due(Ticket handle) const { return slots_.at(index_of(handle)).due; }
 
@@ -130,6 +137,7 @@ class Ledger {
   IndexPool slot_pool_, block_pool_, board_pool_;
   std::vector<SlotEntry> slots_;
   std::vector<BlockEntry> blocks_;
+  std::bitset<kSegments> lost_;
   uint64_t handles_ = 0, with_deadline_ = 0;
   std::unordered_map<uint64_t, uint64_t> produced_;  // live producers, and their open handles
   std::vector<uint32_t> suspects_;  // blocks with no handle, which may have lost their last hold

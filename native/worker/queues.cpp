@@ -15,6 +15,7 @@ Ticket Queues::create() {
   const uint32_t index = queue_pool_.take();
   Queue& queue = control_.queue(make_ticket(index, 0));
   const Ticket channel = next_ticket(index, queue.word.load());
+  if (index >= control_.queues_used().load()) control_.queues_used().store(index + 1);
   queue.head.store(queue.head.load() + 1);  // past the last channel's end
   queue.word.store(make_word(channel, State::kOpen));
   return open_.emplace_back(channel);
@@ -89,9 +90,9 @@ uint64_t Queues::backlog(Ticket channel, uint64_t group) const {
   return count;
 }
 
-void Queues::listen(Ticket channel) {
+uint64_t Queues::listen(Ticket channel) {
   Queue& queue = control_.queue(channel);
-  for (Bell* bell : {&queue.arrivals, &queue.departures}) bell->listen(Bell::kWorker);
+  return count_of(queue.arrivals) + count_of(queue.departures);
 }
 
 void Queues::after_death(uint64_t session) {

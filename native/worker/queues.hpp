@@ -11,6 +11,15 @@ class Queues {
   Queues(Keeper& keeper, Ledger& ledger)
       : keeper_(keeper), control_(keeper.control()), ledger_(ledger) {}
 
+  // After `Ledger::recover`. Only these channels and groups are kept.
+  void recover(const std::map<Ticket, std::vector<uint64_t>>& channels);
+  std::vector<std::pair<uint64_t, Ticket>> names() const;  // each one's place and handle
+
+  // How far the last worker had got with a step. A handle that was not sent can be sent again.
+  bool was_sent(Ticket handle) const;
+  bool was_claimed(Ticket channel, uint64_t group, uint64_t cursor) const;
+  bool has_claimed(uint64_t call, uint64_t session) const;
+
   Ticket create();  // with no group. Throws TableFull, as `add_group` does.
   void finish(Ticket channel);
   bool is_finished(Ticket channel) const;
@@ -23,8 +32,9 @@ class Queues {
   uint64_t backlog(Ticket channel, uint64_t group) const;
 
   // Asks clients to wake the worker at the next change of that channel, or of its own calls.
-  void listen(Ticket channel);
-  void listen_for_reply(uint64_t call) { control_.replies(call).listen(Bell::kWorker); }
+  // The result differs from the last one if there has been such a change since.
+  uint64_t listen(Ticket channel);
+  uint64_t listen_for_reply(uint64_t call) { return count_of(control_.replies(call)); }
 
   // Fails the calls that a session had claimed. Also wakes everyone, as it may have been about to.
   void after_death(uint64_t session);
@@ -43,6 +53,7 @@ class Queues {
  private:
   bool is_wanted(Ticket handle) const;
   void wake(Queue& queue);
+  static uint64_t count_of(Bell& bell) { return bell.listen(Bell::kWorker) / (2 * Bell::kWorker); }
 
   const Keeper& keeper_;
   const Control& control_;

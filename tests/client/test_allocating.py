@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import bridge
-from tests.support import MiB, address, churn, in_arena, is_empty, kill
+from tests.support import MiB, address, churn, in_arena, is_empty, kill_service
 
 A = np.arange(256 * 256.0).reshape(256, 256) % 7
 
@@ -87,7 +87,7 @@ def test_arrays_outlive_the_client_and_the_worker(worker):
     client = bridge.connect(worker.endpoint)
     with client.allocating():
         before = A + 1
-        kill(worker.pid)
+        kill_service(worker)
         after = np.concatenate([A, A])
         client.disconnect()
         last = A + 2

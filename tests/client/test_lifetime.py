@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import bridge
-from tests.support import MiB, churn, eventually, is_empty, kill, python, suspend
+from tests.support import MiB, churn, eventually, is_empty, kill_service, python, suspend
 
 SEVENS = np.full(MiB, 7, np.uint8)
 EXPORT_SEVENS = f"client.to_dlpack(np.full({MiB}, 7, np.uint8)).ref"
@@ -35,7 +35,7 @@ def test_an_array_outlives_its_view_its_handle_and_its_client(worker, connect, a
 
 def test_views_survive_the_workers_death(client, worker):
     view = client.from_dlpack(client.to_dlpack(SEVENS))
-    kill(worker.pid)
+    kill_service(worker)
     assert (view.numpy() == 7).all()
     assert (np.from_dlpack(view) == 7).all()
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import bridge
-from tests.support import MiB, is_empty, kill, suspend
+from tests.support import MiB, is_empty, kill_service, suspend
 
 
 def zeros(size):
@@ -149,7 +149,7 @@ def test_a_dead_worker_fails_every_call(serve, connect, replaced):
     worker = serve()
     client = connect(worker, timeout_s=None)
     ref = client.to_dlpack(b"x")
-    kill(worker.pid)
+    kill_service(worker)
     if replaced:
         serve(worker.endpoint)
     with pytest.raises(bridge.WorkerUnavailable):
@@ -171,9 +171,11 @@ def test_a_wait_ends_with_its_worker_or_client(serve, connect, end):
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(client.to_dlpack, zeros(MiB))
         time.sleep(0.2)
-        {"kill": lambda: kill(worker.pid), "stop": worker.stop, "disconnect": client.disconnect}[
-            end
-        ]()
+        {
+            "kill": lambda: kill_service(worker),
+            "stop": worker.stop,
+            "disconnect": client.disconnect,
+        }[end]()
         with pytest.raises(bridge.WorkerUnavailable):
             waiting.result(20)
 

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.gpu.support import becomes_empty, device_bytes, export
-from tests.support import MiB, eventually, kill
+from tests.support import MiB, eventually, kill_service
 
 
 @pytest.fixture
@@ -195,7 +195,7 @@ def test_a_killed_readers_memory_comes_back(rig, worker, producer, reader):
 def test_the_workers_death_ends_a_wait(worker, producer, reader):
     reader.send(f"attempt(client.from_dlpack, {export_half_written(producer, 'staged')})")
     time.sleep(0.2)
-    kill(worker.pid)
+    kill_service(worker)
     assert reader.receive()[0] == "WorkerUnavailable"
 
 

@@ -67,10 +67,11 @@ class Post:
 
     def is_full(self, number):
         for group in self.groups:
-            for cursor in range((yield load(("cursor", group))), number - self.depth + 1):
+            if (cursor := (yield load(("cursor", group)))) <= number - self.depth:
                 if not self.drops and (yield from self.queued(cursor)):
                     return True
                 yield from self.pass_over(group, cursor)
+                return RETRY  # the real one reads only the cursor again
         return False
 
     def send(self, slot):
@@ -79,8 +80,8 @@ class Post:
         number, found = tail
         if found[0] == number:
             return "finished"
-        if (yield from self.is_full(number)):
-            return "full"
+        if full := (yield from self.is_full(number)):
+            return RETRY if full == RETRY else "full"
         if number > CELLS:
             yield from self.retire(number - CELLS)
         yield update(("place", slot), lambda _: number)

@@ -125,7 +125,8 @@ void test_a_mark_that_slips_into_a_graph_fires_once() {
 
 void test_handles_turn_ready_and_blocks_come_back() {
   constexpr uint32_t kRounds = 200, kBytes = 2048;
-  Keeper keeper({1, kThreads * kRounds, 2}, 1 << 20);
+  const Segments segments({1, kThreads * kRounds, 2}, 1 << 20);
+  Keeper keeper(segments);
   const auto attach = [&](uint32_t board) {
     keeper.open_board(board);
     return Attachment::create(keeper.control_fd(), keeper.arena_fd(), {{}, board, board, ""}, "");
@@ -193,7 +194,8 @@ void test_memory_is_held_until_every_stream_has_passed() {
 }
 
 void test_private_memory_and_locked_pages_are_given_back() {
-  Keeper keeper({2, kThreads, 1}, kThreads << 20);
+  const Segments segments({2, kThreads, 1}, kThreads << 20);
+  Keeper keeper(segments);
   keeper.open_board(0);
   const auto own = Attachment::create(keeper.control_fd(), keeper.arena_fd(), {}, "");
   const Region host = *own->claim(keeper.lend_block(0, 0, 64, 100'000, false), 100'000, false);

@@ -79,7 +79,8 @@ struct Rig {
       std::memset(arena.data() + offset, 0, size);
   }
 
-  Keeper keeper{{1, 1 << 14, kThreads}, kArenaBytes};
+  Segments segments{{1, 1 << 14, kThreads}, kArenaBytes};
+  Keeper keeper{segments};
   Mapping arena{keeper.arena_fd(), 0, kArenaBytes, Access::kWrite};
   Allocator allocator{kArenaBytes};
   Ledger ledger{keeper, allocator, kNever};

@@ -10,7 +10,7 @@ import zmq
 
 import bridge
 from bridge.telemetry import publisher, subscriber
-from tests.support import kill
+from tests.support import kill_service
 
 
 @pytest.fixture
@@ -153,7 +153,7 @@ def test_a_workers_death_is_an_error_after_its_last_event(attached, worker, even
     with bridge.subscribe(worker.endpoint) as witness:
         attached.to_dlpack(b"x")
         take(witness, 1)
-    kill(worker.pid)
+    kill_service(worker)
     time.sleep(0.1)
     assert brief(events.receive()) == "export staged"
     with pytest.raises(bridge.WorkerUnavailable):

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from bridge._native import Allocator
+from bridge._native import Allocator, Segments
 from bridge.worker.host import HostMemory
 from bridge.worker.store import IDLE_PAGES_S, Store
 from bridge.worker.waits import NoRoom
@@ -31,7 +31,7 @@ def resident_bytes(store):
 
 
 def test_idle_pages_go_back_and_their_neighbours_are_untouched():
-    store = Store(64 * MiB, None, lambda: 1 << 40, entries=16, boards=1)
+    store = Store(Segments(1, 16, 1, 64 * MiB), 64 * MiB, None, lambda: 1 << 40)
     regions = [store.borrow(size, 0)[1] for size in (100, 30 * MiB + 1, 100)]
     for region in regions:
         memoryview(region)[:] = b"\7" * region.size
@@ -46,7 +46,7 @@ def test_idle_pages_go_back_and_their_neighbours_are_untouched():
 
 def test_new_pages_need_headroom_and_warm_ones_do_not():
     headroom = [64 * MiB]
-    store = Store(256 * MiB, None, lambda: headroom[0], entries=16, boards=1)
+    store = Store(Segments(1, 16, 1, 256 * MiB), 256 * MiB, None, lambda: headroom[0])
     with pytest.raises(NoRoom, match="cgroup has only 67108864 bytes"):
         store.borrow(100 * MiB, 0)
     store.borrow(32 * MiB, 0)

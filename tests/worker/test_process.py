@@ -14,7 +14,18 @@ import pytest
 
 import bridge
 from bridge.worker.host import HostMemory
-from tests.support import BRIDGE, MiB, Peer, cli, eventually, is_running, kill, python, suspend
+from tests.support import (
+    BRIDGE,
+    MiB,
+    Peer,
+    cli,
+    eventually,
+    is_running,
+    kill,
+    kill_service,
+    python,
+    suspend,
+)
 
 FIND = "client = bridge.connect(); int(open(client.endpoint[6:] + '.lock').read())"
 
@@ -70,7 +81,7 @@ def test_the_default_worker_exits_once_idle_and_comes_back(home, monkeypatch):
     eventually(lambda: not is_running(pid))
     assert list(home.iterdir()) == []
     with bridge.connect() as client:
-        kill(int((home / "default.lock").read_text()))
+        kill_service(int((home / "default.lock").read_text()))
     with bridge.connect() as client:
         assert client.stats().handles == 0
 
@@ -151,7 +162,7 @@ def test_a_live_endpoint_is_refused_and_a_dead_one_reused(serve):
         result = cli("serve", "--endpoint", first.endpoint)
         assert (result.returncode, f"pid {first.pid}" in result.stderr) == (1, True)
         assert client.stats().clients == 1
-    kill(first.pid)
+    kill_service(first)
     second = serve(first.endpoint)
     first.stop()
     with bridge.connect(second.endpoint) as client:

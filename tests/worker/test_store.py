@@ -1,5 +1,6 @@
 """The table and the allocator, driven step by step with no worker process and a made-up clock."""
 
+import os
 import socket
 from contextlib import suppress
 
@@ -18,10 +19,11 @@ LAYOUT = encode(Layout("dlpack", "uint8", (1,), 1))
 ORPHAN_TTL_S = 10
 
 
-def new_store(**options):
-    return Store(
-        1 << 20, ORPHAN_TTL_S, lambda: 1 << 40, **{"entries": 16384, "boards": 8, **options}
-    )
+def new_store(segments=None, entries=16384, boards=8):
+    segments = segments or _native.Segments(int.from_bytes(os.urandom(8)), entries, boards, 1 << 20)
+    store = Store(segments, 1 << 20, ORPHAN_TTL_S, lambda: 1 << 40)
+    store.segments = segments
+    return store
 
 
 class Local:
@@ -32,7 +34,7 @@ class Local:
         store.table.add_producer(session)
         near, self.far = socket.socketpair()
         with near:
-            segments = store.keeper.control_fd, store.keeper.arena_fd
+            segments = store.segments.fds
             self.table = _native.attach(*segments, near.fileno(), self.board, session, "", b"")
 
     def __del__(self):
@@ -128,6 +130,19 @@ class Lifetimes(RuleBasedStateMachine):
     def stock_a_shelf(self, who, size):
         self.store.stock.supply_blocks(self.clients[who].board, 7, size, 3)
         self.store.restock(self.now)
+
+    @rule()
+    def crash(self):
+        """A new worker takes over, with notes unread, loans out and a slot of its own in hand."""
+        self.store.table.lend_slots(0, 1)
+        with suppress(NoRoom):
+            self.store.lend(self.clients[0].board, 64, self.now)
+        self.store.catch_up(self.now)  # so that the model knows each deadline
+        self.store = new_store(self.store.segments)
+        for client in self.clients:
+            client.store = self.store
+            self.store.table.add_producer(client.session)
+        self.store.recover([client.board for client in self.clients], self.now)
 
     @rule()
     def recall(self):

@@ -12,6 +12,7 @@ from bridge._native import Foreign, Region, Strided
 from bridge.descriptor import Layout, Strides, extent, row_major
 from bridge.errors import BadRequest, UnsupportedType
 from bridge.formats import numpy_types, sources, tensors
+from bridge.formats.pieces import Pieces
 from bridge.formats.sources import is_a
 from bridge.gpu import copies, devices, streams
 from bridge.gpu.devices import Gpu
@@ -128,6 +129,9 @@ class DeviceSource:
         )
         copies.wait(fence, self._timeout_s)
         return strides
+
+    def write_to(self, pieces: Pieces) -> None:
+        pieces.add(self.packed())
 
     def packed(self) -> Strided:
         region = Region.allocate(self.layout.size_bytes)

@@ -15,7 +15,7 @@ class EndpointInUse(BadRequest):
 
 
 @contextmanager
-def claim(endpoint: Endpoint) -> Iterator[None]:
+def claim(endpoint: Endpoint) -> Iterator[int]:
     """Hold the endpoint's lock, with a dead worker's sockets cleared before and ours after."""
     lock = _lock(endpoint)
     try:
@@ -23,7 +23,7 @@ def claim(endpoint: Endpoint) -> Iterator[None]:
             raise EndpointInUse(f"another program is listening at {endpoint.url}")
         _remove_sockets(endpoint)
         try:
-            yield
+            yield lock
         finally:
             with suppress(BadRequest):
                 _remove_sockets(endpoint)
@@ -34,6 +34,11 @@ def claim(endpoint: Endpoint) -> Iterator[None]:
         with suppress(OSError):
             os.unlink(endpoint.lock_path)
         os.close(lock)
+
+
+def set_holder(lock: int, pid: int) -> None:
+    """In one write of one length, so that a reader never sees a part."""
+    os.pwrite(lock, b"%-10d\n" % pid, 0)
 
 
 def clear(endpoint: Endpoint) -> None:
@@ -53,14 +58,14 @@ def _lock(endpoint: Endpoint) -> int:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            pid = os.read(lock, 32).decode(errors="replace").strip() or "not known yet"
+            pid = os.pread(lock, 32, 0).decode(errors="replace").strip() or "not known yet"
             os.close(lock)
             raise EndpointInUse(
                 f"a worker (pid {pid}) is already running at {endpoint.url}"
             ) from None
         if os.fstat(lock).st_nlink:  # else its last holder removed the file as we opened it
             os.ftruncate(lock, 0)
-            os.write(lock, b"%d\n" % os.getpid())
+            set_holder(lock, os.getpid())
             return lock
         os.close(lock)
 

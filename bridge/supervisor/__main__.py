@@ -1,0 +1,55 @@
+"""The process that `bridge.launch` starts: `python -m bridge.supervisor SETTINGS [OWNER_PID]`.
+
+Its last line of output is JSON: its URLs once it is serving, or else a `Failure`. Anything further
+goes to the log beside its sockets.
+"""
+
+import os
+import sys
+from contextlib import suppress
+
+import msgspec
+
+from bridge.config import Settings
+from bridge.endpoint import Endpoint
+from bridge.errors import BridgeError
+from bridge.supervisor.watch import run
+from bridge.wire import codec
+from bridge.worker.estate import Estate
+
+
+def main(settings_json: str, owner_pid: str | None = None) -> None:
+    if owner_pid is None and os.fork():
+        os._exit(0)  # so that the worker is no child of whoever wanted it first
+    settings = msgspec.json.decode(settings_json, type=Settings)
+    endpoint = Endpoint.resolve(settings.endpoint)
+
+    report = [os.dup(1)]
+
+    def tell(message: object) -> None:
+        with (
+            suppress(BrokenPipeError),
+            open(report.pop(), "wb") as pipe,
+        ):  # others may still want us
+            pipe.write(msgspec.json.encode(message) + b"\n")
+
+    def start_log() -> None:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_TRUNC | os.O_NOFOLLOW
+        log = os.open(endpoint.log_path, flags, 0o600)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.close(log)
+
+    def on_ready(estate: Estate) -> None:
+        tell(list(estate.requests))
+
+    try:
+        run(endpoint, settings, on_ready, None if owner_pid is None else int(owner_pid), start_log)
+    except BridgeError as error:
+        if report:
+            tell(codec.to_failure(error))
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

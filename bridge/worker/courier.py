@@ -1,0 +1,205 @@
+"""Sends, receives and replies on behalf of clients that are not attached. No sockets, no clock.
+
+It takes the steps that an attached client takes for itself, and records each in the journal.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from bridge import _native
+from bridge._native import Item, Region
+from bridge.descriptor import Labels, Layout, encode, make_labels
+from bridge.errors import (
+    CapacityExceeded,
+    HandleNotFound,
+    RequestFailed,
+    channel_closed,
+    request_failed,
+)
+from bridge.trace import Trace
+from bridge.wire import messages as m
+from bridge.worker.channels import Channels, Member
+from bridge.worker.fetches import Fetch
+from bridge.worker.journal import Journal, Step
+from bridge.worker.sessions import Session
+from bridge.worker.store import Store
+from bridge.worker.transfers import Transfers
+from bridge.worker.waits import NoRoom, Unmet
+
+T = TypeVar("T")
+
+
+class Courier:
+    def __init__(
+        self, store: Store, journal: Journal, channels: Channels, transfers: Transfers
+    ) -> None:
+        self._store = store
+        self._journal = journal
+        self._channels = channels
+        self._transfers = transfers
+
+    def send(self, session: Session, request: m.Send) -> m.Sent:
+        if done := self._journal.find(Step.SEND, session.id, request):
+            handle, call = done[:2]
+        else:
+            channel = self._channels.member(session.id, request.channel).channel
+            handle = self._to_send(session, request.ref)
+            try:
+                call = _or_sleep(
+                    partial(self._try_send, session, request, channel.ticket, handle),
+                    partial(self._store.queues.listen, channel.ticket),
+                    f"channel {channel.name!r} is full",
+                )
+            except _native.ChannelClosed as closed:
+                raise channel_closed(channel.name, str(closed)) from None
+        if not call:
+            return m.Sent()
+        session.calls[call] = handle
+        self._journal.save("call", call, (session.id, handle))
+        session.remember(request.id, lambda _: self.hang_up(session, call))
+        return m.Sent(f"{call:x}")
+
+    def receive(
+        self, session: Session, request: m.Receive, trace: Trace, fetch: Fetch | None, now: float
+    ) -> tuple[m.Opened, Region]:
+        """The item is the caller's from here on, even if it has more pieces."""
+        store = self._store
+        self._transfers.admit(session, request.reason)
+        if done := self._journal.find(Step.RECEIVE, session.id, request):
+            handle, receipt, call = done[:3]
+            fetch = Fetch.begin(store, store.ids.format(receipt), trace, 0, now)
+            fetch.handle, fetch.ref_id = handle, store.ids.format(handle)
+        else:
+            fetch, receipt, call = self._claim_next(session, request, trace, fetch, now)
+        region = fetch.on_host(now)
+        if request.call:
+            self.hang_up(session, int(request.call, 16), answered=True)
+        if fetch.item and fetch.item.is_failure:
+            raise request_failed("failed", bytes(region).decode())
+        opened, piece = self._transfers.deliver(session, request, fetch, region, False, now)
+        if call and not request.serve:
+            store.post.answer(call, session.id, 0, False)
+        opened.call = f"{call:x}" if call and request.serve else None
+        opened.receipt = store.ids.format(receipt) if receipt else None
+
+        def undo(now: float) -> None:
+            store.close(receipt, now)
+            if call:
+                store.post.answer(call, session.id, 0, False)
+
+        session.remember(request.id, undo)
+        return opened, piece
+
+    def reply(self, session: Session, request: m.Answer, now: float) -> None:
+        store, handle = self._store, 0
+        if request.error is not None:
+            text = request.error.encode()
+            layout = Layout("dlpack", "uint8", (len(text),), len(text), "inline")
+            labels = make_labels("worker", None, None, None, transient=True)
+            with suppress(NoRoom, CapacityExceeded):  # the requester then learns only of a failure
+                _, region = store.borrow(len(text), now)
+                memoryview(region)[:] = text
+                handle = store.seal(region, layout, labels, session.id, now)
+        elif request.ref is not None and request.retry:  # answering twice does no harm
+            handle = store.own_handle(request.ref, session.id, unplaced=False)
+        elif request.ref is not None:
+            handle = self._to_send(session, request.ref)
+        store.post.answer(int(request.call, 16), session.id, handle, request.error is not None)
+
+    def hang_up(self, session: Session, call: int, answered: bool = False) -> None:
+        if handle := session.calls.pop(call, None):
+            self._store.post.hang_up(call, 0 if answered else handle)
+            self._journal.save("call", call, None)
+
+    def _run(self, step: Callable[..., T], *arguments: Any) -> T:
+        while True:
+            try:
+                return step(*arguments)
+            except _native.RingFull:
+                self._store.catch_up(self._store.settled_at)
+
+    def _to_send(self, session: Session, ref_id: str) -> int:
+        if not (handle := self._store.own_handle(ref_id, session.id)):
+            raise HandleNotFound(f"no open handle {ref_id!r} to send")
+        return handle
+
+    def _try_send(self, session: Session, request: m.Send, ticket: int, handle: int) -> int | None:
+        post, sent = self._store.post, False
+        if not (call := post.open_call() if request.request else 0) and request.request:
+            raise CapacityExceeded(f"unattached clients may await {_native.CALLS_EACH} replies")
+        self._journal.begin(Step.SEND, session.id, request.id, handle, call)
+        try:
+            sent = self._run(post.send, ticket, handle, call, 0)
+        finally:
+            if call and not sent:
+                post.hang_up(call, 0)
+            self._journal.end(sent)
+        return call if sent else None
+
+    def _claim_next(
+        self, session: Session, request: m.Receive, trace: Trace, fetch: Fetch | None, now: float
+    ) -> tuple[Fetch, int, int]:
+        """Also gives its receipt, and the call that is now the session's to answer."""
+        store, journal = self._store, self._journal
+        member = None if request.call else self._channels.member(session.id, request.channel)
+        while True:
+            if fetch is None:
+                found = self._peek(member) if member else self._peek_reply(session, request)
+                fetch = Fetch.of_item(store, found, trace)
+            try:
+                region, item = fetch.on_host(now), fetch.item
+            except HandleNotFound:  # another receiver has had it while a GPU was at work
+                fetch = None
+                continue
+            assert item is not None
+            call = item.call if member and (request.serve or member.group is None) else 0
+            receipt, port = 0, self._channels.port(member) if member else m.Port(0, 0, "block")
+            if request.keep and not item.is_failure:
+                labels = Labels(fetch.details, encode(fetch.details), None, True)
+                receipt = store.seal(region, fetch.layout, labels, session.id, now)
+                proof = port.queue, port.group, item.cursor
+                journal.begin(
+                    Step.RECEIVE, session.id, request.id, item.handle, receipt, call, *proof
+                )
+            won = self._run(store.post.claim, item, bool(call), session.id, 0) is not None
+            if receipt:
+                journal.end(won)
+            if won:
+                return fetch, receipt, call
+            store.close(receipt, now)
+            fetch = None
+
+    def _peek(self, member: Member) -> Item:
+        self._channels.join(member)
+        port, name = self._channels.port(member), member.channel.name
+        try:
+            return _or_sleep(
+                partial(self._run, self._store.post.peek, port.queue, port.group, 0),
+                partial(self._store.queues.listen, port.queue),
+                f"channel {name!r} is empty",
+            )
+        except _native.ChannelClosed as closed:
+            raise channel_closed(name, str(closed)) from None
+
+    def _peek_reply(self, session: Session, request: m.Receive) -> Item:
+        if (handle := session.calls.get(call := int(request.call or "0", 16))) is None:
+            raise RequestFailed(f"call: {call:x} has ended, or has outlasted its lease", "left")
+        try:
+            return _or_sleep(
+                partial(self._run, self._store.post.peek_reply, call, handle, 0),
+                partial(self._store.queues.listen_for_reply, call),
+                "the request has no reply",
+            )
+        except _native.CallEnded as ended:
+            self.hang_up(session, call)
+            raise request_failed(str(ended)) from None
+
+
+def _or_sleep(attempt: Callable[[], T | None], listen: Callable[[], int], why: str) -> T:
+    if (result := attempt()) is None:
+        seen = listen()
+        if (result := attempt()) is None:  # it may have changed just before we listened
+            raise Unmet(why, listen, seen)
+    return result
