@@ -2,8 +2,9 @@
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
-from benchmarks import costs, pipelines, recorder, workloads
+from benchmarks import costs, pipelines, recorder, remote, workloads
 
 Row = tuple[str, str, str, bool]
 
@@ -53,6 +54,11 @@ def others(rounds: int, budget_s: float) -> Iterator[Row]:
     yield _share("A stream of 4 KiB arrays, over `multiprocessing.Queue`'s time", ours, queued, 0.2)
     ours, pickled = medians(lambda: pipelines.request(budget_s))
     yield _share("A 1 MiB request and reply, over pickle and pyzmq's time", ours, pickled, 0.2)
+
+    for how, encrypted in (("TCP", False), ("CURVE", True)):
+        times = medians(partial(remote.transfers, encrypted, budget_s / 2))
+        yield _share(f"Uploading 64 MiB by {how}, over pyzmq's time", times[0], times[1], 1.3)
+        yield _share(f"Downloading 64 MiB by {how}, over pyzmq's time", times[2], times[3], 1.3)
 
     import_us, allocated = workloads.wide_table(size := int(scale * (1 << 30)), budget_s)
     what = f"Importing a {size >> 20:,} MiB table of 100 columns"

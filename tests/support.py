@@ -118,6 +118,11 @@ def kill(pid):
     eventually(gone)
 
 
+def crash(worker):
+    kill(pid := worker.pid)
+    eventually(lambda: worker.pid != pid)
+
+
 def kill_service(worker):
     """Its supervisor too, so that it is not restarted."""
     pid = worker if isinstance(worker, int) else worker.pid

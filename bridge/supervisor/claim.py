@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from bridge.endpoint import Endpoint
 from bridge.errors import BadRequest
 
+RESTARTING = "restarting the worker"  # a log with nothing else is not worth keeping
+
 
 class EndpointInUse(BadRequest):
     pass
@@ -27,8 +29,8 @@ def claim(endpoint: Endpoint) -> Iterator[int]:
         finally:
             with suppress(BadRequest):
                 _remove_sockets(endpoint)
-            with suppress(OSError):
-                if os.path.getsize(endpoint.log_path) == 0:
+            with suppress(OSError), open(endpoint.log_path, errors="replace") as log:
+                if all(line.startswith(RESTARTING) for line in log):
                     os.unlink(endpoint.log_path)
     finally:
         with suppress(OSError):

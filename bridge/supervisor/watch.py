@@ -21,7 +21,7 @@ from bridge.endpoint import GAVE_UP, Endpoint
 from bridge.errors import WorkerUnavailable
 from bridge.sizes import round_up, short_size
 from bridge.supervisor import listeners
-from bridge.supervisor.claim import claim, set_holder
+from bridge.supervisor.claim import RESTARTING, claim, set_holder
 from bridge.wire import codec
 from bridge.wire.messages import Seat
 from bridge.worker import journal, loop
@@ -136,7 +136,7 @@ class _Supervisor:
                 message = f"{GAVE_UP} after {crashes} crashes in a row; the last time, {cause}"
                 log.error("%s", message)  # clients find it there
                 raise SystemExit(1)
-            log.warning("restarting the worker, because %s", cause)
+            log.warning("%s, because %s", RESTARTING, cause)
             if crashes > _AT_ONCE:
                 time.sleep(min(0.005 * 2 ** min(crashes - _AT_ONCE, 9), _MOST_BACKOFF_S))
 

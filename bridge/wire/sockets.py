@@ -22,23 +22,27 @@ _contexts: dict[int, zmq.Context[zmq.Socket[bytes]]] = {}
 
 
 def open_socket(socket_type: int) -> Socket:
-    try:
-        return _open_socket(socket_type)
-    except (OSError, zmq.ZMQError) as error:
-        check_descriptor_error(error)
-        raise
-
-
-def _open_socket(socket_type: int) -> Socket:
     pid = os.getpid()
     if pid not in _contexts:
-        with ExitStack() as spare:  # libzmq aborts if it has none for its own threads
-            for _ in range(8):
-                spare.enter_context(open(os.devnull, "rb"))
+        require_descriptors(8)  # libzmq aborts if it has none for its own threads
         _contexts.setdefault(pid, zmq.Context())
-    socket = Socket(_contexts[pid], socket_type)
+    try:
+        socket = Socket(_contexts[pid], socket_type)
+    except zmq.ZMQError as error:
+        check_descriptor_error(error)
+        raise
     socket.setsockopt(zmq.LINGER, 0)
     return socket
+
+
+def require_descriptors(count: int) -> None:
+    try:
+        with ExitStack() as spare:
+            for _ in range(count):
+                spare.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+    except OSError as error:
+        check_descriptor_error(error)
+        raise
 
 
 def keep_alive(socket: zmq.Socket[bytes], idle_s: float) -> None:

@@ -15,7 +15,7 @@ from bridge.endpoint import Address, Remote
 from bridge.errors import BridgeError, NotAuthorized, WorkerTimeout, WorkerUnavailable
 from bridge.wire import codec
 from bridge.wire.messages import Cancel, Reply, Request
-from bridge.wire.sockets import Socket, open_socket, prepare_remote
+from bridge.wire.sockets import Socket, open_socket, prepare_remote, require_descriptors
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -135,8 +135,7 @@ class Transport:
             try:
                 return self._try(request, payload, with_piece, wait)
             except _Lost:
-                self.losses += 1
-                self.drop_sockets()
+                self.losses += 1  # other sockets stay: closing them all would end our session
             if not self.endpoint.is_live():
                 raise self.gone()
             self._check_deadline(*wait)
@@ -231,6 +230,7 @@ class Transport:
             socket.setsockopt(zmq.SNDHWM, 0)
             socket.setsockopt(zmq.HANDSHAKE_IVL, 0)
             socket.setsockopt(zmq.RCVTIMEO, _SLICE_MS)
+            require_descriptors(3)
             socket.monitor(
                 name := f"inproc://{os.urandom(8).hex()}", _FAILURES | zmq.EVENT_HANDSHAKE_SUCCEEDED
             )
@@ -238,6 +238,7 @@ class Transport:
             try:
                 socket.connect(place.url)
                 while not events.poll(_SLICE_MS):
+                    require_descriptors(1)  # or ZeroMQ has given up without a word
                     self._check_deadline(*wait)
                 if recv_monitor_message(events)["event"] & _FAILURES:
                     return None

@@ -93,20 +93,34 @@ class Courier:
         return opened, piece
 
     def reply(self, session: Session, request: m.Answer, now: float) -> None:
-        store, handle = self._store, 0
+        """Answering twice does no harm, so a retry needs no record."""
+        store, call, handle = self._store, int(request.call, 16), 0
         if request.error is not None:
-            text = request.error.encode()
-            layout = Layout("dlpack", "uint8", (len(text),), len(text), "inline")
-            labels = make_labels("worker", None, None, None, transient=True)
-            with suppress(NoRoom, CapacityExceeded):  # the requester then learns only of a failure
-                _, region = store.borrow(len(text), now)
-                memoryview(region)[:] = text
-                handle = store.seal(region, layout, labels, session.id, now)
-        elif request.ref is not None and request.retry:  # answering twice does no harm
+            return self._fail(session, call, request.error.encode(), now)
+        if request.ref is not None and request.retry:
             handle = store.own_handle(request.ref, session.id, unplaced=False)
         elif request.ref is not None:
             handle = self._to_send(session, request.ref)
-        store.post.answer(int(request.call, 16), session.id, handle, request.error is not None)
+        store.post.answer(call, session.id, handle, False)
+        return None
+
+    def _fail(self, session: Session, call: int, text: bytes, now: float) -> None:
+        store, journal, handle = self._store, self._journal, 0
+        layout = Layout("dlpack", "uint8", (len(text),), len(text), "inline")
+        labels = make_labels("worker", None, None, None, transient=True)
+        with suppress(NoRoom, CapacityExceeded):  # the requester then learns only of a failure
+            _, region = store.borrow(len(text), now)
+            memoryview(region)[:] = text
+            handle = store.seal(
+                region,
+                layout,
+                labels,
+                session.id,
+                now,
+                lambda own: journal.begin(Step.FAIL, session.id, 0, own, call),
+            )
+        store.post.answer(call, session.id, handle, True)
+        journal.end(False)
 
     def hang_up(self, session: Session, call: int, answered: bool = False) -> None:
         if handle := session.calls.pop(call, None):
@@ -142,7 +156,7 @@ class Courier:
         self, session: Session, request: m.Receive, trace: Trace, fetch: Fetch | None, now: float
     ) -> tuple[Fetch, int, int]:
         """Also gives its receipt, and the call that is now the session's to answer."""
-        store, journal = self._store, self._journal
+        store = self._store
         member = None if request.call else self._channels.member(session.id, request.channel)
         while True:
             if fetch is None:
@@ -155,21 +169,37 @@ class Courier:
                 continue
             assert item is not None
             call = item.call if member and (request.serve or member.group is None) else 0
-            receipt, port = 0, self._channels.port(member) if member else m.Port(0, 0, "block")
+            receipt = 0
             if request.keep and not item.is_failure:
-                labels = Labels(fetch.details, encode(fetch.details), None, True)
-                receipt = store.seal(region, fetch.layout, labels, session.id, now)
-                proof = port.queue, port.group, item.cursor
-                journal.begin(
-                    Step.RECEIVE, session.id, request.id, item.handle, receipt, call, *proof
-                )
+                receipt = self._seal_receipt(session, request, member, fetch, region, call, now)
             won = self._run(store.post.claim, item, bool(call), session.id, 0) is not None
             if receipt:
-                journal.end(won)
+                if not won:
+                    store.close(receipt, now)
+                self._journal.end(won)
             if won:
                 return fetch, receipt, call
-            store.close(receipt, now)
             fetch = None
+
+    def _seal_receipt(
+        self,
+        session: Session,
+        request: m.Receive,
+        member: Member | None,
+        fetch: Fetch,
+        region: Region,
+        call: int,
+        now: float,
+    ) -> int:
+        """A second handle, which keeps the item until its receiver says that it has it all."""
+        assert fetch.item is not None
+        port = self._channels.port(member) if member else m.Port(0, 0, "block")
+        step = partial(self._journal.begin, Step.RECEIVE, session.id, request.id, fetch.handle)
+        proof = call, port.queue, port.group, fetch.item.cursor
+        labels = Labels(fetch.details, encode(fetch.details), None, True)
+        return self._store.seal(
+            region, fetch.layout, labels, session.id, now, lambda own: step(own, *proof)
+        )
 
     def _peek(self, member: Member) -> Item:
         self._channels.join(member)

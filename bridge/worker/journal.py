@@ -33,6 +33,7 @@ class Step(IntEnum):
     TAKE = 3  # the handle
     SEND = 4  # the handle, and its call
     RECEIVE = 5  # the handle, its receipt, its call, and its channel, group and cursor
+    FAIL = 6  # the handle of the text, and the call
 
 
 class Record(NamedTuple):

@@ -58,4 +58,8 @@ def _took_effect(store: Store, record: Record) -> bool:
             if not won:
                 store.discard(receipt)
             return won
+        case Step.FAIL:
+            if keeper.was_sealed(handle):
+                store.post.answer(values[0], record.session, handle, True)
+            return False
     return True

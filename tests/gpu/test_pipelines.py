@@ -5,6 +5,7 @@ import time
 import pytest
 
 from tests.gpu.support import becomes_empty
+from tests.support import crash
 
 
 @pytest.mark.parametrize("enabled", [True, False])
@@ -26,3 +27,17 @@ def test_a_name_keeps_its_old_version_until_the_new_one_is_written(cupy_rig):
     time.sleep(0.3)
     producer.kill()
     assert reader("int(kit.read(client.get('w')).sum())") == 9
+
+
+def test_a_restart_loses_gpu_handles_with_a_clear_error_and_nothing_else(cupy_rig):
+    worker = cupy_rig.serve()
+    producer, reader = cupy_rig.peer(worker), cupy_rig.peer(worker)
+    producer("x = kit.array(np.ones(9, 'u1')); kept = client.empty(9, 'u1', device=kit.name)")
+    lost, on_host = producer("client.put(x).ref, client.put(np.ones(2)).ref")
+    crash(worker)
+    assert reader("client.stats().handles") == 1
+    name, message = reader(f"attempt(client.get, {lost!r})")
+    assert name == "HandleNotFound" and "on a GPU when the worker was restarted" in message
+    assert reader(f"len(client.get({on_host!r}, take=True))") == 2
+    new = producer("del kept; client.put(x).ref")
+    assert reader(f"int(kit.read(client.get({new!r}, take=True)).sum())") == 9

@@ -322,5 +322,5 @@ def test_deadlines_keep_the_earliest_and_do_not_pile_up():
     store.table.recount()
     assert (store.table.pop_due(4), store.table.pop_due(1e10)) == (
         [],
-        [(soon, False), (late, True)],
+        [(soon, "expired"), (late, "orphaned")],
     )

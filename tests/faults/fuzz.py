@@ -1,0 +1,205 @@
+"""Our decoders, as targets for Atheris: `python -m tests.faults.fuzz TARGET -max_total_time=60`.
+
+Each takes any bytes, and may raise only `BridgeError`. First `pip install atheris`.
+"""
+
+import sys
+import tempfile
+import types
+from contextlib import ExitStack, suppress
+from functools import cache
+from pathlib import Path
+
+import msgpack
+import numpy as np
+import pyarrow as pa
+import zmq
+
+import bridge
+from bridge import _native, config, keys
+from bridge._native import Region
+from bridge.client.imports import build
+from bridge.client.values import Getter
+from bridge.descriptor import Details, Layout, decode_details, decode_layout
+from bridge.formats.arrow import ArrowPayload
+from bridge.formats.trees import TreePayload
+from bridge.telemetry.publisher import Publisher
+from bridge.worker import journal
+from bridge.worker.links import Link
+from bridge.worker.service import Service
+from bridge.worker.store import Store
+
+_forever = ExitStack()
+
+
+def _open(region, layout, details):
+    """What `get` does with a handle."""
+    with suppress(bridge.BridgeError):
+        value = Getter(None, ("numpy", "pyarrow"))(
+            build(None, "", region, layout, details, None), layout, details, None
+        )
+        if isinstance(value, np.ndarray):
+            value.tobytes()
+
+
+@cache
+def _service():
+    store = Store(_native.Segments(1, 1 << 16, 2, 1 << 20), 1 << 20, 0, lambda: 1 << 40)
+    events = _forever.enter_context(zmq.Context.instance().socket(zmq.XPUB))
+    words, replies = journal.new_memory(), []
+    nobody = types.SimpleNamespace(send=lambda _: None)
+    publisher = Publisher(events, store.ids, store.keeper.want_marks, words[2:5])
+    publisher._topics.add(b"")
+    own = journal.Journal(words, {}, nobody)
+    service = Service(
+        config.Settings(), store, own, publisher, [""], lambda *sent: replies.append(sent[2]), 0
+    )
+    return store, service, replies
+
+
+def request(data):
+    """Requests with their pieces, from one peer. Whatever handles they make are then opened."""
+    store, service, replies = _service()
+    link = Link(True)
+    for message in data.split(b"\n\n")[:6]:
+        header, _, piece = message.partition(b"\n")
+        service.receive([b"peer"], header, memoryview(piece), link, 0)
+    for handle in store.table.handles_after(0, 99):
+        if opened := store.open(handle):
+            _open(opened[0], decode_layout(opened[1]), decode_details(opened[2]))
+    opened = None
+    service.receive([b"peer"], msgpack.packb({"op": "list"}), memoryview(b""), link, 0)
+    service.lose_link(link, 0)
+    for session in list(service.sessions):
+        service.remove(session, 0)
+    for handle in store.table.handles_after(0, 99):
+        store.close(handle, 0)
+    service.settle(1)
+    while replies:
+        reply = msgpack.unpackb(replies.pop())
+        assert reply["ok"] or reply["error"]["code"] != "internal_error", reply
+
+
+def _region(data):
+    memoryview(region := Region.allocate(len(data)))[:] = data
+    return region
+
+
+def tree(data):
+    _open(_region(data), Layout("tree", None, (), len(data), "inline"), Details())
+
+
+def table(data):
+    for form in ("table", "array"):
+        _open(_region(data), Layout("arrow", None, (), len(data), "inline", form=form), Details())
+
+
+def ref(data):
+    with suppress(bridge.BridgeError):
+        bridge.Ref.from_map(bridge.Ref.unpack(data).to_map())
+
+
+def files(data):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(data), file.flush()
+        with suppress(bridge.BridgeError):
+            config.load("worker", {"config": file.name})
+        with suppress(bridge.BridgeError):
+            keys.for_client(config.Settings(client_key=file.name, worker_key=file.name))
+
+
+def _staged(payload):
+    payload.stage(region := Region.allocate(payload.layout.size_bytes), False)
+    return bytes(region)
+
+
+def seeds():
+    def admit(*_, **__):
+        pass
+
+    def messages(*requests):
+        return b"\n\n".join(msgpack.packb(fields) + b"\n" + piece for fields, piece in requests)
+
+    rows = pa.table(
+        {"s": ["a", None], "l": [[1], [2, 3]], "d": pa.array(["x", "y"]).dictionary_encode()}
+    )
+    value = {
+        "a": [np.ones((2, 3)).T, np.int8(1), 1 << 70, 2j, (None, b"x")],
+        "b": np.zeros(1, "i2,f4"),
+    }
+    fields = [{"name": "a", "dtype": "int16", "offset": 0, "shape": [2], "title": "t"}]
+    home = {"device": "cuda:0", "uuid": "0" * 32}
+    first = "0" * 15 + "1" + "0" * 15 + "1"
+    pair = zmq.curve_keypair()
+    return {
+        request: [
+            messages(
+                (
+                    {
+                        "op": "export",
+                        "dtype": "|V4",
+                        "fields": fields,
+                        "shape": [1],
+                        "name": "n",
+                        "metadata": {"a": [1.5]},
+                        "ttl_s": 1,
+                        "home": home,
+                    },
+                    b"abcd",
+                ),
+                ({"op": "import", "ref": "n", "take": True, "piece_bytes": 2}, b""),
+                ({"op": "lookup", "name": "n", "wait_s": 1}, b""),
+            ),
+            messages(
+                (
+                    {
+                        "op": "export",
+                        "dtype": "datetime64[5s]",
+                        "size_bytes": 8,
+                        "transient": True,
+                        "session": "s",
+                        "retry": "unknown",
+                    },
+                    b"abcdefgh",
+                ),
+                ({"op": "open", "name": "c", "group": "g", "depth": 2, "overflow": "block"}, b""),
+                ({"op": "send", "channel": 1, "ref": first, "request": True}, b""),
+            ),
+            messages(
+                ({"op": "reply", "call": "ff", "error": "x"}, b""),
+                ({"op": "receive", "call": "1", "keep": True}, b""),
+                ({"op": "cancel", "call": "1", "request": 1}, b""),
+                ({"op": "close", "ref": first, "take": True}, b""),
+                ({"op": "publish", "ref": first}, b""),
+                ({"op": "marks", "spans": [], "lost": 1}, b""),
+            ),
+        ],
+        tree: [_staged(TreePayload(x, admit, None)) for x in (value, [rows])],
+        table: [_staged(ArrowPayload(rows, admit))],
+        ref: [
+            bridge.Ref(
+                "dlpack", "cpu", "int8", (1,), "o", first, True, 1, {"a": 1}, "staged"
+            ).pack()
+        ],
+        files: [
+            b'capacity = "1GiB"\nlease_s = 1.5\nsecret_key = "~/k"\nmax_restarts = 2',
+            b'curve\n public-key = "%s"\n secret-key = "%s"\n' % pair,
+        ],
+    }
+
+
+if __name__ == "__main__":
+    import atheris
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("bridge."):
+            for thing in list(vars(module).values()):
+                for function in vars(thing).values() if isinstance(thing, type) else [thing]:
+                    if isinstance(function, types.FunctionType) and function.__module__ == name:
+                        atheris.instrument_func(function)
+    target = globals()[sys.argv.pop(1)]
+    with tempfile.TemporaryDirectory() as corpus:
+        for number, seed in enumerate(seeds()[target]):
+            Path(corpus, str(number)).write_bytes(seed)
+        atheris.Setup([*sys.argv, corpus], target)
+        atheris.Fuzz()
