@@ -19,6 +19,9 @@ Side = Literal["client", "worker"]
 
 IDLE_EXIT_S = 60.0  # the `idle_exit_s` of a worker that nobody owns
 
+_PASTED = re.compile(r"^```\w* *$|\x1b\[[0-9;]*[mK]", re.MULTILINE)  # code fences and colours
+_BEFORE_VALUE = re.compile(r"^[\w\t\xa0 =-]+", re.MULTILINE)
+
 
 class Switches(msgspec.Struct, frozen=True, kw_only=True):
     """The settings that both sides have. The stricter side wins."""
@@ -190,7 +193,7 @@ def _read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def read_text(path: str | os.PathLike[str], what: str) -> str:
-    """Accept the byte-order marks and line endings that editors leave."""
+    """Accept what editors leave, and what comes along when text is pasted."""
     try:
         data = Path(path).expanduser().read_bytes()
         utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -199,4 +202,5 @@ def read_text(path: str | os.PathLike[str], what: str) -> str:
         raise BadRequest(f"{path}: cannot read the {what} file: {error.strerror}") from None
     except UnicodeError as error:
         raise BadRequest(f"{path}: save the {what} file as UTF-8: {error}") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    text = _PASTED.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
+    return _BEFORE_VALUE.sub(lambda found: found[0].replace("\xa0", " "), text)

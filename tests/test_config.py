@@ -81,3 +81,16 @@ def test_a_bad_file_is_named(tmp_path, text, message):
         file.write_text(text)
     with pytest.raises(bridge.BadRequest, match=f"b.toml: .*{message}"):
         config.load("worker", {"config": file}, {})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '```toml\nendpoint = "a\xa0b"\n```\n',
+        '\xa0endpoint\xa0=\xa0"a\xa0b"',
+        '\x1b[1;32mendpoint\x1b[0m = "a\xa0b"',
+    ],
+)
+def test_a_pasted_file(tmp_path, text):
+    (file := tmp_path / "b.toml").write_text(text, "utf-8")
+    assert config.load("worker", {"config": file}).endpoint == "a\xa0b"

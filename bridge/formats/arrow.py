@@ -122,6 +122,14 @@ def _from_capsules(x: Any) -> Any:
     raise UnsupportedType(f"{type(x).__name__} has no Arrow PyCapsule interface; {advice}")
 
 
+def _check_names(fields: Any) -> None:
+    """Arrow's validation skips them, and pyarrow would raise whenever one is used."""
+    for field in fields:
+        field.name.encode()
+        kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+        _check_names(map(kind.field, range(kind.num_fields)))
+
+
 def read(region: Region, layout: Layout, whole: bool = True) -> Any:
     """The table or array, over the region's memory, which it keeps alive.
 
@@ -130,12 +138,13 @@ def read(region: Region, layout: Layout, whole: bool = True) -> Any:
     try:
         data = pa.ipc.open_stream(pa.py_buffer(region), options=_READ).read_all()
         if layout.route == "inline":  # any peer may have written it
+            _check_names(data.schema)
             data.validate(full=True)
         if layout.form != "table":
             data = data.column(0)
         if layout.form == "array":
             data = data.chunk(0)
-    except (pa.ArrowException, OSError, IndexError) as error:
+    except (pa.ArrowException, OSError, IndexError, ValueError) as error:
         raise BadRequest(f"the handle does not hold valid Arrow data: {error}") from None
     if region.in_arena and whole:
         key, forget = id(data), _imported.pop

@@ -1,5 +1,5 @@
-"""Producers and consumers exchange checksummed tensors while they and the worker are killed, stopped
-and resumed: `python -m tests.faults.chaos --faults 1000 --seed 1`.
+"""Producers and consumers exchange checksummed tensors while they and the worker are killed,
+stopped and resumed: `python -m tests.faults.chaos --faults 1000 --seed 1`.
 
 The seed fixes the faults and the data. Where each fault lands is up to the scheduler.
 """

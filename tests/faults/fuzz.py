@@ -38,8 +38,15 @@ def _open(region, layout, details):
         value = Getter(None, ("numpy", "pyarrow"))(
             build(None, "", region, layout, details, None), layout, details, None
         )
-        if isinstance(value, np.ndarray):
-            value.tobytes()
+        _touch(value)
+
+
+def _touch(value):
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            _touch(item)
+    elif isinstance(value, np.ndarray) and value.size < 1 << 16:  # a broadcast may be of any size
+        value.tobytes()
 
 
 @cache
@@ -80,18 +87,18 @@ def request(data):
         assert reply["ok"] or reply["error"]["code"] != "internal_error", reply
 
 
-def _region(data):
+def region_of(data):
     memoryview(region := Region.allocate(len(data)))[:] = data
     return region
 
 
 def tree(data):
-    _open(_region(data), Layout("tree", None, (), len(data), "inline"), Details())
+    _open(region_of(data), Layout("tree", None, (), len(data), "inline"), Details())
 
 
 def table(data):
     for form in ("table", "array"):
-        _open(_region(data), Layout("arrow", None, (), len(data), "inline", form=form), Details())
+        _open(region_of(data), Layout("arrow", None, (), len(data), "inline", form=form), Details())
 
 
 def ref(data):
@@ -108,7 +115,7 @@ def files(data):
             keys.for_client(config.Settings(client_key=file.name, worker_key=file.name))
 
 
-def _staged(payload):
+def staged(payload):
     payload.stage(region := Region.allocate(payload.layout.size_bytes), False)
     return bytes(region)
 
@@ -174,8 +181,8 @@ def seeds():
                 ({"op": "marks", "spans": [], "lost": 1}, b""),
             ),
         ],
-        tree: [_staged(TreePayload(x, admit, None)) for x in (value, [rows])],
-        table: [_staged(ArrowPayload(rows, admit))],
+        tree: [staged(TreePayload(x, admit, None)) for x in (value, [rows])],
+        table: [staged(ArrowPayload(rows, admit))],
         ref: [
             bridge.Ref(
                 "dlpack", "cpu", "int8", (1,), "o", first, True, 1, {"a": 1}, "staged"
@@ -194,7 +201,8 @@ if __name__ == "__main__":
     for name, module in list(sys.modules.items()):
         if name.startswith("bridge."):
             for thing in list(vars(module).values()):
-                for function in vars(thing).values() if isinstance(thing, type) else [thing]:
+                for member in vars(thing).values() if isinstance(thing, type) else [thing]:
+                    function = member.__func__ if isinstance(member, classmethod) else member
                     if isinstance(function, types.FunctionType) and function.__module__ == name:
                         atheris.instrument_func(function)
     target = globals()[sys.argv.pop(1)]

@@ -239,3 +239,13 @@ def test_a_damaged_key_is_named_by_its_line_and_never_shown(tmp_path, line):
 def test_a_key_that_is_commented_out_is_not_authorized(tmp_path):
     (file := tmp_path / "keys").write_text(f"#{PUBLIC}\n# {PUBLIC}\n")
     assert keys.authorized(str(file)) == set()
+
+
+def test_a_client_in_other_namespaces_shares_the_arena(attached, worker):
+    isolated = "unshare --map-current-user --pid --fork --ipc --mount --net".split()
+    if subprocess.run([*isolated, "true"], capture_output=True).returncode:
+        pytest.skip("this user cannot make namespaces")
+    attached.put(np.arange(5), name="in")
+    code = f"import bridge; c = bridge.connect({worker.endpoint!r}); c.put(c.get('in'), name='out')"
+    subprocess.run([*isolated, BRIDGE[0], "-c", code], check=True)
+    assert attached.lookup("out").route == "shared" and attached.get("out").sum() == 10

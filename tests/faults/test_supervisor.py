@@ -5,6 +5,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -175,7 +176,7 @@ def dying(*arguments):
     return run(*arguments)
 
 loop.run, watch._MOST_BACKOFF_S = dying, 0
-settings = config.load("worker", {"max_restarts": 10**6, "capacity": "64MiB", "max_frame_bytes": 1024})
+settings = config.Settings(max_restarts=10**6, capacity=64 << 20, max_frame_bytes=1024)
 watch.run(Endpoint.parse(path), settings, lambda _: print(flush=True))
 """
 
@@ -186,12 +187,12 @@ def test_a_request_takes_effect_once_whatever_line_the_worker_dies_at(
     monkeypatch.setattr(transport, "_SLICE_MS", 5)
     monkeypatch.setattr("bridge.client.attach._TRIES", 1000)
     path = f"{short_dir}/b"
-    seen = stack.enter_context(open(f"{path}.seen", "w+"))
+    seen = stack.enter_context(Path(f"{path}.seen").open("w+"))
     command = [sys.executable, "-c", DYING, path]
     service = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     stack.enter_context(service), stack.callback(service.kill)
     service.stdout.readline()
-    open(f"{path}.armed", "w").close()
+    Path(f"{path}.armed").touch()
     kill(psutil.Process(service.pid).children()[0].pid)
     plain, local = (
         stack.enter_context(bridge.connect(path, enabled=e, timeout_s=100)) for e in (False, True)
