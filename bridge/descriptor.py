@@ -34,6 +34,11 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     device: str = "cpu"  # as its producer numbers it
     uuid: str | None = None  # of that GPU, even where the bytes had to go to the host arena
 
+    @property
+    def is_unchecked(self) -> bool:
+        """Any peer may have written this Arrow data or tree, or its producer did not parse it."""
+        return self.route == "inline" or not self.shape
+
 
 class Details(msgspec.Struct, frozen=True, omit_defaults=True):
     """The parts that may be long."""

@@ -99,7 +99,7 @@ class Getter:
     def _table(self, region: Region, layout: Layout, table: tree_index.Table) -> Any:
         if table.offset + table.size_bytes > region.size:
             raise _invalid("a table passes its end")
-        own = Layout("arrow", None, (), table.size_bytes, layout.route, form=table.form)
+        own = Layout("arrow", None, layout.shape, table.size_bytes, layout.route, form=table.form)
         data = arrow().read(region.slice(table.offset, table.size_bytes), own, whole=False)
         return frameworks.table_in(data, table.framework, self._for_tables)
 

@@ -137,7 +137,7 @@ def read(region: Region, layout: Layout, whole: bool = True) -> Any:
     """
     try:
         data = pa.ipc.open_stream(pa.py_buffer(region), options=_READ).read_all()
-        if layout.route == "inline":  # any peer may have written it
+        if layout.is_unchecked:
             _check_names(data.schema)
             data.validate(full=True)
         if layout.form != "table":

@@ -1,4 +1,4 @@
-"""The bytes of a tree. `docs/wire.md` describes them for other languages.
+"""The bytes of a tree. `protocol/data.md` describes them for other languages.
 
 tensors' data | tables' IPC streams | the index, in MessagePack | its size, as 8 bytes
 """

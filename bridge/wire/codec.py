@@ -12,7 +12,15 @@ import msgspec
 
 from bridge import errors
 from bridge.errors import BadRequest, BridgeError
-from bridge.wire.messages import MAX_HEADER_BYTES, VERSION, AnyRequest, Failure, Reply, Request
+from bridge.wire.messages import (
+    MAX_HEADER_BYTES,
+    OPERATIONS,
+    VERSION,
+    AnyRequest,
+    Failure,
+    Reply,
+    Request,
+)
 
 T = TypeVar("T")
 
@@ -26,6 +34,7 @@ class _Envelope(msgspec.Struct):
 
     id: int = 0
     v: Any = VERSION
+    op: Any = None
 
 
 def _make_decoder(message_type: Any) -> Callable[[Any], Any]:
@@ -53,7 +62,9 @@ def decode_request(data: bytes) -> Request:
         if request.v == VERSION:
             return request
     except _MALFORMED as error:
-        if _envelope(data).v == VERSION:
+        if (envelope := _envelope(data)).v == VERSION:
+            if isinstance(envelope.op, str) and envelope.op not in OPERATIONS:
+                raise BadRequest(f"op: unknown operation {envelope.op[:80]!r}") from None
             raise _malformed(error) from None
     raise BadRequest(f"v: this worker speaks version {VERSION} of the protocol only")
 

@@ -1,9 +1,9 @@
-"""Every request and reply. `docs/wire.md` describes them for other languages.
+"""Every request and reply. `protocol/` describes them for other languages.
 
 Unknown fields are ignored, so fields with defaults can be added without a new version.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 
@@ -294,6 +294,7 @@ AnyRequest = (
     | Answer
     | ListChannels
 )
+OPERATIONS = {request.__struct_config__.tag: request for request in get_args(AnyRequest)}
 
 
 class Done(msgspec.Struct):

@@ -73,6 +73,8 @@ class _Loop:
         frame_bytes = max(settings.max_frame_bytes, MAX_HEADER_BYTES)
         self._most_unsent = max(2 * frame_bytes, _LEAST_UNSENT_BYTES)
 
+        # pyzmq starts a context for its first such frame, and would abort with no descriptors left.
+        zmq.Frame(bytes(_TRACKED_BYTES), track=True, copy=False)
         context = stack.enter_context(zmq.Context())
         context.setsockopt(zmq.LINGER, 200)
         zap = stack.enter_context(context.socket(zmq.REP))

@@ -242,7 +242,7 @@ def test_a_key_that_is_commented_out_is_not_authorized(tmp_path):
 
 
 def test_a_client_in_other_namespaces_shares_the_arena(attached, worker):
-    isolated = "unshare --map-current-user --pid --fork --ipc --mount --net".split()
+    isolated = ["unshare", "--map-current-user", "--pid", "--fork", "--ipc", "--mount", "--net"]
     if subprocess.run([*isolated, "true"], capture_output=True).returncode:
         pytest.skip("this user cannot make namespaces")
     attached.put(np.arange(5), name="in")

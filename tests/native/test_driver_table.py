@@ -4,7 +4,6 @@ import subprocess
 
 import pytest
 
-from tests.native.test_sanitizers import needs_headers
 from tests.standin import build
 from tests.support import ROOT
 
@@ -12,7 +11,8 @@ TABLE = (ROOT / "native/gpu/calls.hpp").read_text()
 
 
 def complaints(platform, table, folder):
-    needs_headers(platform)
+    if build.header_flags(platform) is None:
+        pytest.skip(f"no {platform} headers: run `python -m tests.standin.vendor`")
     (folder / "calls.hpp").write_text(table)
     command = [*build.CXX, "-fsyntax-only", f"-I{folder}", *build.header_flags(platform)]
     result = subprocess.run(

@@ -4,9 +4,9 @@ import pytest
 
 
 @pytest.fixture
-def worker(serve):
+def worker(serve, request):
     """With a lease too long to be what notices a death."""
-    return serve(lease_s=600)
+    return serve(lease_s=getattr(request, "param", 600))
 
 
 @pytest.fixture(params=["attached", "plain"])

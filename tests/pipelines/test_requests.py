@@ -71,7 +71,10 @@ def test_requests_that_time_out_are_freed_and_never_served(client, other):
     assert other("list(client.channel('model').requests())") == []
 
 
-@pytest.mark.parametrize("when", ["queued", "claimed", "replied"])
+# A reply that has gone out to an unattached client is kept for a retry, until its lease ends.
+@pytest.mark.parametrize(
+    ("when", "worker"), [("queued", 600), ("claimed", 600), ("replied", 2)], indirect=["worker"]
+)
 def test_a_dead_callers_request_and_reply_are_freed(client, other, when):
     model = client.channel("model")
     other.send("client.channel('model').request(np.ones(9), timeout_s=None)")

@@ -78,8 +78,7 @@ def test_the_default_worker_exits_once_idle_and_comes_back(home, monkeypatch):
     time.sleep(2.2)  # with a handle
     with bridge.connect() as client:
         client.from_dlpack(ref, take=True)
-    eventually(lambda: not is_running(pid))
-    assert list(home.iterdir()) == []
+    eventually(lambda: not is_running(pid) and not any(home.iterdir()))
     with bridge.connect() as client:
         kill_service(int((home / "default.lock").read_text()))
     with bridge.connect() as client:

@@ -1,0 +1,30 @@
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(zmq REQUIRED IMPORTED_TARGET libzmq>=4.3)
+
+# The Elixir client links this one in.
+add_library(bridge_client OBJECT
+  api.cpp channel.cpp connection.cpp dtypes.cpp endpoint.cpp inline.cpp msgpack.cpp transport.cpp
+  value.cpp)
+target_include_directories(bridge_client PUBLIC include)
+target_compile_options(bridge_client PRIVATE ${warnings})
+target_link_libraries(bridge_client PUBLIC bridge_table PkgConfig::zmq)
+
+add_library(bridge SHARED)
+target_link_libraries(bridge PRIVATE bridge_client)
+# Its threads and fork handlers last as long as the process, so it is never unloaded.
+target_link_options(bridge PRIVATE
+  LINKER:-z,nodelete LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+target_include_directories(bridge INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+set_target_properties(bridge PROPERTIES SOVERSION 1 PUBLIC_HEADER include/bridge.h)
+
+set(package ${CMAKE_INSTALL_LIBDIR}/cmake/Bridge)
+file(RELATIVE_PATH bridge_lib_to_include
+  ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+configure_file(bridge.pc.in bridge.pc @ONLY)
+write_basic_package_version_file(BridgeConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(TARGETS bridge EXPORT Bridge)
+install(EXPORT Bridge NAMESPACE Bridge:: FILE BridgeConfig.cmake DESTINATION ${package})
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/BridgeConfigVersion.cmake DESTINATION ${package})
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/bridge.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)

@@ -1,0 +1,25 @@
+// Where a worker is, and the plain sockets that lead there.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "attachment.hpp"
+
+namespace bridge::client {
+
+struct Endpoint {
+  std::string url;
+  std::string path;  // empty for TCP
+
+  // NULL is the default one.
+  static Endpoint parse(const char* url);
+
+  // Throws unless something listens there. Gives a URL for ZeroMQ, which would wait in silence.
+  std::string probe() const;
+
+  // Throws if the worker refuses, or has another layout of the table.
+  std::shared_ptr<Attachment> attach() const;
+};
+
+}  // namespace bridge::client

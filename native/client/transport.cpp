@@ -1,0 +1,261 @@
+#include "transport.hpp"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cmath>
+#include <cstring>
+#include <system_error>
+
+namespace bridge::client {
+namespace {
+
+constexpr int kSliceMs = 100;  // how often a wait looks for a dead worker
+constexpr double kLeastWaitS = 2;
+constexpr int kHandshakes = 3;  // that fail, before the keys are blamed rather than a restart
+
+double now_s() { return static_cast<double>(now_ns()) / 1e9; }
+
+bool is_ready(void* socket, short events, int wait_ms) {
+  zmq_pollitem_t item{socket, 0, events, 0};
+  return zmq_poll(&item, 1, wait_ms) > 0;
+}
+
+void set(void* socket, int option, int value) {
+  zmq_setsockopt(socket, option, &value, sizeof value);
+}
+
+bool send(void* socket, std::string_view frame, int flags) {
+  while (zmq_send(socket, frame.data(), frame.size(), flags | ZMQ_DONTWAIT) < 0) {
+    if (errno != EINTR) return false;
+  }
+  return true;
+}
+
+// Of a message that has arrived.
+std::shared_ptr<zmq_msg_t> next_frame(void* socket) {
+  std::shared_ptr<zmq_msg_t> frame(new zmq_msg_t, [](zmq_msg_t* m) { zmq_msg_close(m), delete m; });
+  zmq_msg_init(frame.get());
+  while (zmq_msg_recv(frame.get(), socket, 0) < 0 && errno == EINTR) {
+  }
+  return frame;
+}
+
+std::string_view bytes_of(zmq_msg_t* frame) {
+  return {static_cast<const char*>(zmq_msg_data(frame)), zmq_msg_size(frame)};
+}
+
+Error error_of(Packed failure) {
+  int status = BRIDGE_OK + 1;
+  const std::string code = failure["code"].text();
+  while (status < BRIDGE_INTERNAL_ERROR && code != bridge_status_code(bridge_status(status)))
+    ++status;
+  return {bridge_status(status), failure["message"].text(),
+          failure["reason"].text(failure["stored_kind"].text())};
+}
+
+// libzmq aborts if it has none for its own threads.
+void require_descriptors() {
+  UniqueFd spare[8];
+  for (UniqueFd& fd : spare) {
+    fd.reset(::open("/dev/null", O_RDONLY | O_CLOEXEC));
+    if (!fd) throw std::system_error(errno, std::generic_category(), "connecting");
+  }
+}
+
+}  // namespace
+
+Deadline::Deadline(double timeout_s) : end_s_(timeout_s < 0 ? INFINITY : now_s() + timeout_s) {
+  if (std::isnan(timeout_s)) throw bad_request("timeout_s: expected seconds, got NaN");
+}
+
+double Deadline::left_s() const { return std::max(end_s_ - now_s(), 0.0); }
+
+std::string_view Reply::piece() const { return frame ? bytes_of(frame.get()) : ""; }
+
+Transport::Transport(Endpoint where, const bridge_settings& settings)
+    : endpoint(std::move(where)),
+      timeout_s_(settings.timeout_s < 0    ? INFINITY
+                 : settings.timeout_s == 0 ? 30
+                                           : std::max(settings.timeout_s, kLeastWaitS)),
+      pid_(getpid()) {
+  if (endpoint.path.empty() && (settings.client_key || settings.worker_key)) {
+    for (const char* key : {settings.client_key, settings.worker_key}) {
+      if (uint8_t decoded[32]; !key || std::strlen(key) != 40 || !zmq_z85_decode(decoded, key))
+        throw bad_request("client_key and worker_key: expected 40 characters of Z85 in each");
+    }
+    client_key_ = settings.client_key;
+    worker_key_ = settings.worker_key;
+  }
+  require_descriptors();
+  if (!(context_ = zmq_ctx_new())) throw std::system_error(errno, std::generic_category());
+}
+
+Transport::~Transport() {
+  idle_.clear();
+  while (zmq_ctx_term(context_) != 0 && errno == EINTR) {
+  }
+}
+
+Reply Transport::call(Request& request, std::optional<std::string_view> piece, double wait_s) {
+  return exchange(request, piece, Deadline(timeout_s_ + wait_s));
+}
+
+std::optional<Reply> Transport::poll(Request request, double wait_s) {
+  request.fields.real("wait_s", wait_s);
+  try {
+    return call(request, {}, wait_s);
+  } catch (const Error& error) {
+    if (error.status != BRIDGE_TIMED_OUT) throw;
+    return std::nullopt;
+  }
+}
+
+void Transport::notify(Request request) noexcept {
+  quietly([&] { exchange(request, {}, Deadline(kLeastWaitS)); });
+}
+
+void Transport::close() {
+  const std::lock_guard lock(mutex_);
+  closed_ = true;
+  idle_.clear();
+}
+
+bool Transport::is_inherited() const { return getpid() != pid_; }
+
+void Transport::check_open() const {
+  if (closed_) throw gone("is out of reach: this client has disconnected");
+}
+
+Error Transport::gone(const std::string& what) const {
+  is_gone = true;
+  return {BRIDGE_WORKER_UNAVAILABLE, "the worker at " + endpoint.url + " " + what};
+}
+
+void Transport::check(const Deadline& deadline) const {
+  check_open();
+  if (deadline.left_s() <= 0)
+    throw Error(BRIDGE_WORKER_UNAVAILABLE, "the worker at " + endpoint.url + " did not answer");
+}
+
+std::string Transport::encode(const Request& request, bool is_retry) const {
+  Fields fields = request.fields;
+  if (is_retry) fields.text("retry", arena);
+  return fields.add(identity).number("id", request.id).encoded();
+}
+
+Reply Transport::exchange(Request& request, std::optional<std::string_view> piece,
+                          const Deadline& deadline) {
+  if (is_inherited()) throw gone("is out of reach: a forked child must connect for itself");
+  for (;; ++losses) {
+    check(deadline);
+    const bool is_retry = request.id;
+    if (!is_retry) request.id = ++last_id_;
+    Socket socket = borrow(deadline);
+    if (!socket || !send(socket.get(), encode(request, is_retry), piece ? ZMQ_SNDMORE : 0) ||
+        (piece && !send(socket.get(), *piece, 0))) {
+      continue;
+    }
+    std::optional<Reply> reply;
+    try {
+      reply = receive(socket.get(), request.id, deadline);
+    } catch (const Error&) {  // on the same socket, so that it cannot overtake the request
+      send(socket.get(), encode({"cancel", Fields().number("request", request.id)}, false), 0);
+      give_back(std::move(socket));
+      throw;
+    }
+    if (!reply) continue;
+    give_back(std::move(socket));
+    const Packed failure = Packed(reply->header)["error"];
+    if (!failure) return std::move(*reply);
+    const Error error = error_of(failure);
+    if (error.status == BRIDGE_WORKER_UNAVAILABLE || error.status == BRIDGE_NOT_AUTHORIZED)
+      throw gone("has exited, and another has its place: connect again");
+    throw error;
+  }
+}
+
+std::optional<Reply> Transport::receive(void* socket, uint64_t id, const Deadline& deadline) {
+  while (true) {
+    if (!is_ready(socket, ZMQ_POLLIN, kSliceMs)) {
+      if (!is_ready(socket, ZMQ_POLLOUT, 0)) return std::nullopt;
+      check(deadline);
+      continue;
+    }
+    const auto first = next_frame(socket);
+    Reply reply{std::string(bytes_of(first.get())), nullptr};
+    for (zmq_msg_t* last = first.get(); zmq_msg_more(last); last = reply.frame.get())
+      reply.frame = next_frame(socket);
+    if (Packed(reply.header)["id"].number() == id) return reply;  // others were given up
+  }
+}
+
+void Transport::give_back(Socket socket) {
+  const std::lock_guard lock(mutex_);
+  if (!closed_) idle_.push_back(std::move(socket));
+}
+
+Transport::Socket Transport::open(int type) {
+  Socket socket(zmq_socket(context_, type), zmq_close);
+  if (!socket) throw std::system_error(errno, std::generic_category(), "zmq_socket");
+  set(socket.get(), ZMQ_LINGER, 0);
+  return socket;
+}
+
+Transport::Socket Transport::borrow(const Deadline& deadline) {
+  if (const std::lock_guard lock(mutex_); !idle_.empty()) {
+    Socket socket = std::move(idle_.back());
+    idle_.pop_back();
+    return socket;
+  }
+  for (int tries = 0; tries < kHandshakes; ++tries) {
+    if (Socket socket = shake_hands(deadline)) return socket;
+  }
+  if (!endpoint.path.empty()) return {nullptr, zmq_close};
+  throw Error(BRIDGE_NOT_AUTHORIZED,
+              "the worker at " + endpoint.url + " refused this client_key and worker_key");
+}
+
+Transport::Socket Transport::shake_hands(const Deadline& deadline) {
+  require_descriptors();
+  std::string url;
+  try {
+    url = endpoint.probe();
+  } catch (const Error&) {
+    is_gone = true;
+    throw;
+  }
+  Socket events = open(ZMQ_PAIR), socket = open(ZMQ_DEALER);
+  void* const raw = socket.get();
+  // With the first two, the socket is writable exactly while its first connection is up.
+  set(raw, ZMQ_IMMEDIATE, 1);
+  set(raw, ZMQ_RECONNECT_IVL, -1);
+  set(raw, ZMQ_SNDHWM, 0);
+  set(raw, ZMQ_HANDSHAKE_IVL, 0);
+  set(raw, ZMQ_IPV6, 1);
+  set(raw, ZMQ_TCP_KEEPALIVE, 1);
+  set(raw, ZMQ_TCP_KEEPALIVE_IDLE, 15);
+  if (char own[41]; !client_key_.empty()) {
+    if (zmq_curve_public(own, client_key_.c_str())) throw bad_request("this libzmq has no CURVE");
+    zmq_setsockopt(raw, ZMQ_CURVE_PUBLICKEY, own, 41);
+    zmq_setsockopt(raw, ZMQ_CURVE_SECRETKEY, client_key_.c_str(), 41);
+    zmq_setsockopt(raw, ZMQ_CURVE_SERVERKEY, worker_key_.c_str(), 41);
+  }
+  const std::string name = "inproc://" + std::to_string(++last_id_);
+  zmq_socket_monitor(raw, name.c_str(),
+                     ZMQ_EVENT_HANDSHAKE_SUCCEEDED | ZMQ_EVENT_DISCONNECTED | ZMQ_EVENT_CLOSED);
+  zmq_connect(events.get(), name.c_str());
+  uint16_t event = zmq_connect(raw, url.c_str()) == 0 ? 0 : ZMQ_EVENT_CLOSED;
+  while (!event && !closed_ && deadline.left_s() > 0) {
+    if (is_ready(events.get(), ZMQ_POLLIN, kSliceMs))
+      std::memcpy(&event, zmq_msg_data(next_frame(events.get()).get()), sizeof event);
+  }
+  zmq_socket_monitor(raw, nullptr, 0);  // or ZeroMQ's thread would wait to tell it more
+  check(deadline);
+  if (event != ZMQ_EVENT_HANDSHAKE_SUCCEEDED) return {nullptr, zmq_close};
+  is_ready(raw, ZMQ_POLLOUT, kSliceMs);
+  set(raw, ZMQ_LINGER, 1000);  // lets a last `cancel` out
+  return socket;
+}
+
+}  // namespace bridge::client
