@@ -56,7 +56,7 @@ def _medians(runs: Runs, figure: str) -> dict[str, dict[str, float]]:
     return _summary(runs, lambda turns: statistics.median(turn[figure] for turn in turns))
 
 
-def _tables(runs: Runs, rounds: int, seconds: float) -> dict[str, str]:
+def _tables(runs: Runs, rounds: int, seconds: float, elixir: bool) -> dict[str, str]:
     p50, p99, mib = (_medians(runs, figure) for figure in ("p50", "p99", "mib"))
     first = _summary(runs, lambda turns: turns[0]["first"])
     cpu = _summary(runs, lambda ts: 1e6 * sum(t["cpu_s"] for t in ts) / sum(t["count"] for t in ts))
@@ -71,10 +71,9 @@ def _tables(runs: Runs, rounds: int, seconds: float) -> dict[str, str]:
         [name, *(figure[name][c] for figure in (first, cpu) for c in ends), mib[name][ends[1]]]
         for name in p50
     ]
-    verdicts = [
-        [*cells, "met" if met else "missed"]
-        for *cells, met in (*targets.hand_offs(p50), *targets.others(rounds, seconds))
-    ]
+    rows = [*targets.hand_offs(p50), *targets.others(rounds, seconds)]
+    rows += [targets.from_elixir(rounds)] if elixir else []
+    verdicts = [[*cells, "met" if met else "missed"] for *cells, met in rows]
     profile, methods = costs.profile(seconds), copies.methods(seconds / 4)
     headline = [
         [label, *(f"{p50[name][f'{size} {mode}']:,.0f} µs" for size in ("4 KiB", "64 MiB"))]
@@ -102,6 +101,7 @@ def main() -> None:
     parser.add_argument(
         "--plasma-python", help="an interpreter with pyarrow 11, NumPy 1 and psutil"
     )
+    parser.add_argument("--elixir", action="store_true", help="also build and time that client")
     parser.add_argument(
         "--rounds", type=int, default=5, help="for each workload; squared, the turns"
     )
@@ -112,7 +112,7 @@ def main() -> None:
     options = parser.parse_args()
     print("Measuring. This takes about ten minutes by default.", file=sys.stderr)
     runs = _run_systems(options.plasma_python, options.rounds**2, options.seconds / 12)
-    tables = _tables(runs, options.rounds, options.seconds)
+    tables = _tables(runs, options.rounds, options.seconds, options.elixir)
     print(*(f"{name}:\n\n{table}" for name, table in tables.items()), sep="\n")
     if options.write:
         for page in ("README.md", "docs/performance.md"):

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from benchmarks import costs, pipelines, recorder, remote, workloads
+from benchmarks import costs, elixir, pipelines, recorder, remote, workloads
 
 Row = tuple[str, str, str, bool]
 
@@ -25,7 +25,9 @@ _SHARES = [
 
 
 def _share(what: str, ours: float, theirs: float, most: float) -> Row:
-    figure = f"{ours / theirs:.2f} ({ours:,.1f} µs against {theirs:,.1f})"
+    figure = (
+        f"{ours / theirs:.{2 if ours > theirs / 50 else 3}f} ({ours:,.1f} µs against {theirs:,.1f})"
+    )
     return what, f"{most:.2g} or less", figure, ours <= most * theirs
 
 
@@ -37,6 +39,12 @@ def hand_offs(medians: dict[str, dict[str, float]]) -> Iterator[Row]:
     for case, ours in medians["BridgeChannel"].items():
         what = f"{case} through a channel, over iceoryx2's time"
         yield _share(what, ours, medians["Iceoryx2"][case], 1)
+
+
+def from_elixir(rounds: int) -> Row:
+    what = "Importing 64 MiB in Elixir, over a Port's time"
+    ours, piped = elixir.import_and_port(10 * rounds)
+    return _share(what, ours, piped, 1 / 50)
 
 
 def others(rounds: int, budget_s: float) -> Iterator[Row]:

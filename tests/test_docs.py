@@ -59,7 +59,7 @@ def test_the_benchmark_rebuilds_the_docs(tmp_path):
     report = (tmp_path / "docs/performance.md").read_text()
     for system in SYSTEMS.keys() - {"Plasma"}:
         assert re.search(rf"^\| {system} \| [\d,]+ / [\d,]+ \|", report, re.MULTILINE)
-    verdicts = re.compile(r"^(?!.*Plasma).*\| (?:met|missed) \|$", re.MULTILINE)
+    verdicts = re.compile(r"^(?!.*(?:Plasma|Elixir)).*\| (?:met|missed) \|$", re.MULTILINE)
     published = (ROOT / "docs/performance.md").read_text()
     assert len(verdicts.findall(report)) == len(verdicts.findall(published)) > 0
     assert "| Bridge, written in place |" in (tmp_path / "README.md").read_text()

@@ -44,7 +44,7 @@ uint64_t item_bytes(const std::string& dtype) {
   static const auto* const others =
       new std::regex(R"((?:datetime64|timedelta64|>[Mm]8)(?:\[\d{0,9}(?:[YMWDhm]|[munpfa]?s)\])?)"
                      R"(|>[iu](2|4|8)|>f(2|4|8|16)|>c(8|16|32)|\|[SV](\d{1,9})|[<>]U(\d{1,8}))");
-  if (std::smatch match; std::regex_match(dtype, match, *others)) {
+  if (std::smatch match; dtype.size() < 32 && std::regex_match(dtype, match, *others)) {
     for (size_t group = 1; group < match.size(); ++group) {
       if (match[group].matched) return std::stoul(match[group]) * (group == 5 ? 4 : 1);
     }

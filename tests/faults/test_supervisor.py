@@ -187,7 +187,7 @@ def test_a_request_takes_effect_once_whatever_line_the_worker_dies_at(
     monkeypatch.setattr(transport, "_SLICE_MS", 5)
     monkeypatch.setattr("bridge.client.attach._TRIES", 1000)
     path = f"{short_dir}/b"
-    seen = stack.enter_context(Path(f"{path}.seen").open("w+"))
+    (seen := Path(f"{path}.seen")).touch()
     command = [sys.executable, "-c", DYING, path]
     service = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     stack.enter_context(service), stack.callback(service.kill)
@@ -220,8 +220,8 @@ def test_a_request_takes_effect_once_whatever_line_the_worker_dies_at(
             sender.send(5)  # to nobody, unless the group has a second member
             assert is_empty(local)
             sender.delete()
-        deaths += (more := len(seen.readlines()))
-        if not more:
+        before, deaths = deaths, len(seen.read_text().splitlines())
+        if deaths == before:
             break
     assert deaths > 300 and local.stats().clients == 2
 

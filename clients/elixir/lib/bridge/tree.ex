@@ -1,0 +1,153 @@
+defmodule Bridge.Tree do
+  @moduledoc false
+  # Nested values to and from the bytes that `protocol/data.md` describes.
+  alias Bridge.{Call, Msgpack, Native, Table, Tensor}
+
+  @max_depth 64
+  @forms %{nil => :table, "table" => :table, "array" => :array, "chunked_array" => :chunked_array}
+
+  @doc "The binaries to join. The leaves among them are not copied."
+  def pack(value) do
+    {root, found} = to_node(value, %{parts: [], size: 0, tensors: [], count: 0, tables: []}, 0)
+    tensors = Enum.reverse(found.tensors)
+    dtypes = tensors |> Enum.map(& &1.dtype) |> Enum.uniq()
+
+    index = %{
+      root: root,
+      types: for(dtype <- dtypes, do: %{dtype: dtype}),
+      type_of: for(t <- tensors, do: Enum.find_index(dtypes, &(&1 == t.dtype))),
+      shapes: Enum.map(tensors, & &1.shape),
+      offsets: Enum.map(tensors, & &1.offset),
+      tables: Enum.reverse(found.tables)
+    }
+
+    encoded = IO.iodata_to_binary(Msgpack.encode(index))
+    Enum.reverse(found.parts, [encoded, <<byte_size(encoded)::little-64>>])
+  end
+
+  defp to_node(%Tensor{data: data} = tensor, found, _) when is_binary(data) do
+    dtype = Tensor.name(tensor.dtype)
+    item = Call.ok!(Native.item_size(dtype))
+    shape = Tensor.extents(tensor.shape) || [div(byte_size(data), max(item, 1))]
+
+    unless is_list(shape) and Enum.all?(shape, &(is_integer(&1) and &1 >= 0)) and
+             Enum.product(shape) * item == byte_size(data) do
+      Call.refuse("shape: #{inspect(shape)} of #{dtype} is not #{byte_size(data)} bytes")
+    end
+
+    tensors = [%{dtype: dtype, shape: shape, offset: found.size} | found.tensors]
+    {found.count, append(%{found | tensors: tensors, count: found.count + 1}, data)}
+  end
+
+  defp to_node(%Table{data: data, form: form}, found, _) when is_binary(data) do
+    tables = [%{offset: found.size, size_bytes: byte_size(data), form: form} | found.tables]
+    {["table", length(found.tables)], append(%{found | tables: tables}, data)}
+  end
+
+  defp to_node(x, found, _) when is_atom(x) or is_float(x) or is_binary(x), do: {x, found}
+
+  defp to_node(x, found, _) when x in -0x8000000000000000..0xFFFFFFFFFFFFFFFF,
+    do: {["int", x], found}
+
+  defp to_node(x, found, _) when is_integer(x) do
+    bits = 8 * (byte_size(:binary.encode_unsigned(abs(x))) + 1)
+    {["int", {Msgpack, <<x::little-size(bits)>>}], found}
+  end
+
+  defp to_node(_, _, @max_depth), do: Call.refuse("nested over #{@max_depth} levels deep")
+
+  defp to_node(x, found, depth) when is_list(x) or is_tuple(x) do
+    {tag, items} = if is_list(x), do: {"list", x}, else: {"tuple", Tuple.to_list(x)}
+    {nodes, found} = to_nodes(items, found, depth)
+    {[tag, nodes], found}
+  end
+
+  defp to_node(x, found, depth) when is_map(x) and not is_struct(x) do
+    {keys, values} = Enum.unzip(x)
+    {keys, found} = to_nodes(keys, found, depth)
+    {values, found} = to_nodes(values, found, depth)
+    {["dict", keys, values], found}
+  end
+
+  defp to_node(x, _, _) do
+    Call.refuse(:unsupported_type, "#{inspect(x, limit: 5)} is no tensor, table or plain value")
+  end
+
+  defp to_nodes(items, found, depth),
+    do: Enum.map_reduce(items, found, &to_node(&1, &2, depth + 1))
+
+  defp append(found, data) do
+    gap = Integer.mod(-byte_size(data), 64)
+    parts = [<<0::size(8 * gap)>>, data | found.parts]
+    %{found | parts: parts, size: found.size + byte_size(data) + gap}
+  end
+
+  @doc "The leaves are parts of `data`, except for tensors that are not row-major."
+  def unpack(data) do
+    <<size::little-64>> = binary_part(data, byte_size(data), -8)
+    index = Msgpack.decode(binary_part(data, byte_size(data) - 8, -size))
+    types = List.to_tuple(index["types"] || [])
+
+    tensors =
+      for {{type, shape, offset}, number} <-
+            ~w(type_of shapes offsets)
+            |> Enum.map(&(index[&1] || []))
+            |> Enum.zip()
+            |> Enum.with_index() do
+        dtype = elem(types, type)["dtype"]
+        item = Call.ok!(Native.item_size(dtype))
+        true = Enum.all?(shape, &(&1 >= 0)) and Enum.product(shape) * item <= byte_size(data)
+
+        %Tensor{
+          data: leaf(data, offset, shape, index["strides"][number], item),
+          dtype: dtype,
+          shape: shape
+        }
+      end
+
+    tables =
+      for table <- index["tables"] || [] do
+        bytes = binary_part(data, table["offset"], table["size_bytes"])
+        %Table{data: bytes, form: Map.fetch!(@forms, table["form"])}
+      end
+
+    from_node(Map.fetch!(index, "root"), {List.to_tuple(tensors), List.to_tuple(tables)})
+  rescue
+    _ -> Call.refuse("the handle does not hold a valid tree")
+  end
+
+  defp leaf(data, offset, shape, strides, item) do
+    size = Enum.product(shape) * item
+
+    if strides && size > 0,
+      do: gather(data, offset, Enum.zip(shape, strides), item, ""),
+      else: binary_part(data, offset, size)
+  end
+
+  defp gather(data, offset, [], item, done),
+    do: <<done::binary, binary_part(data, offset, item)::binary>>
+
+  defp gather(data, offset, [{extent, stride} | inner], item, done) do
+    Enum.reduce(0..(extent - 1), done, &gather(data, offset + &1 * stride, inner, item, &2))
+  end
+
+  defp from_node(number, {tensors, _}) when is_integer(number), do: elem(tensors, number)
+  defp from_node(["table", number], {_, tables}), do: elem(tables, number)
+  defp from_node(["int", x], _) when is_integer(x), do: x
+  defp from_node(["complex", real, imaginary], _), do: {:complex, real, imaginary}
+  defp from_node(["list", nodes], leaves), do: Enum.map(nodes, &from_node(&1, leaves))
+  defp from_node(["tuple", nodes], leaves), do: List.to_tuple(from_node(["list", nodes], leaves))
+  defp from_node(["ordered", dict, _], leaves), do: from_node(dict, leaves)
+
+  defp from_node(["int", digits], _) do
+    bits = bit_size(digits)
+    <<x::signed-little-size(bits)>> = digits
+    x
+  end
+
+  defp from_node(["dict", keys, values], leaves) do
+    Map.new(Enum.zip(keys, values), fn {k, v} -> {from_node(k, leaves), from_node(v, leaves)} end)
+  end
+
+  defp from_node(x, _) when is_atom(x) or is_float(x) or is_binary(x), do: x
+end

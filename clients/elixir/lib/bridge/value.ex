@@ -1,0 +1,45 @@
+defmodule Bridge.Value do
+  @moduledoc false
+  # What callers give and get, to and from the NIF's tuples.
+  alias Bridge.{Call, Msgpack, Ref, Table, Tensor, Tree}
+
+  def to_native(value, options \\ []) do
+    {kind, binaries, dtype, shape, form} =
+      case value do
+        %Tensor{} ->
+          {:dlpack, [value.data], Tensor.name(value.dtype), Tensor.extents(value.shape), nil}
+
+        %Table{} ->
+          {:arrow, [value.data], nil, nil, "#{value.form}"}
+
+        _ ->
+          {:tree, Tree.pack(value), nil, nil, nil}
+      end
+
+    metadata = IO.iodata_to_binary(Msgpack.encode(options[:metadata] || %{}))
+    owner = text(options[:owner] || :elixir)
+
+    {kind, binaries, dtype, shape, form, owner, text(options[:name]), metadata,
+     ttl(options[:ttl])}
+  end
+
+  def text(name), do: if(name && is_atom(name), do: Atom.to_string(name), else: name)
+
+  def ref(encoded), do: encoded |> Msgpack.decode() |> Ref.from_map()
+
+  @doc "Also emits the import's event."
+  def from_native({encoded, data, form, fallback}, started) do
+    ref = ref(encoded)
+    Call.emit(:import, started, ref, fallback)
+
+    case ref.kind do
+      :dlpack -> %Tensor{data: data, dtype: ref.dtype, shape: ref.shape}
+      :arrow -> %Table{data: data, form: form}
+      :tree -> Tree.unpack(data)
+    end
+  end
+
+  defp ttl(none) when none in [nil, :infinity], do: 0
+  defp ttl(milliseconds) when is_integer(milliseconds) and milliseconds > 0, do: milliseconds
+  defp ttl(other), do: Call.refuse("ttl: expected milliseconds above zero, got #{inspect(other)}")
+end

@@ -1,0 +1,276 @@
+"""Checks a worker against the specification. Needs only pyzmq and msgpack.
+
+It uses names of its own and closes what it makes, so the worker may be in use.
+"""
+
+import argparse
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgpack
+import zmq
+import zmq.auth
+
+VECTORS = json.loads(Path(__file__).with_name("vectors.json").read_text())
+WAIT_MS = 10_000
+
+
+class Failed(Exception):
+    pass
+
+
+def expect(found: Any, wanted: Any) -> None:
+    """A map may have further keys."""
+    if isinstance(wanted, dict) and isinstance(found, dict):
+        for key, value in wanted.items():
+            expect(found.get(key, f"no {key!r} in {found}"), value)
+    elif found != wanted:
+        raise Failed(f"expected {wanted!r:.200}, got {found!r:.300}")
+
+
+class Peer:
+    """One session."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self.session = os.urandom(16).hex()
+        self.socket = self.dial(zmq.DEALER, options.endpoint)
+        self.piece = b""  # of the last reply
+
+    def dial(self, kind: int, url: str) -> "zmq.Socket[bytes]":
+        socket = zmq.Context.instance().socket(kind)
+        socket.linger, socket.rcvtimeo, socket.ipv6 = 0, WAIT_MS, True
+        if self.options.client_key:
+            public, secret = zmq.auth.load_certificate(self.options.client_key)
+            socket.curve_publickey, socket.curve_secretkey = public, secret or b""
+            socket.curve_serverkey = zmq.auth.load_certificate(self.options.worker_key)[0]
+        socket.connect(url)
+        return socket
+
+    def send(self, op: str, *piece: bytes, **fields: Any) -> None:
+        header = msgpack.packb({"op": op, "session": self.session, **fields})
+        self.socket.send_multipart([header, *piece])
+
+    def reply(self) -> Any:
+        header, *pieces = self.socket.recv_multipart()
+        self.piece = b"".join(pieces)
+        return msgpack.unpackb(header)
+
+    def ask(self, op: str, *piece: bytes, **fields: Any) -> Any:
+        self.send(op, *piece, **fields)
+        expect((reply := self.reply()).get("error"), None)
+        return reply["result"]
+
+    def refused(self, error: str, op: str, *piece: bytes, **fields: Any) -> None:
+        """`error` is a code, and perhaps a reason."""
+        self.send(op, *piece, **fields)
+        expect(self.reply(), {"error": dict(zip(("code", "reason"), error.split(), strict=False))})
+
+    def export(self, data: bytes, **fields: Any) -> Any:
+        return self.ask("export", data, ttl_s=60, **fields)["ref"]["ref"]
+
+    def read(self, op: str, data: bytes, **fields: Any) -> Any:
+        result = self.ask(op, **fields)
+        expect(self.piece, data)
+        return result
+
+
+def replay(peer: Peer) -> list[tuple[Any, bytes]]:
+    """Each exchange of the vectors, with its reply as if the handle had the vectors' id."""
+    stand_in = actual = VECTORS["id"].encode()
+    replies = []
+    for exchange in VECTORS["exchanges"]:
+        frames = [bytes.fromhex(frame) for frame in exchange["request_frames"]]
+        peer.socket.send_multipart([frames[0].replace(stand_in, actual), *frames[1:]])
+        header, *pieces = peer.socket.recv_multipart()
+        if ref := msgpack.unpackb(header).get("result", {}).get("ref"):
+            actual = ref["ref"].encode()
+        expect([piece.hex() for piece in pieces], exchange["reply_frames"][1:])
+        replies.append((exchange, header.replace(actual, stand_in)))
+    return replies
+
+
+def check_vectors(peer: Peer, _: Peer) -> None:
+    for exchange, header in replay(peer):
+        wanted = exchange["reply"]
+        if error := wanted.get("error"):
+            wanted = wanted | {"error": {k: v for k, v in error.items() if k != "message"}}
+        expect(msgpack.unpackb(header), wanted)
+
+
+def check_the_handshake(peer: Peer, _: Peer) -> None:
+    welcome = peer.ask("hello", from_the_future=[1])
+    expect((welcome["version"], len(welcome["arena"])), (1, 16))
+    expect(welcome["max_frame_bytes"] >= 1024 and welcome["lease_s"] > 0, True)
+    peer.refused("bad_request", "hello", v=1000)
+
+
+def check_framing(peer: Peer, _: Peer) -> None:
+    with peer.dial(zmq.REQ, peer.options.endpoint) as socket:
+        socket.send(msgpack.packb({"op": "ping", "id": 7}))
+        expect(msgpack.unpackb(socket.recv()), {"id": 7, "ok": True})
+        socket.send(b"\xc1")
+        expect(msgpack.unpackb(socket.recv()), {"id": 0, "error": {"code": "bad_request"}})
+    peer.refused("bad_request", "export", b"two", b"pieces")
+    peer.refused("bad_request", "close", ref=5)
+    peer.refused("not_authorized", "loan", kind="dlpack", size_bytes=1)
+
+
+def check_descriptions(peer: Peer, _: Peer) -> None:
+    for data, dtype, shape in ((b"", "int8", [0, 3]), (bytes(8), "datetime64[s]", [])):
+        ref = peer.export(data, dtype=dtype, shape=shape)
+        expect(peer.read("import", data, ref=ref, take=True)["ref"], {"shape": shape})
+    peer.refused("unsupported_type", "export", bytes(8), dtype="object")
+    peer.refused("bad_request", "export", b"", metadata={"a": b"bytes"})
+    peer.refused("max_bytes_exceeded", "export", size_bytes=peer.ask("hello")["max_bytes"] + 1)
+
+
+def check_pieces(peer: Peer, other: Peer) -> None:
+    transfer = peer.ask("export", b"ab", size_bytes=5)["transfer"]
+    peer.refused("bad_request", "write", b"e", transfer=transfer, offset=4)
+    other.refused("bad_request", "write", b"cde", transfer=transfer, offset=2)
+    ref = peer.ask("write", b"cde", transfer=transfer, offset=2)["ref"]["ref"]
+    transfer = other.read("import", b"abc", ref=ref, take=True, piece_bytes=3)["transfer"]
+    peer.read("import", b"abcde", ref=ref)
+    other.read("read", b"de", transfer=transfer, offset=3)
+    peer.refused("zero_copy_handle_not_found", "close", ref=ref, take=True)
+
+
+def check_names(peer: Peer, other: Peer) -> None:
+    peer.refused("timed_out", "lookup", name=(name := f"conformance-{peer.session}"))
+    first = peer.export(b"1", name=name)
+    expect(other.ask("lookup", name=name), {"ref": {"ref": first}})
+    other.send("lookup", name=name, newer_than=first, wait_s=None)
+    second = peer.export(b"2", name=name)
+    expect(other.reply(), {"result": {"ref": {"ref": second}}})
+    other.refused("zero_copy_handle_not_found", "import", ref=first)
+    other.read("import", b"2", ref=name, take=True)
+
+
+def check_channels(peer: Peer, other: Peer) -> None:
+    name = f"conformance-{peer.session}"
+    own = peer.ask("open", name=name, depth=1)["channel"]
+    other.refused("bad_request", "open", name=name, depth=2)
+    theirs = other.ask("open", name=name, group="g")["channel"]
+    peer.ask("groups", channel=own, count=1)
+    peer.ask("send", channel=own, ref=peer.export(b"1", transient=True))
+    peer.refused("timed_out", "send", channel=own, ref=(ref := peer.export(b"2", transient=True)))
+    other.read("receive", b"1", channel=theirs)
+    peer.ask("send", channel=own, ref=ref)
+    peer.ask("finish", channel=own)
+    other.read("receive", b"2", channel=theirs)
+    other.refused("channel_closed finished", "receive", channel=theirs)
+    peer.ask("delete", channel=own)
+    other.refused("channel_closed deleted", "receive", channel=theirs)
+
+
+def check_calls(peer: Peer, other: Peer) -> None:
+    own, theirs = (p.ask("open", name=f"conformance-{peer.session}") for p in (peer, other))
+
+    def call() -> tuple[str, str]:
+        ref = peer.export(b"?", transient=True)
+        sent = peer.ask("send", channel=own["channel"], ref=ref, request=True)
+        served = other.read("receive", b"?", channel=theirs["channel"], serve=True)
+        return sent["call"], served["call"]
+
+    sent, served = call()
+    other.ask("reply", call=served, ref=other.export(b"!", transient=True))
+    peer.read("receive", b"!", call=sent)
+    sent, served = call()
+    other.ask("reply", call=served, error="no")
+    peer.refused("request_failed failed", "receive", call=sent)
+    sent, _ = call()
+    other.ask("bye")
+    peer.refused("request_failed died", "receive", call=sent, wait_s=5)
+    peer.ask("delete", channel=own["channel"])
+
+
+def check_listing_and_cancelling(peer: Peer, _: Peer) -> None:
+    ref = peer.export(b"x", id=1)
+    expect(peer.ask("stats")["handles"] > 0 and len(peer.ask("list", limit=1)["entries"]), 1)
+    peer.ask("cancel", request=1)
+    peer.refused("zero_copy_handle_not_found", "import", ref=ref)
+    channel = peer.ask("open", name=(name := f"conformance-{peer.session}"))["channel"]
+    expect(name in [entry["name"] for entry in peer.ask("channels")["channels"]], True)
+    peer.ask("delete", channel=channel)
+    peer.ask("leave", channel=channel)
+    peer.refused("channel_closed left", "receive", channel=channel)
+
+
+def check_retries(peer: Peer, _: Peer) -> None:
+    retry = peer.ask("hello")["arena"]
+    ref = peer.export(b"x", id=1, transient=True)
+    expect(peer.export(b"x", id=1, transient=True, retry=retry), ref)
+    channel = peer.ask("open", name=f"conformance-{peer.session}")["channel"]
+    for again in ("", retry):
+        peer.ask("send", channel=channel, ref=ref, id=2, retry=again)
+    for again in ("", retry):
+        item = peer.read("receive", b"x", channel=channel, keep=True, id=3, retry=again)
+    peer.ask("release", receipt=item["receipt"])
+    peer.refused("timed_out", "receive", channel=channel)
+    peer.ask("delete", channel=channel)
+    peer.refused("worker_unavailable", "ping", retry="0" * 16)
+
+
+def check_a_lease_ends_transient_handles(peer: Peer, other: Peer) -> None:
+    transient, lasting = peer.export(b"", transient=True), peer.export(b"")
+    peer.ask("bye")
+    other.refused("zero_copy_handle_not_found", "import", ref=transient)
+    other.ask("close", ref=lasting, take=True)
+
+
+def check_events(peer: Peer, _: Peer) -> None:
+    url = peer.options.endpoint
+    host, port = url.rpartition(":")[::2]
+    url = f"{host}:{int(port) + 1}" if url.startswith("tcp://") else f"{url}.pub"
+    with peer.dial(zmq.SUB, url) as events:
+        events.subscribe("bridge.")
+        events.subscribe(sync := f"sync.{peer.session}".encode())
+        while events.recv_multipart()[0] != sync:
+            pass
+        peer.ask("close", ref=(ref := peer.export(b"abc", correlation_id=9)))
+        own: list[Any] = []
+        deadline = time.monotonic() + WAIT_MS / 1000
+        while len(own) < 2 and time.monotonic() < deadline:
+            topic, body = events.recv_multipart()
+            if topic != sync and (event := msgpack.unpackb(body))["metadata"]["ref"] == ref:
+                own.append(event)
+    names = ["bridge.zero_copy.fallback", "bridge.zero_copy.close"]
+    expect([event["name"] for event in own], names)
+    expect(own[0], {"measurements": {"bytes": 3}, "metadata": {"correlation_id": 9}})
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("endpoint", help="ipc://PATH or tcp://HOST:PORT")
+    parser.add_argument("--client-key", help="a .key_secret file, for CURVE")
+    parser.add_argument("--worker-key", help="the worker's .key file")
+    options = parser.parse_args()
+    checks: dict[str, Callable[[Peer, Peer], None]] = {
+        name[6:].replace("_", " "): check for name, check in globals().items() if "check_" in name
+    }
+    failures = 0
+    for name, check in checks.items():
+        try:
+            peers = Peer(options), Peer(options)
+            check(*peers)
+            print(f"ok      {name}")
+        except zmq.ZMQError as error:
+            print(f"FAILED  {name}: no answer from {options.endpoint} ({error})")
+            return 1
+        except (Failed, LookupError, TypeError, ValueError) as error:
+            failures += 1
+            print(f"FAILED  {name}: {error!r}")
+        for peer in peers:
+            peer.send("bye")
+            peer.socket.close(WAIT_MS)
+    return min(failures, 1)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

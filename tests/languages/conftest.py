@@ -1,0 +1,75 @@
+"""Each language's client, built once. With REQUIRE_TOOLCHAINS set, a missing one is a failure."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+from filelock import FileLock
+
+from tests.support import ROOT
+
+
+def need(what, *command, **options):
+    if shutil.which(command[0]) and not (
+        subprocess.run(command, capture_output=True, **options).returncode
+    ):
+        return
+    (pytest.fail if os.environ.get("REQUIRE_TOOLCHAINS") else pytest.skip)(f"needs {what}")
+
+
+def build(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="session")
+def builds(tmp_path_factory, worker_id):
+    """A folder that all of pytest's processes share."""
+    own = tmp_path_factory.getbasetemp()
+    return own if worker_id == "master" else own.parent
+
+
+def need_cmake_and_libzmq():
+    need("cmake", "cmake", "--version")
+    need("pkg-config and libzmq's headers", "pkg-config", "--exists", "libzmq")
+
+
+@pytest.fixture(scope="session")
+def prefix(builds):
+    """Where the C client is installed."""
+    need_cmake_and_libzmq()
+    with FileLock(builds / "c.lock"):
+        build("cmake", "-S", ROOT / "native", "-B", builds / "c", "-DCMAKE_INSTALL_LIBDIR=lib")
+        build("cmake", "--build", builds / "c", "--parallel", "2")
+        build("cmake", "--install", builds / "c", "--prefix", builds / "prefix")
+    return builds / "prefix"
+
+
+@pytest.fixture(scope="session")
+def mix(builds):
+    """Gives `Popen`'s arguments for a Mix command against a worker."""
+    need_cmake_and_libzmq()
+    headers = 'File.stat!(Path.join(:code.root_dir(), "usr/include/erl_nif.h"))'
+    need("Elixir, with Erlang's headers", "elixir", "-e", headers)
+
+    def command(endpoint, *arguments):
+        settings = {"MIX_BUILD_PATH": builds / "elixir", "MIX_ENV": "test", "LC_ALL": "C.UTF-8"}
+        environ = os.environ | settings | {"BRIDGE_ENDPOINT": endpoint}
+        return {"args": ["mix", *arguments], "cwd": ROOT / "clients/elixir", "env": environ}
+
+    with FileLock(builds / "elixir.lock"):
+        options = command("", "compile", "--warnings-as-errors")
+        build(*options.pop("args"), **options)
+    return command
+
+
+@pytest.fixture(scope="session")
+def node_example(tmp_path_factory):
+    need("Node and npm", "npm", "--version")
+    folder = tmp_path_factory.mktemp("node")
+    for name in ("package.json", "client.js"):
+        shutil.copy(ROOT / "examples/node" / name, folder)
+    need("npm to install the example's packages", "npm", "install", "--no-audit", cwd=folder)
+    return folder / "client.js"
