@@ -21,7 +21,7 @@ def _echo(pipe: Connection, secret: bytes | None) -> None:
         socket.curve_server, socket.curve_secretkey = True, secret
     pipe.send(socket.bind_to_random_port("tcp://127.0.0.1"))
     while True:
-        socket.send(b"" if len(socket.recv(copy=False)) else array, copy=False)
+        socket.send(b"" if len(socket.recv(copy=False)) else array.data, copy=False)
 
 
 def transfers(encrypted: bool, budget_s: float) -> list[float]:

@@ -43,7 +43,7 @@ class Peer:
         self.piece = b""  # of the last reply
 
     def dial(self, kind: int, url: str) -> "zmq.Socket[bytes]":
-        socket = zmq.Context.instance().socket(kind)
+        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
         socket.linger, socket.rcvtimeo, socket.ipv6 = 0, WAIT_MS, True
         if self.options.client_key:
             public, secret = zmq.auth.load_certificate(self.options.client_key)
