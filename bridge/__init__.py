@@ -30,7 +30,7 @@ from bridge.errors import (
 from bridge.ref import Ref
 
 if TYPE_CHECKING:
-    from bridge import recorder
+    from bridge import recorder, telemetry
     from bridge.api import connect, serve, subscribe
     from bridge.client.channel import Channel, Request
     from bridge.client.client import Client
@@ -67,6 +67,7 @@ __all__ = [
     "recorder",
     "serve",
     "subscribe",
+    "telemetry",
 ]
 
 # Loaded on first use, so that the worker process never imports NumPy.
@@ -86,8 +87,8 @@ _LAZY = {
 
 
 def _load(name: str) -> Any:
-    if name == "recorder":
-        return import_module("bridge.recorder")
+    if name in ("recorder", "telemetry"):
+        return import_module(f"bridge.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'bridge' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"bridge.{_LAZY[name]}"), name)

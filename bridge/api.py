@@ -8,6 +8,7 @@ from bridge import config, launch
 from bridge.config import Settings
 from bridge.endpoint import Address, Endpoint, locate
 from bridge.errors import WorkerTimeout, WorkerUnavailable
+from bridge.telemetry.feed import Feed
 from bridge.telemetry.subscriber import Subscriber
 
 if TYPE_CHECKING:
@@ -37,6 +38,12 @@ def subscribe(
     return _reach(
         lambda found, loaded: Subscriber(found, loaded.timeout_s, with_marks), endpoint, settings
     )
+
+
+def follow(settings: dict[str, Any]) -> Feed:
+    """`subscribe`, for the commands that record everything."""
+    endpoint = settings.get("endpoint")
+    return _reach(lambda found, loaded: Feed(found, loaded.timeout_s, True), endpoint, settings)
 
 
 def serve(endpoint: str | None = None, **settings: Any) -> launch.Worker:

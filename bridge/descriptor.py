@@ -33,6 +33,7 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     mutable: bool = False
     device: str = "cpu"  # as its producer numbers it
     uuid: str | None = None  # of that GPU, even where the bytes had to go to the host arena
+    name: str | None = None  # as in its details, for telemetry
 
     @property
     def is_unchecked(self) -> bool:

@@ -85,3 +85,8 @@ def _check_size(size_bytes: int, limit: int, exact: bool) -> None:
             f"the data takes {'' if exact else 'at least '}{exact_size(size_bytes)}, "
             f"and max_bytes is {exact_size(limit)}"
         )
+
+
+def known_reason(reason: str) -> str:
+    """A peer may give any text as its reason, so counts by reason use this."""
+    return reason if reason in REASONS else "other"

@@ -192,6 +192,7 @@ def check_calls(peer: Peer, other: Peer) -> None:
 
 def check_listing_and_cancelling(peer: Peer, _: Peer) -> None:
     ref = peer.export(b"x", id=1)
+    expect(any(holder["handles"] for holder in peer.ask("activity", keep_s=0)["holders"]), True)
     expect(peer.ask("stats")["handles"] > 0 and len(peer.ask("list", limit=1)["entries"]), 1)
     peer.ask("cancel", request=1)
     peer.refused("zero_copy_handle_not_found", "import", ref=ref)

@@ -5,8 +5,8 @@ import sys
 
 import typer
 
-from bridge.cli import demo, doctor, keygen, ls, serve, stop, watch
-from bridge.cli.terminal import printable
+from bridge.cli import demo, doctor, keygen, ls, metrics, serve, stop, top, trace, watch
+from bridge.display import printable
 from bridge.errors import BridgeError
 
 app = typer.Typer(
@@ -21,6 +21,9 @@ for command in (
     stop.stop,
     ls.ls,
     watch.watch,
+    top.top,
+    trace.trace,
+    metrics.metrics,
     doctor.doctor,
     keygen.keygen,
 ):

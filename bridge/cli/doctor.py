@@ -14,8 +14,9 @@ import bridge
 from bridge import config
 from bridge._native import Driver
 from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, given
-from bridge.cli.terminal import print_table, printable
+from bridge.cli.terminal import print_table
 from bridge.cli.trials import FRAMEWORKS, Trial
+from bridge.display import printable
 from bridge.endpoint import locate
 from bridge.errors import BridgeError
 from bridge.gpu import devices

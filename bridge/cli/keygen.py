@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from bridge import keys
-from bridge.cli.terminal import printable
+from bridge.display import printable
 
 
 def keygen(

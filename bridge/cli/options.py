@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from bridge import config
-from bridge.endpoint import locate
+from bridge.endpoint import Address, locate
 from bridge.wire.transport import Transport
 
 EndpointOption = Annotated[
@@ -31,6 +31,10 @@ def given(context: typer.Context) -> dict[str, Any]:
     names = {name: name for name in config.Settings.__struct_fields__} | {"config_file": "config"}
     flags = context.params.items()
     return {names[flag]: value for flag, value in flags if flag in names and value is not None}
+
+
+def address_of(context: typer.Context) -> Address:
+    return locate(config.load("client", given(context)))
 
 
 def reach(context: typer.Context) -> Transport:

@@ -4,7 +4,7 @@ import typer
 
 from bridge import config
 from bridge.cli.options import ConfigOption, EndpointOption, given
-from bridge.cli.terminal import printable
+from bridge.display import printable
 from bridge.endpoint import Endpoint
 from bridge.sizes import short_size
 from bridge.supervisor.watch import run

@@ -15,7 +15,8 @@ import numpy as np
 import pyarrow as pa
 
 import bridge
-from bridge.cli.terminal import describe, event_line, print_table, short_time
+from bridge.cli.terminal import describe, event_line, print_table
+from bridge.display import short_time
 from bridge.endpoint import Endpoint
 from bridge.sizes import short_size
 

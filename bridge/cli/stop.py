@@ -3,7 +3,7 @@ import time
 import typer
 
 from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, reach
-from bridge.cli.terminal import printable
+from bridge.display import printable
 from bridge.endpoint import Endpoint
 from bridge.errors import WorkerTimeout, WorkerUnavailable
 from bridge.wire.messages import Done, Hello, Stop, Welcome

@@ -1,25 +1,20 @@
 """Showing things to people. Clients' text is never let through as markup or control codes."""
 
+import signal
+import sys
+import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
+from bridge.display import align, printable, short_time
 from bridge.sizes import short_size
 from bridge.telemetry.events import MARK_PREFIX, Event
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def describe(kind: str, dtype: str | None, shape: Sequence[int], device: str) -> str:
     where = "" if device == "cpu" else f"@{device}"
     return f"{dtype or ('tree' if kind == 'tree' else 'table')}[{'x'.join(map(str, shape))}]{where}"
-
-
-def short_time(seconds: float) -> str:
-    if seconds < 1e-3:
-        return f"{seconds * 1e6:.0f} us"
-    return f"{seconds * 1e3:.1f} ms" if seconds < 1 else f"{seconds:.2f} s"
 
 
 def event_line(event: Event, with_ids: bool = False) -> str:
@@ -43,10 +38,24 @@ def event_line(event: Event, with_ids: bool = False) -> str:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """One line a row and nothing cut short, so that ids can be copied and piped."""
-    from rich.cells import cell_len
+    print("\n".join(align([headings, *rows], "  ")))
 
-    lines = [list(map(printable, row)) for row in (headings, *rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        cells = (c + " " * (width - cell_len(c)) for c, width in zip(line, widths, strict=True))
-        print("  ".join(cells).rstrip())
+
+def say(message: str) -> None:
+    """For progress and warnings, which must not end a command if they cannot be shown."""
+    with suppress(OSError):
+        print(printable(message), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def stop_signals() -> Iterator[threading.Event]:
+    """Ctrl-C, SIGTERM or a closed terminal sets the event, so that the command ends in order."""
+    stop, numbers = threading.Event(), [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under `nohup`
+        numbers.append(signal.SIGHUP)
+    before = [signal.signal(number, lambda *_: stop.set()) for number in numbers]
+    try:
+        yield stop
+    finally:
+        for number, handler in zip(numbers, before, strict=True):
+            signal.signal(number, handler)

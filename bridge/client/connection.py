@@ -142,7 +142,7 @@ class Connection:
         if (direct := self.direct) and is_id(id_or_name):
             direct.run(direct.attachment.close, self.ids.parse(id_or_name), now_ns())
         else:
-            self.transport.call(Close(id_or_name), Done)
+            self.inline.close(id_or_name, False)
 
     def discard(self, ref_id: str) -> None:
         """Close a handle on the way out of a call that has failed."""

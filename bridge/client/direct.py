@@ -10,6 +10,8 @@ from bridge._native import Attachment, Detached, NoSlots, Post, Region, RingFull
 from bridge.descriptor import Kind, Labels, Layout, encode
 from bridge.formats.payload import Payload
 from bridge.policy import Policy
+from bridge.telemetry import hooks
+from bridge.telemetry.hooks import handlers
 from bridge.trace import Trace
 from bridge.wire.messages import Done, Lent, Loan, Ping, Reserve
 from bridge.wire.transport import Transport
@@ -27,7 +29,7 @@ class Direct:
 
     def reset(self) -> None:
         """Take on the attachment's seat. In a forked child that is a new one."""
-        self.transport.identity = {"token": self.attachment.token}
+        self.transport.identity = {"token": self.attachment.token, "rank": _native.process_rank()}
 
     def run(self, step: Callable[..., T], *arguments: Any) -> T:
         """Call one of the attachment's methods."""
@@ -38,6 +40,9 @@ class Direct:
                 self.transport.call(Ping(), Done)
             except Detached as error:
                 raise self.transport.gone(str(error)) from None
+            finally:
+                if handlers:
+                    hooks.flush()
 
     def borrow(self, kind: Kind, size_bytes: int, staged: bool, wait: bool = True) -> Region:
         """A block to fill."""
@@ -72,6 +77,8 @@ class Direct:
         reason: str = "",
     ) -> int:
         """Make a handle with `step(*where, sealing)`. A `reason` says that it is a fallback."""
+        if name := labels.details.name:
+            layout = replace(layout, name=name)
         encoded, (_, details, ttl_s, transient) = encode(layout), labels
         ttl = -1.0 if ttl_s is None else ttl_s
         sealing = (encoded, details, ttl, 0, trace.started_ns, trace.id, reason, transient)

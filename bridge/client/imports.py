@@ -14,7 +14,6 @@ from bridge.descriptor import Details, Kind, Layout, decode_details, decode_layo
 from bridge.errors import HandleNotFound, handle_not_found, invalid_kind
 from bridge.ref import RefLike, id_of, is_id
 from bridge.trace import Trace
-from bridge.wire.messages import Close, Done
 from bridge.wire.messages import Import as ImportRequest
 
 if TYPE_CHECKING:
@@ -102,7 +101,7 @@ class Import:
         if self._convert:
             result = self._convert(result, layout, details, trace)
         if self._take:  # only now, so that nothing is lost with a reply
-            connection.transport.call(Close(ref_id, take=True), Done)
+            connection.inline.close(ref_id, True)
         return result
 
     def _resolve(self, ref_id: str) -> None:

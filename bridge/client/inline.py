@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-from bridge._native import Region
+from bridge._native import Region, now_ns
 from bridge.descriptor import Details, Kind, Labels, Layout
 from bridge.errors import BadRequest
 from bridge.formats.payload import Payload
 from bridge.formats.pieces import Pieces
 from bridge.ref import Ref
+from bridge.telemetry import hooks
 from bridge.trace import Trace
 from bridge.wire import messages as m
 from bridge.wire.transport import Transport
@@ -48,7 +49,9 @@ class Inline:
             name=details.name,
             transient=labels.transient,
         )
-        return self._whole(request, lambda: self._upload(request, payload))
+        ref = self._whole(request, lambda: self._upload(request, payload))
+        hooks.report_inline(ref, details.name, trace, reason)
+        return ref
 
     def fetch(
         self, request: m.Import | m.Receive, trace: Trace, reason: str
@@ -57,7 +60,7 @@ class Inline:
         request.piece_bytes, request.reason = self._piece_bytes, reason
         request.correlation_id, request.marks = trace.id, self._marks
         opened, region = self._whole(request, lambda: self._download(request))
-        ref = opened.ref
+        hooks.report_inline(ref := opened.ref, opened.name, trace, reason)
         layout = Layout(
             cast(Kind, ref.kind),
             ref.dtype,
@@ -70,6 +73,11 @@ class Inline:
         )
         details = Details(ref.owner, ref.metadata, opened.fields, opened.framework)
         return opened, region, layout, details
+
+    def close(self, id_or_name: str, take: bool) -> None:
+        started_ns, request = now_ns(), m.Close(id_or_name, take, bool(hooks.handlers))
+        if (closed := self._transport.call(request, m.Closed)).ref:
+            hooks.report_close(closed.ref, closed.name, started_ns, "taken" if take else "closed")
 
     def _whole(self, request: m.Request, transfer: Callable[[], T]) -> T:
         """A transfer in pieces ends with its worker, so it starts over on the next."""

@@ -4,6 +4,7 @@ import os
 import threading
 from contextlib import suppress
 
+from bridge._native import process_rank
 from bridge.errors import BridgeError
 from bridge.wire.messages import Bye, Done, Ping
 from bridge.wire.transport import Transport
@@ -25,6 +26,7 @@ class Lease:
     def start(self) -> None:
         if self._ended is None:
             self._ended = threading.Event()
+            self._transport.identity = self._transport.identity | {"rank": process_rank()}
             threading.Thread(
                 target=self._renew, args=(self._ended,), daemon=True, name="bridge-lease"
             ).start()

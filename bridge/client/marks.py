@@ -7,6 +7,7 @@ import os
 from contextlib import suppress
 
 from bridge import trace
+from bridge._native import process_rank
 from bridge.background import Background
 from bridge.endpoint import Address
 from bridge.errors import BridgeError
@@ -37,7 +38,12 @@ class _Sender:
                     self._transports[url] = Transport(self.addresses[url], 0)
                 for first in range(0, len(spans) or 1, MAX_SPANS):
                     missing = lost if url == latest and not first else 0
-                    request = Marks(spans[first : first + MAX_SPANS], missing, pid=os.getpid())
+                    request = Marks(
+                        spans[first : first + MAX_SPANS],
+                        missing,
+                        pid=os.getpid(),
+                        rank=process_rank(),
+                    )
                     self._transports[url].call(request, Done)
         return busy
 

@@ -15,6 +15,7 @@ from bridge.gpu import devices
 from bridge.gpu.devices import Gpu
 from bridge.policy import REASONS, REQUESTED
 from bridge.ref import Ref
+from bridge.telemetry import hooks
 from bridge.trace import Trace
 
 if TYPE_CHECKING:
@@ -270,6 +271,7 @@ class View:
         if self._attachment:
             handle, layout = connection.ids.parse(self._ref_id), encode(self._layout)
             self._attachment.report_import(handle, layout, trace.started_ns, trace.id, reason)
+            hooks.flush()
 
     def _moved(self, gpu: Gpu | None, trace: Trace) -> "View":
         """A copy on another device."""

@@ -1,9 +1,17 @@
-"""What the worker publishes."""
+"""What the worker publishes, and what a process is told of its own transfers."""
 
-from typing import Any
+import time
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import msgpack
 import msgspec
+
+from bridge import _native
+from bridge.descriptor import Layout, decode_layout
+from bridge.ref import Ref
+
+if TYPE_CHECKING:
+    from bridge._native import Note
 
 PREFIX = "bridge."
 EXPORT = "bridge.zero_copy.export"
@@ -36,11 +44,70 @@ class Position(msgspec.Struct, frozen=True):
     mark_seq: int = 0
 
 
-pack = msgspec.msgpack.Encoder().encode  # the same bytes as msgpack's, in a quarter of the time
+class Caller(NamedTuple):
+    """The client that an event is about."""
+
+    session: int = 0
+    pid: int | None = None
+    rank: int = -1
+
+
+NOBODY = Caller()
+
+pack = msgspec.msgpack.Encoder().encode
+_unpack_event = msgspec.msgpack.Decoder(Event).decode
+_unpack_position = msgspec.msgpack.Decoder(Position).decode
+_NAMES = {_native.EXPORTED: EXPORT, _native.IMPORTED: IMPORT, _native.CLOSED: CLOSE}
 
 
 def unpack(topic: bytes, data: bytes) -> Event | Position:
-    values = msgpack.unpackb(data)
-    if topic.startswith(POSITION_PREFIX):
-        return msgspec.convert(values, Position)
-    return msgspec.convert(values, Event)
+    return _unpack_position(data) if topic.startswith(POSITION_PREFIX) else _unpack_event(data)
+
+
+def is_copy(event: Event) -> bool:
+    return event.name == FALLBACK or (event.name == EXPORT and event.metadata["route"] != "shared")
+
+
+def operation_of(event: Event) -> str:
+    """`export`, `import` or `close`."""
+    return str(event.metadata.get("operation") or event.name.rpartition(".")[2])
+
+
+def epoch() -> float:
+    """The time at which `now_ns` was zero."""
+    return time.time() - _native.now_ns() / 1e9
+
+
+def of_note(note: "Note", seq: int, arena: str, caller: Caller, epoch_s: float) -> Event:
+    """There are three notes for each hand-off, so this is kept lean."""
+    kind, _, handle, started_ns, duration_ns, correlation_id, layout, reason, thread = note
+    name, (size_bytes, fields) = _NAMES[kind], describe_encoded(layout)
+    ref_id = f"{arena}{handle:016x}"
+    metadata = {**fields, "ref": ref_id, "pid": caller.pid, "rank": caller.rank, "thread": thread}
+    if reason:
+        metadata["reason"] = reason.decode()
+    if kind != _native.CLOSED:
+        metadata["correlation_id"] = correlation_id
+        if reason:
+            name, metadata["operation"] = FALLBACK, name.rpartition(".")[2]
+    measurements = {"duration_ms": duration_ns / 1e6, "bytes": size_bytes}
+    return Event(name, seq, epoch_s + started_ns / 1e9, measurements, metadata)
+
+
+def just_ended(
+    name: str, seq: int, started_ns: int, size_bytes: int, metadata: dict[str, Any]
+) -> Event:
+    elapsed_ns = _native.now_ns() - started_ns
+    measurements = {"duration_ms": elapsed_ns / 1e6, "bytes": size_bytes}
+    return Event(name, seq, time.time() - elapsed_ns / 1e9, measurements, metadata)
+
+
+def describe(handle: Layout | Ref, name: str | None) -> dict[str, Any]:
+    fields = {key: getattr(handle, key) for key in ("kind", "device", "dtype", "shape", "route")}
+    return fields if name is None else {**fields, "name": name}
+
+
+@lru_cache(maxsize=1024)
+def describe_encoded(encoded: bytes) -> tuple[int, dict[str, Any]]:
+    layout = decode_layout(encoded)
+    return layout.size_bytes, describe(layout, layout.name)

@@ -2,17 +2,17 @@
 
 import time
 from collections.abc import Callable, Mapping
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import zmq
 import zmq.backend
 
 from bridge import _native
-from bridge.descriptor import Layout, decode_layout
+from bridge.descriptor import Layout
 from bridge.ref import RefIds
 from bridge.telemetry import events
-from bridge.telemetry.events import Event
+from bridge.telemetry.events import Caller, Event
+from bridge.telemetry.tally import Tally
 from bridge.trace import Span
 from bridge.wire.sockets import has_message
 
@@ -21,11 +21,6 @@ if TYPE_CHECKING:
 
 QUEUED_EVENTS = 32_768  # for each subscriber
 
-_NAMES = {
-    _native.EXPORTED: events.EXPORT,
-    _native.IMPORTED: events.IMPORT,
-    _native.CLOSED: events.CLOSE,
-}
 _MARK_TOPICS = [f"{events.MARK_PREFIX}{operation}".encode() for operation in ("export", "import")]
 _RETURN_S = 2.0
 _MORE = int(zmq.SNDMORE)
@@ -43,6 +38,7 @@ class Publisher:
         kept: memoryview,
     ) -> None:
         """`kept` outlives the worker: the two `seq`s, and whether anyone was subscribed."""
+        self.tally = Tally()
         self._kept = kept
         # Events count from the start, so that a subscriber who comes back learns what it missed.
         self._awaited_until = time.monotonic() + _RETURN_S if kept[2] else 0
@@ -80,23 +76,17 @@ class Publisher:
                 position = events.Position(self._seq, stopping, self._mark_seq)
                 self._socket.send_multipart([topic, events.pack(position)])
 
-    def publish_notes(self, notes: "list[Note]", pids: Mapping[int, int | None]) -> None:
-        """`pids` is by board. There are three notes for each hand-off, so this is kept lean."""
-        epoch, arena = time.time() - _native.now_ns() / 1e9, self._ids.arena
-        for kind, board, handle, started_ns, duration_ns, correlation_id, layout, reason in notes:
-            name, (size_bytes, fields) = _NAMES[kind], _describe_encoded(layout)
-            metadata = {**fields, "ref": f"{arena}{handle:016x}", "pid": pids[board]}
-            if reason:
-                metadata["reason"] = reason.decode()
-            if kind != _native.CLOSED:
-                metadata["correlation_id"] = correlation_id
-                if reason:
-                    name, metadata["operation"] = events.FALLBACK, name.rpartition(".")[2]
+    def publish_notes(self, notes: "list[Note]", callers: Mapping[int, Caller]) -> None:
+        """`callers` is by board."""
+        self.tally.add_notes(notes, callers)
+        if not self.wanted:
+            return
+        epoch_s, arena = events.epoch(), self._ids.arena
+        for note in notes:
             self._seq += 1
-            measurements = {"duration_ms": duration_ns / 1e6, "bytes": size_bytes}
-            self._send(Event(name, self._seq, epoch + started_ns / 1e9, measurements, metadata))
+            self._send(events.of_note(note, self._seq, arena, callers[note[1]], epoch_s))
 
-    def publish_spans(self, spans: list[Span], lost: int, pid: int | None) -> None:
+    def publish_spans(self, spans: list[Span], lost: int, pid: int | None, rank: int) -> None:
         if not self.marks_wanted:
             return
         self._mark_seq += lost
@@ -108,6 +98,7 @@ class Publisher:
                 "device": span.device,
                 "stream": span.stream,
                 "pid": pid,
+                "rank": rank,
                 "thread": span.thread,
                 "end": span.end,
             }
@@ -119,31 +110,23 @@ class Publisher:
         name: str,
         handle: int,
         layout: Layout,
-        pid: int | None,
+        caller: Caller,
         started_ns: int,
         /,
         **extra: str | int,
     ) -> None:
         """For an operation of the worker's own, which has just ended."""
+        if name == events.FALLBACK:
+            self.tally.add_fallback(str(extra["reason"]))
+            self.tally.add(caller.session, layout.size_bytes, True, _native.now_ns() - started_ns)
         if not self.wanted:
             return
-        elapsed_ns = _native.now_ns() - started_ns
         self._seq += 1
-        measurements = {"duration_ms": elapsed_ns / 1e6, "bytes": layout.size_bytes}
-        metadata = {**_describe(layout), "ref": self._ids.format(handle), "pid": pid, **extra}
-        self._send(Event(name, self._seq, time.time() - elapsed_ns / 1e9, measurements, metadata))
+        about = {"ref": self._ids.format(handle), "pid": caller.pid, "rank": caller.rank}
+        metadata = events.describe(layout, layout.name) | about | extra
+        self._send(events.just_ended(name, self._seq, started_ns, layout.size_bytes, metadata))
 
     def _send(self, event: Event) -> None:
         self._kept[event.name[0] == events.MARK_PREFIX[0]] = event.seq
         _send_frame(self._socket, event.name.encode(), _MORE)
         _send_frame(self._socket, events.pack(event))
-
-
-def _describe(layout: Layout) -> dict[str, Any]:
-    return {name: getattr(layout, name) for name in ("kind", "device", "dtype", "shape", "route")}
-
-
-@lru_cache(maxsize=1024)
-def _describe_encoded(encoded: bytes) -> tuple[int, dict[str, Any]]:
-    layout = decode_layout(encoded)
-    return layout.size_bytes, _describe(layout)

@@ -36,6 +36,7 @@ class Request(msgspec.Struct, tag_field="op", tag=str.lower, kw_only=True, omit_
     token: Name = ""  # an attached client's
     session: Name = ""  # chosen by an unattached client, to keep one lease across sockets
     pid: Count = 0  # an unattached client's, for display only
+    rank: Annotated[int, msgspec.Meta(ge=-1, lt=1 << 31)] = -1  # and its place in a job
     retry: Name = ""  # if it was sent before, with this `id`: the worker's `arena`
 
 
@@ -66,6 +67,12 @@ class List(Request):
 
     after: Name = ""
     limit: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 1000
+
+
+class GetActivity(Request, tag="activity"):
+    """Answered by `Activity`. The worker then counts transfers for `keep_s`."""
+
+    keep_s: Annotated[float, msgspec.Meta(ge=0, le=86_400)] = 10
 
 
 class Loan(Request):
@@ -164,8 +171,11 @@ class Read(Request):
 
 
 class Close(Request):
+    """Answered by `Closed`."""
+
     ref: str
     take: bool = False  # fail unless this request is the one that closes it
+    describe: bool = False  # have `Closed` say what it was
 
 
 class Cancel(Request):
@@ -268,6 +278,7 @@ AnyRequest = (
     | Bye
     | Stop
     | GetStats
+    | GetActivity
     | List
     | Loan
     | Reserve
@@ -332,6 +343,35 @@ class Stats(msgspec.Struct, frozen=True, omit_defaults=True):
     capacity_bytes: int
     clients: int
     devices: tuple[DeviceStats, ...] = ()
+
+
+class Holder(msgspec.Struct):
+    """What one client holds, and has moved while the worker counted."""
+
+    client: int  # zero for those that have gone
+    pid: int | None
+    remote: bool
+    handles: int
+    handle_bytes: int
+    pinned_bytes: int
+    transfers: int
+    copied_bytes: int
+
+
+class Activity(msgspec.Struct):
+    since_s: float  # when the counts began, on the clock of `clock_s`
+    clock_s: float
+    transfers: int
+    moved_bytes: int
+    copied_bytes: int
+    latency: list[tuple[int, int]]  # the most nanoseconds in a bucket, and its count
+    fallbacks: dict[str, int]  # since the worker started
+    holders: list[Holder]
+
+
+class Closed(msgspec.Struct, omit_defaults=True):
+    ref: Ref | None = None
+    name: str | None = None
 
 
 class Entry(msgspec.Struct):
@@ -407,6 +447,7 @@ class Opened(msgspec.Struct, omit_defaults=True):
     framework: str | None = None
     call: str | None = None  # a request's, for the receiver that must answer it
     receipt: str | None = None
+    name: str | None = None
 
 
 class Failure(msgspec.Struct, omit_defaults=True):

@@ -12,6 +12,8 @@ from bridge.wire import messages as m
 _RESULTS = {
     m.Welcome: "hello",
     m.Stats: "stats",
+    m.Activity: "activity",
+    m.Closed: "close",
     m.Listing: "list",
     m.Lent: "loan reserve download",
     m.Segment: "segment",

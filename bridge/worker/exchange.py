@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from bridge.ref import check_name
+from bridge.telemetry.events import NOBODY
 from bridge.wire import messages as m
 from bridge.worker import reports
 from bridge.worker.channels import Channels, Member
@@ -82,7 +83,7 @@ class Exchange:
     def sweep(self, now: float, reason: str = "dropped") -> None:
         self._store.catch_up(now)
         for handle in self._store.queues.strays():
-            self._transfers.close(handle, reason, None, now)
+            self._transfers.close(handle, reason, NOBODY, now)
 
     def _port(self, session: Session, member: Member) -> m.Port:
         port = self.channels.port(member)
@@ -109,4 +110,4 @@ class Exchange:
         if handle := self._store.own_handle(request.ref, session.id):  # or its `ttl_s` has run out
             self._journal.begin(Step.PUBLISH, session.id, request.id, handle)
             self._journal.end(True)  # the next worker would finish it
-            self._transfers.give_name(session.pid, handle, now)
+            self._transfers.give_name(session.caller, handle, now)

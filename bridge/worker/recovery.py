@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from bridge.telemetry.events import NOBODY
 from bridge.worker.exchange import Exchange
 from bridge.worker.journal import Journal, Record, Step
 from bridge.worker.names import Names
@@ -26,7 +27,7 @@ def recover(
     names.restore()
     for record in journal.latest(1):
         if record.step in (Step.EXPORT, Step.PUBLISH):  # finish giving it its name, if it has one
-            transfers.give_name(None, record.values[0], now)
+            transfers.give_name(NOBODY, record.values[0], now)
     for call, (session_id, handle) in journal.inherit("call").items():
         if session_id in by_id:
             by_id[session_id].calls[call] = handle

@@ -7,7 +7,8 @@ from bridge._native import SEGMENT_BITS
 from bridge.descriptor import decode_details, decode_layout, make_ref
 from bridge.ref import Ref
 from bridge.sizes import exact_size, short_size
-from bridge.wire.messages import Entry, List, Listing
+from bridge.telemetry.tally import Tally
+from bridge.wire.messages import Activity, Entry, GetActivity, Holder, List, Listing
 from bridge.worker.sessions import Sessions
 from bridge.worker.store import Store
 from bridge.worker.waits import NoRoom
@@ -39,6 +40,31 @@ def listing(store: Store, sessions: Sessions, request: List, now: float) -> List
         expires_in_s = None if math.isinf(due) else max(due - now, 0.0)
         entries.append(Entry(ref, pids.get(store.table.producer_of(handle)), expires_in_s, name))
     return Listing(entries, more=False)
+
+
+def activity(
+    store: Store, sessions: Sessions, tally: Tally, request: GetActivity, now: float
+) -> Activity:
+    tally.keep(now, request.keep_s, {session.id for session in sessions})
+    handles, held = Counter(store.table.handles_by_producer()), Counter[int]()
+    for producer, _, size in store.table.bytes_by_producer():
+        held[producer] += size
+    holders = [
+        Holder(
+            session.id,
+            sessions.pid_of(session),
+            any(link.is_remote for link in session.links),
+            handles.pop(session.id, 0),
+            held.pop(session.id, 0),
+            0 if session.board is None else sum(n for _, n in store.table.pinned_by(session.board)),
+            *tally.by_session.get(session.id, (0, 0)),
+        )
+        for session in sessions
+    ]
+    if handles:
+        holders.append(Holder(0, None, False, handles.total(), held.total(), 0, 0, 0))
+    totals = (tally.transfers, tally.moved_bytes, tally.copied_bytes)
+    return Activity(tally.since_s, now, *totals, tally.latency(), dict(tally.fallbacks), holders)
 
 
 def shortage(store: Store, sessions: Sessions, no_room: NoRoom) -> str:

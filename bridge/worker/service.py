@@ -18,6 +18,7 @@ from bridge.errors import (
     ZeroCopyUnavailable,
 )
 from bridge.policy import REASONS, Policy
+from bridge.telemetry.events import NOBODY
 from bridge.telemetry.publisher import Publisher
 from bridge.trace import Operation, Sink, Trace
 from bridge.wire import codec
@@ -45,6 +46,7 @@ _SESSIONLESS = (
     m.Bye,
     m.Stop,
     m.GetStats,
+    m.GetActivity,
     m.List,
     m.Close,
     m.Cancel,
@@ -84,7 +86,6 @@ class Service:
         self.sessions = Sessions(store, journal, settings.lease_s, self._exchange.release)
         self._loans = Loans(store, self._policy)
         self.backlog = Backlog(store, self.sessions, self._attempt)
-        self._sink = Sink("", self._expect_marks)
         self._marked = False  # whether the worker's own recorder may have something to drain
         self._welcome = m.Welcome(
             m.VERSION,
@@ -128,25 +129,25 @@ class Service:
 
     def remove(self, session: Session, now: float) -> None:
         self.settle(now)  # its last notes
-        store, pid = self._store, self.sessions.pid_of(session)
+        store, caller = self._store, self.sessions.caller_of(session)
         self.sessions.remove(session, now)
         for handle in store.table.pending_from(session.id) if store.devices.in_use else ():
-            self._transfers.close(handle, "abandoned", pid, now)
+            self._transfers.close(handle, "abandoned", caller, now)
 
     def settle(self, now: float) -> bool:
         """Catch up with what clients did to the table. True if they had done anything."""
         store = self._store
         rescanned = self.backlog.rescan(now)
-        settled = store.settle(now, self._publisher.wanted)
+        settled = store.settle(now, self._publisher.wanted or self._publisher.tally.is_on(now))
         if notes := settled.notes:
-            sessions = {board: self.sessions.on_board(board) for board in {n[1] for n in notes}}
-            pids = {board: self.sessions.pid_of(s) if s else None for board, s in sessions.items()}
-            self._publisher.publish_notes(notes, pids)
+            boards, sessions = {note[1] for note in notes}, self.sessions
+            callers = {board: sessions.caller_of(sessions.on_board(board)) for board in boards}
+            self._publisher.publish_notes(notes, callers)
         for session in filter(None, map(self.sessions.on_board, settled.left)):
             self.sessions.disconnect(session, now)
         self._exchange.expire(now)
         for handle, reason in store.table.pop_due(now):
-            self._transfers.close(handle, reason, None, now)
+            self._transfers.close(handle, reason, NOBODY, now)
         self.backlog.retry(rescanned or bool(settled.freed), now)
         if self._marked:
             self._publish_marks()
@@ -161,7 +162,9 @@ class Service:
         if trace.recorder.counts()[0]:
             self._marked = True
         spans, lost = trace.drain()
-        self._publisher.publish_spans(spans.get(self._sink.name, []), lost, os.getpid())
+        self._publisher.publish_spans([], lost, None, -1)
+        for rank, ranks_own in spans.items():
+            self._publisher.publish_spans(ranks_own, 0, os.getpid(), int(rank))
 
     def tidy(self, now: float) -> None:
         """End the leases that have lapsed, and the advance loans that lie unused."""
@@ -204,6 +207,8 @@ class Service:
                 call.session = self._session_of(call, now)
                 if call.session and call.session.board is None:
                     self.sessions.note_link(call.session, call.link)
+                if call.session:
+                    call.session.rank = request.rank
                 if request.retry and call.session:
                     self._forget(call.session, request.id)
             try:
@@ -274,16 +279,18 @@ class Service:
                 return m.Stats(*totals, self.sessions.count(), store.devices.stats()), None
             case m.List():
                 return reports.listing(store, self.sessions, request, now), None
+            case m.GetActivity():
+                return reports.activity(
+                    store, self.sessions, self._publisher.tally, request, now
+                ), None
             case m.ListChannels():
                 return m.ChannelListing(self._exchange.channels.listing(now)), None
             case m.Close():
-                pid = session and self.sessions.pid_of(session)
-                if request.take:
-                    self._transfers.take(session, request, pid, now)
-                else:
-                    self._transfers.close(self._names.handle_of(request.ref), "closed", pid, now)
+                return self._close(session, request, now), None
             case m.Marks() if self._policy.marks:
-                self._publisher.publish_spans(request.spans, request.lost, request.pid or None)
+                self._publisher.publish_spans(
+                    request.spans, request.lost, request.pid or None, request.rank
+                )
             case m.Cancel() if session:
                 self._cancel(session, request, now)
             case m.Bye() if session and session.board is None:
@@ -294,11 +301,23 @@ class Service:
                 return self._exchange.answer(session, request, now), None
         return m.Done(), None
 
+    def _close(self, session: Session | None, request: m.Close, now: float) -> m.Closed:
+        store, caller = self._store, self.sessions.caller_of(session)
+        handle, closed = self._names.handle_of(request.ref), m.Closed()
+        if request.describe and store.keeper.descriptor(handle):
+            closed = m.Closed(*reports.ref_of(store, handle)[:2])
+        if request.take:
+            self._transfers.take(session, request, caller, now)
+        elif not self._transfers.close(handle, "closed", caller, now):
+            return m.Closed()
+        return closed
+
     def _trace(
         self, operation: Operation, request: m.Export | m.Import | m.Download | m.Receive
     ) -> Trace:
         marked = request.marks and self._policy.marks and self._publisher.marks_wanted
-        return Trace(operation, self._sink if marked else None, request.correlation_id)
+        sink = Sink(str(request.rank), self._expect_marks) if marked else None
+        return Trace(operation, sink, request.correlation_id)
 
     def _forget(self, session: Session, request_id: int | None) -> None:
         """Drop what is in progress for that request."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from bridge.errors import CapacityExceeded, NotAuthorized
+from bridge.telemetry.events import NOBODY, Caller
 from bridge.worker.journal import Counter, Journal
 from bridge.worker.links import Link
 from bridge.worker.store import Store
@@ -24,12 +25,18 @@ class Session:
     key: str | bytes  # a token, a chosen name, or a plain peer's routing id
     pid: int | None
     board: int | None = None
+    rank: int = -1
     lease_end: float = 0.0
     connected: bool = True
     transfers: "dict[int, Transfer]" = field(default_factory=dict)
     calls: dict[int, int] = field(default_factory=dict)  # those it awaits, and their requests
     links: set[Link] = field(default_factory=set)  # an unattached client's connections
     undo: dict[int, Callable[[float], None]] = field(default_factory=dict)
+
+    @property
+    def caller(self) -> Caller:
+        """As its requests tell it."""
+        return Caller(self.id, self.pid, self.rank)
 
     def remember(self, request: int, undo: Callable[[float], None]) -> None:
         """Keep the way to reverse a request, in case the client gave up before the reply came."""
@@ -126,6 +133,15 @@ class Sessions:
         if session.board is None:
             return session.pid
         return self._store.keeper.board_pid(session.board) or session.pid
+
+    def caller_of(self, session: Session | None) -> Caller:
+        if session is None:
+            return NOBODY
+        if session.board is None:
+            return session.caller
+        return Caller(
+            session.id, self.pid_of(session), self._store.keeper.board_rank(session.board)
+        )
 
     def disconnect(self, session: Session, now: float) -> None:
         """It makes no more calls. An attached client's views keep their pins."""

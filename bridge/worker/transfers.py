@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from bridge import dtypes
 from bridge._native import Region, Strided, now_ns
 from bridge.descriptor import (
@@ -21,6 +23,7 @@ from bridge.descriptor import (
 from bridge.errors import BadRequest, CapacityExceeded, handle_not_found, invalid_kind
 from bridge.policy import Policy
 from bridge.telemetry import events
+from bridge.telemetry.events import Caller
 from bridge.telemetry.publisher import Publisher
 from bridge.trace import Trace
 from bridge.wire.messages import (
@@ -103,6 +106,7 @@ class Transfers:
             request.name,
             request.transient,
         )
+        layout = replace(layout, name=labels.details.name)
         if done := self._journal.find(Step.EXPORT, session.id, request):
             return Written(make_ref(self._store.ids.format(done[0]), layout, labels.details))
         self._check_piece(piece, 0, layout)
@@ -157,7 +161,8 @@ class Transfers:
         ref = make_ref(fetch.ref_id, layout, details)
         piece = self._next_piece(session, download, now)
         home = Home(layout.device, layout.uuid) if layout.uuid else None
-        return Opened(ref, layout.form, details.fields, transfer, home, details.framework), piece
+        described = (layout.form, details.fields, transfer, home, details.framework)
+        return Opened(ref, *described, name=details.name), piece
 
     def read(self, session: Session, request: Read, now: float) -> tuple[Done, Region]:
         download = _find(session, request, _Download)
@@ -165,14 +170,14 @@ class Transfers:
             del session.transfers[request.transfer]
         return Done(), self._next_piece(session, download, now)
 
-    def close(self, handle: int, reason: str, pid: int | None, now: float) -> bool:
+    def close(self, handle: int, reason: str, caller: Caller, now: float) -> bool:
         """True if this call is the one that closed it."""
         started_ns = now_ns()
         if (layout := self._store.close(handle, now)) is not None:
-            self._publisher.publish(events.CLOSE, handle, layout, pid, started_ns, reason=reason)
+            self._publisher.publish(events.CLOSE, handle, layout, caller, started_ns, reason=reason)
         return layout is not None
 
-    def take(self, session: Session | None, request: Close, pid: int | None, now: float) -> None:
+    def take(self, session: Session | None, request: Close, caller: Caller, now: float) -> None:
         """Close it, or raise if another has."""
         journal, session_id = self._journal, session.id if session else 0
         if session and journal.find(Step.TAKE, session_id, request):
@@ -185,10 +190,10 @@ class Transfers:
         if not taken:
             raise handle_not_found(request.ref)
         self._store.table.reconcile(handle, now)
-        self._publisher.publish(events.CLOSE, handle, layout, pid, started_ns, reason="taken")
+        self._publisher.publish(events.CLOSE, handle, layout, caller, started_ns, reason="taken")
 
-    def give_name(self, pid: int | None, handle: int, now: float) -> None:
-        self._names.publish(handle, lambda old, reason: self.close(old, reason, pid, now))
+    def give_name(self, caller: Caller, handle: int, now: float) -> None:
+        self._names.publish(handle, lambda old, reason: self.close(old, reason, caller, now))
 
     def _check_piece(self, piece: memoryview, offset: int, layout: Layout) -> None:
         if len(piece) > self._max_frame_bytes:
@@ -218,11 +223,11 @@ class Transfers:
         self._journal.end(True)
 
         def undo(now: float) -> None:
-            self.close(handle, "cancelled", session.pid, now)
+            self.close(handle, "cancelled", session.caller, now)
 
         self._publish(session, upload, handle)
         if upload.labels.details.name:
-            self.give_name(session.pid, handle, now)  # for good, since it closes the old version
+            self.give_name(session.caller, handle, now)  # for good, since it closes the old version
         else:
             session.remember(request, undo)
         ref_id = self._store.ids.format(handle)
@@ -251,7 +256,7 @@ class Transfers:
         self._publish(session, download, handle)
         if download.take:
             self._publisher.publish(
-                events.CLOSE, handle, download.layout, session.pid, started_ns, reason="taken"
+                events.CLOSE, handle, download.layout, session.caller, started_ns, reason="taken"
             )
 
     def _publish(self, session: Session, transfer: Transfer, handle: int) -> None:
@@ -262,7 +267,7 @@ class Transfers:
             events.FALLBACK,
             handle,
             transfer.layout,
-            session.pid,
+            session.caller,
             trace.started_ns,
             route="inline",
             operation=trace.operation,

@@ -69,6 +69,8 @@ Connection::Connection(const char* endpoint, const bridge_settings& settings)
   }
   transport.identity.text("session", hex(random_number()) + hex(random_number()))
       .number("pid", static_cast<uint64_t>(getpid()));
+  if (const int32_t rank = process_rank(); rank >= 0)
+    transport.identity.number("rank", static_cast<uint64_t>(rank));
   transport.call({"ping"});
   lease_ = thread_without_signals([this, s = welcome["lease_s"].real() / 4] { keep_lease(s); });
 }
@@ -178,6 +180,7 @@ std::unique_ptr<Ref> Connection::put(const Outgoing& value, bool transient,
   }
   const Trace trace = start_trace();
   Fields layout = value.layout;
+  if (value.is_named) layout.raw("name", Packed(value.details.encoded())["name"].encoded());
   std::optional<Region> region;
   if (value.parts.size() == 1)
     region = attachment->locate(value.parts[0].lowest(), value.parts[0].span());

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <mutex>
 #include <system_error>
+#include <utility>
 
 namespace bridge {
 namespace {
@@ -23,7 +24,13 @@ Registry& registry() {
   return *instance;
 }
 
+constexpr size_t kMaxTapped = 4096;  // for a thread that never takes them
+thread_local Attachment::Tapped tapped;
+thread_local uint32_t this_thread_id = 0;
+
 }  // namespace
+
+Attachment::Tapped Attachment::take_tapped() { return std::exchange(tapped, {}); }
 
 std::mutex& Attachment::mutex() { return registry().mutex; }
 
@@ -389,7 +396,13 @@ void Attachment::write_note(NoteType type, Ticket ticket, const Trace& trace,
                             std::string_view layout) {
   const bool timed = type != NoteType::kReleased;
   const uint64_t duration_ns = timed ? now_ns() - trace.started_ns : 0;
-  const NoteHead head{ticket, trace.started_ns, duration_ns, trace.correlation, 0, 0, type};
+  if (!this_thread_id) this_thread_id = thread_id();
+  const NoteHead head{ticket, trace.started_ns, duration_ns, trace.correlation, 0, 0,
+                      type,   this_thread_id};
+  if (timed && !std::exchange(ranked_, true))
+    control_.board(seat_.board).rank.store(static_cast<uint64_t>(int64_t{process_rank()} + 1));
+  if (timed && tap.load(std::memory_order_relaxed) && tapped.size() < kMaxTapped)
+    tapped.emplace_back(arena_id(), Note{head, seat_.board, std::string(layout), trace.reason});
   RingView ring(control_, seat_.board);
   const bool roomy = ring.used() < kRingBytes / 4;
   ring.write(head, layout, trace.reason);
@@ -469,8 +482,10 @@ void Attachment::after_fork_in_child() {
     self->held_.erase(self->held_.lower_bound(segment_start(1)), self->held_.end());
     self->recent_.clear();
     self->slots_.clear();
+    self->ranked_ = false;
     ++self->forks_;
   }
+  this_thread_id = 0;
   registry().mutex.unlock();
 }
 

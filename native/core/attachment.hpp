@@ -133,6 +133,11 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   // True for the one caller that closed it.
   bool close(Ticket handle, uint64_t started_ns);
 
+  // While the tap is on, each thread keeps a copy of the notes that it writes, with their arenas.
+  using Tapped = std::vector<std::pair<uint64_t, Note>>;
+  static inline std::atomic<bool> tap{false};
+  static Tapped take_tapped();
+
   bool marks_wanted() const { return control_.marks_wanted().load(std::memory_order_relaxed); }
 
   // Shows the worker that this client has opened a GPU segment, or closed it again.
@@ -212,6 +217,7 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   Seat seat_;
   bool severed_ = false;  // a forked child with no board of its own
   bool left_ = false;
+  bool ranked_ = false;
   uint32_t forks_ = 0;             // between the process that attached and this one
   std::map<uint64_t, Held> held_;  // by the block's offset; one entry for each bit on the board
   std::map<uint32_t, uint32_t> mappings_;  // by segment

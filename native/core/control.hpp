@@ -192,6 +192,7 @@ struct Board {
   Word left;              // stays set, unlike the signal
   Word lingering;         // exports that have sealed their staging block, and have yet to unpin it
   Word pid;               // set by a forked child, whose socket was opened by its parent
+  Word rank;              // one more than its `process_rank`, from its first note on
   SegmentSet mapped;      // the GPU segments that it has open
   alignas(64) Word read;  // ring position, moved by the worker
 

@@ -17,9 +17,12 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <charconv>
 #include <chrono>
 #include <climits>
 #include <csignal>
+#include <cstdlib>
+#include <cstring>
 #include <fstream>
 #include <string>
 #include <system_error>
@@ -115,6 +118,27 @@ uint64_t file_size(int fd) {
 uint64_t now_ns() {
   const auto since_boot = std::chrono::steady_clock::now().time_since_epoch();
   return static_cast<uint64_t>(std::chrono::nanoseconds(since_boot).count());
+}
+
+uint32_t thread_id() {
+#ifdef __linux__
+  return static_cast<uint32_t>(syscall(SYS_gettid));
+#else
+  uint64_t id = 0;
+  pthread_threadid_np(nullptr, &id);
+  return static_cast<uint32_t>(id);
+#endif
+}
+
+int32_t process_rank() {
+  for (const char* name : {"RANK", "RANK_ID"}) {
+    const char* const text = std::getenv(name);
+    if (!text) continue;
+    int32_t rank = -1;
+    const char* const end = text + std::strlen(text);
+    if (std::from_chars(text, end, rank).ptr == end && rank >= 0) return rank;
+  }
+  return -1;
 }
 
 unsigned usable_cpus() {

@@ -39,9 +39,9 @@ void RingView::read_all(std::vector<Note>& notes, std::vector<Ticket>& released,
     position = texts + head.layout_bytes + head.reason_bytes;
     if (head.type == NoteType::kReleased) {
       released.push_back(head.ticket);
-    } else if (whole || head.type != NoteType::kImported) {
+    } else if (whole || head.type != NoteType::kImported || is_fallback(head)) {
       Note& note = notes.emplace_back(Note{head, index_, {}, {}});
-      if (!whole) continue;
+      if (!whole && !is_fallback(head)) continue;
       note.layout.resize(head.layout_bytes);
       note.reason.resize(head.reason_bytes);
       get(get(texts, note.layout.data(), head.layout_bytes), note.reason.data(), head.reason_bytes);

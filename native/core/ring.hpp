@@ -20,6 +20,7 @@ struct NoteHead {
   uint16_t layout_bytes;
   uint8_t reason_bytes;
   NoteType type;
+  uint32_t thread;
 };
 
 struct Note {
@@ -28,6 +29,10 @@ struct Note {
   std::string layout;
   std::string reason;
 };
+
+constexpr bool is_fallback(const NoteHead& head) {
+  return head.reason_bytes && head.type != NoteType::kClosed;
+}
 
 constexpr uint64_t kMaxNoteBytes = sizeof(NoteHead) + kMaxLayoutBytes + 255;
 
@@ -42,7 +47,7 @@ class RingView {
   // The caller has checked `used`. A note is invisible until it is whole.
   void write(NoteHead head, std::string_view layout, std::string_view reason);
 
-  // Adds to both. Without `whole`, notes lack their texts, and those of imports are left out.
+  // Adds to both. Without `whole`, only fallbacks have their texts, and other imports are left out.
   void read_all(std::vector<Note>& notes, std::vector<Ticket>& released, bool whole);
 
  private:

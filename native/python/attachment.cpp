@@ -10,6 +10,14 @@ void bind_attachment(nb::module_& module) {
   nb::exception<NoSlots>(module, "NoSlots");
   nb::exception<Detached>(module, "Detached");
   module.def("slots_for", &slots_for);
+  module.def("process_rank", &process_rank);
+  module.def("set_tap", [](bool on) { Attachment::tap = on; });
+  module.def("take_tapped", [] {
+    nb::list notes;
+    for (const auto& [arena, note] : Attachment::take_tapped())
+      notes.append(nb::make_tuple(arena, tuple_of(note)));
+    return notes;
+  });
   module.def("attachments", &Attachment::all);
   module.def("attach", [](int control_fd, int arena_fd, int socket_fd, uint32_t board,
                           uint64_t session, std::string token, const nb::bytes& path) {
@@ -72,6 +80,13 @@ void bind_attachment(nb::module_& module) {
             self.prepare_fork(Seat{UniqueFd::duplicate(socket_fd), board, session, token});
           })
       .def("prepare_fork_without_seat", [](Attachment& self) { self.prepare_fork(std::nullopt); });
+}
+
+nb::tuple tuple_of(const Note& note) {
+  const NoteHead& head = note.head;
+  return nb::make_tuple(static_cast<int>(head.type), note.board, head.ticket, head.started_ns,
+                        head.duration_ns, head.correlation, bytes_of(note.layout),
+                        bytes_of(note.reason), head.thread);
 }
 
 Sealing sealing_of(const nb::tuple& fields) {

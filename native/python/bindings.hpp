@@ -36,6 +36,8 @@ inline nb::bytes bytes_of(std::string_view text) { return nb::bytes(text.data(),
 // `transient`. The result borrows from the tuple.
 Sealing sealing_of(const nb::tuple& fields);
 
+nb::tuple tuple_of(const Note& note);
+
 // Taking the GIL back can cost a whole switch interval, far more than a copy this small.
 constexpr uint64_t kCopyWithGilBytes = 64 << 10;
 

@@ -162,7 +162,7 @@ class Lane {
 
   // False if the general path must do it.
   bool close(nb::handle ref) {
-    const auto attachment = attachment_;
+    const auto attachment = Attachment::tap ? nullptr : attachment_;
     nb::object id;
     const Ticket handle = attachment ? handle_of(ref, id) : 0;
     try {
@@ -176,9 +176,9 @@ class Lane {
  private:
   using Memory = std::unordered_map<std::string, nb::object>;
 
-  // A copy, since calling Python may shut this lane. Marks are the general path's.
+  // A copy, since calling Python may shut this lane. Marks and taps are the general path's.
   std::shared_ptr<Attachment> usable() const {
-    return attachment_ && !attachment_->marks_wanted() ? attachment_ : nullptr;
+    return attachment_ && !attachment_->marks_wanted() && !Attachment::tap ? attachment_ : nullptr;
   }
 
   // `build` runs before a take closes the handle, so that a failure loses nothing.

@@ -11,11 +11,8 @@ namespace {
 nb::tuple drain(Ledger& ledger, double now, bool with_notes) {
   const Drained drained = ledger.drain(now, with_notes);
   nb::list notes;
-  for (const auto& [head, board, layout, reason] : drained.notes) {
-    if (!with_notes) break;
-    notes.append(nb::make_tuple(static_cast<int>(head.type), board, head.ticket, head.started_ns,
-                                head.duration_ns, head.correlation, bytes_of(layout),
-                                bytes_of(reason)));
+  for (const Note& note : drained.notes) {
+    if (with_notes || is_fallback(note.head)) notes.append(tuple_of(note));
   }
   return nb::make_tuple(!drained.notes.empty() || !drained.released.empty(), drained.left, notes);
 }
@@ -39,6 +36,7 @@ void bind_keeper(nb::module_& module) {
       .def("was_closed_by_worker", &Keeper::was_closed_by_worker)
       .def_prop_ro("arena_fd", &Keeper::arena_fd)
       .def("board_pid", &Keeper::board_pid)
+      .def("board_rank", &Keeper::board_rank)
       .def("descriptor",
            [](const Keeper& self, Ticket slot) -> nb::object {
              const auto sealed = self.inspect(slot, true);
@@ -108,6 +106,7 @@ void bind_ledger(nb::module_& module) {
       .def("handles_after", &Ledger::handles_after)
       .def("pending_from", &Ledger::pending_from)
       .def("pinned_by", &Ledger::pinned_by)
+      .def("handles_by_producer", &Ledger::handles_by_producer)
       .def("bytes_by_producer", &Ledger::bytes_by_producer)
       .def("recount", &Ledger::recount);
 

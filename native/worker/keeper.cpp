@@ -41,6 +41,10 @@ uint64_t Keeper::board_pid(uint32_t board) const {
   return control_.board(checked_board(board)).pid.load();
 }
 
+int32_t Keeper::board_rank(uint32_t board) const {
+  return static_cast<int32_t>(control_.board(checked_board(board)).rank.load() - 1);
+}
+
 Ticket Keeper::lend_slot(uint32_t index, uint32_t board) {
   Word& word = control_.slot(checked(make_ticket(index, 0))).word;
   const Ticket ticket = next_ticket(index, word.load());

@@ -34,6 +34,7 @@ class Keeper {
   void close_board(uint32_t board);  // drops its pins; its process must have let go of it
   const std::vector<uint32_t>& boards() const { return boards_; }
   uint64_t board_pid(uint32_t board) const;
+  int32_t board_rank(uint32_t board) const;
 
   Ticket lend_slot(uint32_t index, uint32_t board);
   void free_slot(Ticket slot);

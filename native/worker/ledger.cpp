@@ -308,6 +308,15 @@ std::vector<Extent> Ledger::pinned_by(uint32_t board) const {
   return extents;
 }
 
+std::map<uint64_t, uint64_t> Ledger::handles_by_producer() const {
+  std::map<uint64_t, uint64_t> counts;
+  each_handle([&](Ticket handle) {
+    ++counts[producer_of(handle)];
+    return true;
+  });
+  return counts;
+}
+
 std::vector<std::tuple<uint64_t, uint32_t, uint64_t>> Ledger::bytes_by_producer() const {
   std::vector<std::pair<uint64_t, uint32_t>> uses;
   each_handle([&](Ticket handle) {

@@ -96,6 +96,8 @@ class Ledger {
   // moment in which one cannot be told from them, this gives none.
   std::vector<Extent> pinned_by(uint32_t board) const;
 
+  std::map<uint64_t, uint64_t> handles_by_producer() const;
+
   // Producer, segment, and the bytes that its open handles hold there.
   std::vector<std::tuple<uint64_t, uint32_t, uint64_t>> bytes_by_producer() const;
 

@@ -1,0 +1,96 @@
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bridge import api
+from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, address_of, given
+from bridge.cli.terminal import say, stop_signals
+from bridge.endpoint import Endpoint
+from bridge.errors import BadRequest, WorkerUnavailable
+from bridge.telemetry.events import Event
+from bridge.telemetry.feed import Feed
+from bridge.telemetry.spool import Lines, Spool
+
+Format = Callable[[list[Event], bool], Lines]
+
+_SLICE_S = 0.1
+_LAST_EVENTS_S = 2.0  # the most that a stop waits for those on their way
+_REPORT_S = 1.0
+
+
+def trace(
+    context: typer.Context,
+    endpoint: EndpointOption = None,
+    config_file: ConfigOption = None,
+    timeout_s: TimeoutOption = None,
+    directory: Annotated[
+        Path | None,
+        typer.Option("--dir", metavar="DIR", help="For MSPTI files. Default: $METRIC_PATH."),
+    ] = None,
+    perfetto: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a timeline that Perfetto opens.")
+    ] = None,
+) -> None:
+    """Record every transfer in files, until Ctrl-C or the worker stops."""
+    if directory is None and perfetto is None:
+        if not (default := os.environ.get("METRIC_PATH")):
+            raise BadRequest("say where to write: --dir DIR, METRIC_PATH or --perfetto FILE")
+        directory = Path(default)
+    with api.follow(given(context)) as feed, stop_signals() as stop:
+        formats = _formats(directory, perfetto, isinstance(address_of(context), Endpoint))
+        spool = Spool(say)
+        say(f"Tracing to {' and '.join(str(path) for path in (directory, perfetto) if path)}")
+        try:
+            _record(feed, formats, spool, stop)
+        finally:
+            for lines_of in formats:
+                spool.add(lines_of([], True))
+            spool.close()
+            say(f"Wrote {spool.written} rows; lost {feed.lost} events and {spool.lost} rows")
+    if spool.lost:
+        raise typer.Exit(1)
+
+
+def _formats(directory: Path | None, perfetto: Path | None, is_local: bool) -> list[Format]:
+    from bridge.telemetry.mspti import Activities
+    from bridge.telemetry.timeline import Timeline
+
+    formats: list[Format] = []
+    try:
+        if path := directory:
+            path.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path).close()
+            formats.append(Activities(path).lines)
+        if path := perfetto:
+            formats.append(Timeline(path, is_local).lines)
+    except OSError as error:
+        raise BadRequest(f"cannot write to {path}: {error.strerror}") from None
+    return formats
+
+
+def _record(feed: Feed, formats: list[Format], spool: Spool, stop: threading.Event) -> None:
+    deadline, reported, report_at = None, 0, 0.0
+    while True:
+        stopping = stop.is_set()
+        try:
+            batch = feed.batch(_SLICE_S)
+        except WorkerUnavailable:
+            if feed.has_stopped:
+                return
+            raise
+        for lines_of in formats:
+            spool.add(lines_of(batch, False))
+        now = time.monotonic()
+        if feed.lost > reported and now > report_at:
+            say(f"Fell behind and lost {feed.lost - reported} events")
+            reported, report_at = feed.lost, now + _REPORT_S
+        if stopping:
+            deadline = deadline or now + _LAST_EVENTS_S
+            if not batch or now > deadline:
+                return

@@ -1,0 +1,1 @@
+"""What `bridge top` reads, and how it shows it."""
