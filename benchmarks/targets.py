@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from benchmarks import costs, elixir, pipelines, recorder, remote, workloads
+from benchmarks import costs, elixir, pipelines, recorder, remote, telemetry, workloads
 
 Row = tuple[str, str, str, bool]
 
@@ -90,6 +90,16 @@ def others(rounds: int, budget_s: float) -> Iterator[Row]:
     cpu, rss = costs.idle_worker(10 * budget_s)
     yield "Idle worker, CPU", "under 1%", f"{cpu:.1f}%", cpu < 1
     yield "Idle worker, memory", "under 60 MiB", f"{rss:.0f} MiB", rss < 60
+    cpu = telemetry.top_cpu(10 * budget_s)
+    yield "`bridge top` beside a busy worker, CPU", "under 3%", f"{cpu:.1f}%", cpu < 3
+    rate, lost, cpu = telemetry.trace_rate(55_000, 10 * budget_s)
+    figure = f"{rate:,.0f} a second, {lost} lost, {cpu:.0f}% of a core"
+    yield (
+        "Events that `bridge trace` writes",
+        "50,000 a second",
+        figure,
+        rate >= 50_000 and not lost,
+    )
     native_ns = recorder.native_mark_ns()
     mark_ns, drain_ns, deque_ns = recorder.python_costs(max(int(200_000 * budget_s), 1))
     figure = f"{native_ns:.0f} ns ({mark_ns:.0f} from Python, where a deque takes {deque_ns:.0f})"

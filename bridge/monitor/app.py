@@ -3,10 +3,10 @@
 import threading
 from typing import ClassVar
 
-from rich.text import Text
 from textual.app import App, ComposeResult
 from textual.binding import BindingType
 from textual.containers import ScrollableContainer, VerticalScroll
+from textual.content import Content
 from textual.message import Message
 from textual.widgets import Input, Static
 
@@ -57,7 +57,7 @@ class Top(App[None]):
         self._history = History()
         self._order, self._reverse = text.BY_HELD, False
         self._stop = threading.Event()
-        self._shown: dict[str, Text] = {}
+        self._shown: dict[str, Content] = {}
 
     def compose(self) -> ComposeResult:
         yield Static("Reading...", id="summary")
@@ -102,7 +102,7 @@ class Top(App[None]):
     def action_filter(self) -> None:
         box = self.query_one(Input)
         box.display = True
-        box.focus()
+        self.set_focus(box)
 
     def action_clear_filter(self) -> None:
         box = self.query_one(Input)
@@ -112,31 +112,31 @@ class Top(App[None]):
     def _draw(self) -> None:
         if (snapshot := self.snapshot) is None or not self.is_running:
             return
-        lines = [Text.assemble((f"{k:<10}", "bold"), line) for k, line in text.summary(snapshot)]
+        lines = [Content.assemble((f"{k:<10}", "bold"), line) for k, line in text.summary(snapshot)]
         match = self.query_one(Input).value
         heading, *rows = text.table(snapshot.processes, self._order, self._reverse, match)
         with self.batch_update():
             self._show("summary", lines)
-            self._show("devices", self._devices(snapshot) or [Text("No accelerator found")])
-            self._show("heading", [Text(heading)])
-            self._show("rows", [Text(row) for row in rows])
+            self._show("devices", self._devices(snapshot) or [Content("No accelerator found")])
+            self._show("heading", [Content(heading)])
+            self._show("rows", [Content(row) for row in rows])
 
-    def _devices(self, snapshot: Snapshot) -> list[Text]:
+    def _devices(self, snapshot: Snapshot) -> list[Content]:
         across = 4 if self.size.width >= _WIDE else 2
         width = max((self.size.width - 1) // across - _READING_WIDTH - 1, 1)
         lines = []
         for device in snapshot.devices:
-            lines.append(Text.assemble((device.id, "bold"), " ", printable(device.name)))
+            lines.append(Content.assemble((device.id, "bold"), " ", printable(device.name)))
             cells = [
-                Text.assemble(f" {reading:<{_READING_WIDTH}}", (chart, "green"))
+                Content.assemble(f" {reading:<{_READING_WIDTH}}", (chart, "green"))
                 for reading, chart in text.charts(device, self._history, width)
             ]
-            lines += [Text().join(cells[i : i + across]) for i in range(0, len(cells), across)]
+            lines += [Content().join(cells[i : i + across]) for i in range(0, len(cells), across)]
         return lines
 
-    def _show(self, name: str, lines: list[Text]) -> None:
+    def _show(self, name: str, lines: list[Content]) -> None:
         """Laying the screen out again is most of a refresh's cost, and seldom needed."""
-        content, before = Text("\n").join(lines), self._shown.get(name)
+        content, before = Content("\n").join(lines), self._shown.get(name)
         if content != before:
             self._shown[name] = content
             resized = before is None or before.plain.count("\n") != content.plain.count("\n")

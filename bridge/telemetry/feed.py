@@ -1,5 +1,7 @@
 """A subscriber for sinks, which take events in batches."""
 
+import time
+
 import zmq
 import zmq.backend
 
@@ -7,11 +9,14 @@ from bridge.telemetry.events import Event, unpack
 from bridge.telemetry.subscriber import Subscriber
 
 _BATCH = 2048
+_GATHER_S = 0.01  # waking for each event would cost more than handling it
 _NOBLOCK = int(zmq.NOBLOCK)
 _receive_frame = zmq.backend.Socket.recv  # without the Python wrapper
 
 
 class Feed(Subscriber):
+    _is_behind = False
+
     @property
     def has_stopped(self) -> bool:
         """Whether the worker has exited on purpose."""
@@ -26,6 +31,8 @@ class Feed(Subscriber):
                 raise
             return []
         socket = self._socket
+        if not self._is_behind:
+            time.sleep(_GATHER_S)
         while len(batch) < _BATCH and not self._stopped:
             try:
                 topic = _receive_frame(socket, _NOBLOCK)
@@ -36,4 +43,5 @@ class Feed(Subscriber):
                 batch.append(message)
             else:
                 self._stopped = message.stopping
+        self._is_behind = len(batch) == _BATCH
         return batch
