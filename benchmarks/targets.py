@@ -4,7 +4,16 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from benchmarks import costs, elixir, pipelines, recorder, remote, telemetry, workloads
+from benchmarks import (
+    costs,
+    elixir,
+    integrations,
+    pipelines,
+    recorder,
+    remote,
+    telemetry,
+    workloads,
+)
 
 Row = tuple[str, str, str, bool]
 
@@ -47,6 +56,29 @@ def from_elixir(rounds: int) -> Row:
     return _share(what, ours, piped, 1 / 50)
 
 
+def _speedup(what: str, ours: float, theirs: float, unit: str, least: float) -> Row:
+    """For rates."""
+    figure = f"{ours / theirs:.1f} ({ours:,.1f} against {theirs:,.1f} {unit})"
+    return what, f"{least} or more", figure, ours >= least * theirs
+
+
+def _integrations(medians: Callable[..., list[float]], budget_s: float) -> Iterator[Row]:
+    for case, (what, least) in integrations.LOADS.items():
+        ours, stock = medians(partial(integrations.loader, case, budget_s))
+        yield _speedup(
+            f"DataLoader, {what}, over the stock one's rate", ours, stock, "a second", least
+        )
+    ours, pickled = medians(lambda: integrations.executor(budget_s))
+    yield _share(
+        "64 MiB to a `ProcessPoolExecutor` and back, over pickle's time", ours, pickled, 0.1
+    )
+    size, processes = int(min(budget_s, 1) * (512 << 20)), 8 if budget_s >= 1 else 2
+    ours, scattered, copies = integrations.cluster(size, processes, medians)
+    what = f"{size >> 20} MiB to {processes} Dask processes on two hosts"
+    yield _share(f"{what}, over `scatter`'s time", ours, scattered, 0.2)
+    yield "The same, copies on a host", "under 1.2", f"{copies:.2f}", copies < 1.2
+
+
 def others(rounds: int, budget_s: float) -> Iterator[Row]:
     """A budget under a second shrinks the workloads too."""
     scale = min(budget_s, 1)
@@ -67,6 +99,8 @@ def others(rounds: int, budget_s: float) -> Iterator[Row]:
         times = medians(partial(remote.transfers, encrypted, budget_s / 2))
         yield _share(f"Uploading 64 MiB by {how}, over pyzmq's time", times[0], times[1], 1.3)
         yield _share(f"Downloading 64 MiB by {how}, over pyzmq's time", times[2], times[3], 1.3)
+
+    yield from _integrations(medians, budget_s)
 
     import_us, allocated = workloads.wide_table(size := int(scale * (1 << 30)), budget_s)
     what = f"Importing a {size >> 20:,} MiB table of 100 columns"

@@ -30,7 +30,7 @@ from bridge.errors import (
 from bridge.ref import Ref
 
 if TYPE_CHECKING:
-    from bridge import recorder, telemetry
+    from bridge import aio, recorder, telemetry
     from bridge.api import connect, serve, subscribe
     from bridge.client.channel import Channel, Request
     from bridge.client.client import Client
@@ -63,6 +63,7 @@ __all__ = [
     "Worker",
     "WorkerUnavailable",
     "ZeroCopyUnavailable",
+    "aio",
     "connect",
     "recorder",
     "serve",
@@ -87,7 +88,7 @@ _LAZY = {
 
 
 def _load(name: str) -> Any:
-    if name in ("recorder", "telemetry"):
+    if name in ("aio", "recorder", "telemetry"):
         return import_module(f"bridge.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'bridge' has no attribute {name!r}")

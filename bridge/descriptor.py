@@ -58,6 +58,7 @@ class Labels(NamedTuple):
     encoded: bytes
     ttl_s: float | None
     transient: bool  # it is about to be sent or named, and ends with its producer if it is not
+    producer: int = 0  # an attached client's session, if it is to count as that one's
 
 
 encode = msgspec.msgpack.Encoder().encode

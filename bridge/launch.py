@@ -79,7 +79,7 @@ class Worker:
 
 
 def ensure_default(endpoint: Endpoint, config_path: object) -> None:
-    """Start the default worker unless it runs. Of many callers at once, one does the starting."""
+    """Start the default worker unless it runs."""
     if endpoint.is_live():
         return
     # It serves all this user's programs, so the first one's switches and choice of GPUs must not
@@ -92,6 +92,11 @@ def ensure_default(endpoint: Endpoint, config_path: object) -> None:
         listen=None,  # a port is opened only on purpose
         idle_exit_s=config.IDLE_EXIT_S if loaded.idle_exit_s is None else loaded.idle_exit_s,
     )
+    ensure(endpoint, settings, environ)
+
+
+def ensure(endpoint: Endpoint, settings: Settings, environ: Mapping[str, str]) -> None:
+    """Start a worker that nobody owns. Of many callers at once, one does the starting."""
     deadline = time.monotonic() + _START_S
     directory = os.open(os.path.dirname(endpoint.path), os.O_RDONLY)
     try:

@@ -5,7 +5,21 @@ import sys
 
 import typer
 
-from bridge.cli import demo, doctor, keygen, ls, metrics, serve, stop, top, trace, watch
+from bridge.cli import (
+    close,
+    demo,
+    doctor,
+    get,
+    keygen,
+    ls,
+    metrics,
+    put,
+    serve,
+    stop,
+    top,
+    trace,
+    watch,
+)
 from bridge.display import printable
 from bridge.errors import BridgeError
 
@@ -19,7 +33,10 @@ for command in (
     demo.demo,
     serve.serve,
     stop.stop,
+    put.put,
+    get.get,
     ls.ls,
+    close.close,
     watch.watch,
     top.top,
     trace.trace,

@@ -13,12 +13,10 @@ from bridge.wire.messages import (
     ChannelListing,
     Entry,
     GetStats,
-    List,
     ListChannels,
-    Listing,
     Stats,
 )
-from bridge.wire.transport import Transport
+from bridge.wire.transport import Transport, all_entries
 
 _HEADINGS = ("REF", "KIND", "DATA", "SIZE", "ROUTE", "OWNER", "PID", "EXPIRES", "NAME", "METADATA")
 _CHANNEL_HEADINGS = ("CHANNEL", "GROUP", "QUEUED", "OVERFLOW", "RECEIVERS", "STATE", "EXPIRES")
@@ -38,7 +36,8 @@ def ls(
 ) -> None:
     """List the open handles, with their names, and the channels."""
     with reach(context) as transport:
-        entries, channels = [] if only_channels else _entries(transport), _channels(transport)
+        entries = [] if only_channels else list(all_entries(transport))
+        channels = _channels(transport)
         stats = transport.call(GetStats(), Stats)
     if as_json:
         print(json.dumps(msgspec.to_builtins(channels) if only_channels else [*map(_map, entries)]))
@@ -55,15 +54,6 @@ def ls(
         print(
             f"{gpu.device}: used: {used} of {capacity}, reserved: {short_size(gpu.reserved_bytes)}"
         )
-
-
-def _entries(transport: Transport) -> list[Entry]:
-    page = transport.call(List(), Listing)
-    entries = page.entries
-    while page.more:
-        page = transport.call(List(after=entries[-1].ref.ref), Listing)
-        entries += page.entries
-    return entries
 
 
 def _channels(transport: Transport) -> list[ChannelEntry]:

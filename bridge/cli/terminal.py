@@ -4,12 +4,14 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from bridge.display import align, printable, short_time
 from bridge.sizes import short_size
 from bridge.telemetry.events import MARK_PREFIX, Event
+
+_LONG_S = 0.2
 
 
 def describe(kind: str, dtype: str | None, shape: Sequence[int], device: str) -> str:
@@ -45,6 +47,35 @@ def say(message: str) -> None:
     """For progress and warnings, which must not end a command if they cannot be shown."""
     with suppress(OSError):
         print(printable(message), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress(label: str) -> Iterator[Callable[[float], None]]:
+    """A bar on a terminal, once the work proves long. The function adds a share of the whole."""
+    from rich.console import Console
+    from rich.progress import (
+        BarColumn,
+        Progress,
+        TaskProgressColumn,
+        TextColumn,
+        TimeRemainingColumn,
+    )
+
+    columns = (BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
+    text, console = TextColumn("{task.description}", markup=False), Console(stderr=True)
+    bar = Progress(text, *columns, console=console, transient=True, redirect_stdout=False)
+    task, show_at = bar.add_task(printable(label), total=1), time.monotonic() + _LONG_S
+
+    def advance(share: float) -> None:
+        bar.advance(task, share)
+        if console.is_terminal and time.monotonic() > show_at:
+            bar.start()
+
+    try:
+        yield advance
+    finally:
+        if bar.live.is_started:
+            bar.stop()
 
 
 @contextmanager

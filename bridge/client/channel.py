@@ -75,7 +75,7 @@ class Channel:
 
     def __iter__(self) -> Iterator[Any]:
         """Each item, waiting for ever, until the channel is finished and drained."""
-        with _until_finished():
+        with until_finished():
             while True:
                 yield self._receive(False, math.inf, None)[0]
 
@@ -98,9 +98,9 @@ class Channel:
 
     def requests(self) -> "Iterator[Request]":
         """Each item as a `Request`, waiting for ever, until the channel is finished and drained."""
-        with _until_finished():
+        with until_finished():
             while True:
-                yield Request(self, *self._receive(True, math.inf, None))
+                yield next_request(self)
 
     def wait_for_groups(self, count: int, *, timeout_s: float | None = DEFAULT) -> None:
         """Wait until that many groups have a receiver, so that none of them misses an item."""
@@ -260,12 +260,16 @@ class Request:
             raise BadRequest("this request has been answered already") from None
 
 
+def next_request(channel: Channel) -> Request:
+    return Request(channel, *channel._receive(True, math.inf, None))
+
+
 def _text(message: str) -> str:
     return message.encode(errors="backslashreplace").decode()[: m.MAX_ERROR_CHARACTERS]
 
 
 @contextmanager
-def _until_finished() -> Iterator[None]:
+def until_finished() -> Iterator[None]:
     try:
         yield
     except ChannelClosed as error:

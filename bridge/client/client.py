@@ -233,10 +233,15 @@ class Client:
         """Export a plain NumPy array by the native lane, if it can."""
         if type(x) is not np.ndarray:
             return None
-        details, encoded, ttl, _ = make_labels(owner, metadata, None, ttl_s)
+        details, encoded, ttl, *_ = make_labels(owner, metadata, None, ttl_s)
         return self._lane.export(
             x, (details.owner, details.metadata, encoded, -1.0 if ttl is None else ttl)
         )
 
     def _named(self, ref: Ref, name: str | None) -> Ref:
         return ref if name is None else names.publish(self._connection, ref)
+
+
+def connection_of(client: Client) -> Connection:
+    """For the parts of this package that are built on a client."""
+    return client._connection

@@ -79,9 +79,9 @@ class Direct:
         """Make a handle with `step(*where, sealing)`. A `reason` says that it is a fallback."""
         if name := labels.details.name:
             layout = replace(layout, name=name)
-        encoded, (_, details, ttl_s, transient) = encode(layout), labels
+        encoded, (_, details, ttl_s, transient, producer) = encode(layout), labels
         ttl = -1.0 if ttl_s is None else ttl_s
-        sealing = (encoded, details, ttl, 0, trace.started_ns, trace.id, reason, transient)
+        sealing = (encoded, details, ttl, producer, trace.started_ns, trace.id, reason, transient)
         while True:
             try:
                 return self.run(step, *where, sealing)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from bridge import _native
+from bridge import _native, interrupt
 from bridge._native import Item, Region
 from bridge.client.connection import Connection
 from bridge.client.direct import Direct
@@ -147,6 +147,7 @@ class AttachedEnd(End):
         port, answers = self.port, serve or not self._is_grouped
         try:
             while item := self._run(self._post.peek, port.queue, port.group, wait_s):
+                interrupt.check()
                 call, wait_s = item.call if answers else 0, 0
                 if (value := self._take(item, bool(call), direct_arrays)) is False:
                     continue

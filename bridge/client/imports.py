@@ -5,6 +5,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from bridge import interrupt
 from bridge._native import Attachment, Region
 from bridge.client import names
 from bridge.client.connection import Connection
@@ -84,6 +85,7 @@ class Import:
                 trace.end(span, layout.size_bytes)
         if self._convert:
             result = self._convert(result, layout, details, trace)
+        interrupt.check()
         noted = (trace.started_ns, trace.id, reason)
         if not direct.run(attachment.finish_import, handle, encoded, self._take, *noted):
             raise handle_not_found(ref_id)
@@ -100,6 +102,7 @@ class Import:
             result = (self._mover or self._new_mover(None)).inline(result, layout, False)
         if self._convert:
             result = self._convert(result, layout, details, trace)
+        interrupt.check()
         if self._take:  # only now, so that nothing is lost with a reply
             connection.inline.close(ref_id, True)
         return result

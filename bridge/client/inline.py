@@ -15,6 +15,7 @@ from bridge.wire import messages as m
 from bridge.wire.transport import Transport
 
 T = TypeVar("T")
+Allocate = Callable[[int], Region]
 
 # The worker copies a piece on its one thread, so larger ones would hold other clients up.
 _PIECE_BYTES = 4 << 20
@@ -54,12 +55,16 @@ class Inline:
         return ref
 
     def fetch(
-        self, request: m.Import | m.Receive, trace: Trace, reason: str
+        self,
+        request: m.Import | m.Receive,
+        trace: Trace,
+        reason: str,
+        allocate: Allocate = Region.allocate,
     ) -> tuple[m.Opened, Region, Layout, Details]:
-        """The region is a private, writable copy."""
+        """The region, from `allocate`, holds a copy."""
         request.piece_bytes, request.reason = self._piece_bytes, reason
         request.correlation_id, request.marks = trace.id, self._marks
-        opened, region = self._whole(request, lambda: self._download(request))
+        opened, region = self._whole(request, lambda: self._download(request, allocate))
         hooks.report_inline(ref := opened.ref, opened.name, trace, reason)
         layout = Layout(
             cast(Kind, ref.kind),
@@ -110,12 +115,14 @@ class Inline:
         assert written.ref is not None
         return written.ref
 
-    def _download(self, request: m.Import | m.Receive) -> tuple[m.Opened, Region]:
+    def _download(
+        self, request: m.Import | m.Receive, allocate: Allocate
+    ) -> tuple[m.Opened, Region]:
         transport = self._transport
         opened, piece = transport.fetch(request, m.Opened)
         try:
             with transport.transfer(opened.transfer):
-                region = Region.allocate(size := opened.ref.bytes)
+                region = allocate(size := opened.ref.bytes)
                 target, offset = memoryview(region), len(piece)
                 target[:offset] = piece
                 while offset < size:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, TypeVar
 
+from bridge import interrupt
 from bridge.errors import BadRequest, WaitTimeout
 
 T = TypeVar("T")
@@ -37,9 +38,12 @@ def until(
 ) -> T | None:
     """Repeat `attempt(*arguments, wait_s)` while it gives None, for at most that long."""
     deadline = monotonic() + limit_s
+    if interrupt.flag.get():
+        slice_s = min(slice_s, interrupt.SLICE_S)
     while (result := attempt(*arguments, min(limit_s, slice_s))) is None:
         if (limit_s := deadline - monotonic()) <= 0:
             break
+        interrupt.check()
     return result
 
 

@@ -13,7 +13,7 @@ from bridge.formats import arrow_batches, arrow_trim
 from bridge.formats.payload import Admit
 from bridge.formats.pieces import Pieces
 
-_WRITE = pa.ipc.IpcWriteOptions(allow_64bit=True)  # and no options from the environment
+WRITE = pa.ipc.IpcWriteOptions(allow_64bit=True)  # and no options from the environment
 _READ = pa.ipc.IpcReadOptions(use_threads=False)
 _COPY_THREADS = 4
 _THREADED_COPY_BYTES = 4 << 20
@@ -65,7 +65,7 @@ class ArrowPayload:
             pieces.add(_bytes_of(self._region))
 
     def _write(self, sink: Any) -> None:
-        with pa.ipc.new_stream(sink, self._schema, options=_WRITE) as writer:
+        with pa.ipc.new_stream(sink, self._schema, options=WRITE) as writer:
             for batch in self._batches:
                 writer.write_batch(batch)
 
@@ -122,12 +122,12 @@ def _from_capsules(x: Any) -> Any:
     raise UnsupportedType(f"{type(x).__name__} has no Arrow PyCapsule interface; {advice}")
 
 
-def _check_names(fields: Any) -> None:
+def check_names(fields: Any) -> None:
     """Arrow's validation skips them, and pyarrow would raise whenever one is used."""
     for field in fields:
         field.name.encode()
         kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
-        _check_names(map(kind.field, range(kind.num_fields)))
+        check_names(map(kind.field, range(kind.num_fields)))
 
 
 def read(region: Region, layout: Layout, whole: bool = True) -> Any:
@@ -138,7 +138,7 @@ def read(region: Region, layout: Layout, whole: bool = True) -> Any:
     try:
         data = pa.ipc.open_stream(pa.py_buffer(region), options=_READ).read_all()
         if layout.is_unchecked:
-            _check_names(data.schema)
+            check_names(data.schema)
             data.validate(full=True)
         if layout.form != "table":
             data = data.column(0)

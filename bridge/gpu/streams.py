@@ -2,6 +2,8 @@
 
 import operator
 import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 from bridge.errors import BadRequest, UnsupportedType
@@ -68,3 +70,23 @@ def owner_of(gpu: Gpu, handle: int) -> object:
         current = current_stream(gpu.ordinal)
         return current if current.ptr == handle else None
     return None
+
+
+def carry() -> AbstractContextManager[None]:
+    """This thread's current GPU and streams, for another thread to enter."""
+    current: list[Any] = []
+    with suppress(AttributeError, KeyError):
+        if (cuda := sys.modules["torch"].cuda).is_initialized():
+            current += [cuda.device(cuda.current_device()), cuda.stream(cuda.current_stream())]
+    with suppress(AttributeError, KeyError, RuntimeError):  # CuPy's errors with no GPU are that
+        cuda = sys.modules["cupy"].cuda
+        current += [cuda.Device(), cuda.get_current_stream()]
+    return _entered(current)
+
+
+@contextmanager
+def _entered(contexts: list[Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        yield

@@ -20,6 +20,7 @@ from bridge.telemetry.spool import File, Lines
 _MOST_EXPORTS = 1 << 20  # that are open, and can get arrows
 _MOST_CLOSED = 4096  # since an import may be reported after the close
 _MOST_TRACKS = 1 << 16
+_LEAD_S = 86_400  # Perfetto drops negative times, and a call may have begun before the trace
 _JITTER_US = 2.0  # events' times are converted from another clock
 
 _encode = msgspec.json.Encoder().encode
@@ -29,7 +30,7 @@ _Place = tuple[int, int, float]  # pid, tid and time
 class Timeline:
     def __init__(self, path: Path, is_local: bool) -> None:
         """Replaces the file. `is_local` says that the worker's pids are this host's."""
-        self._origin_s = time.time()
+        self._origin_s = time.time() - _LEAD_S
         self._is_local = is_local
         first = {"ph": "M", "name": "bridge_origin", "pid": 0, "args": {"time": self._origin_s}}
         self._file = File(path, f"[{_encode(first).decode()}\n")
@@ -50,7 +51,7 @@ class Timeline:
 
     def _add(self, event: Event) -> None:
         about, operation = event.metadata, events.operation_of(event)
-        start = round((event.time - self._origin_s) * 1e6, 3)
+        start = round(max(event.time - self._origin_s, 0) * 1e6, 3)
         length = round(max(event.measurements["duration_ms"] * 1e3, 0.002), 3)
         pid = about["pid"] or 0
         is_mark = event.name.startswith(events.MARK_PREFIX)

@@ -323,6 +323,7 @@ class Welcome(msgspec.Struct):
     switches: Switches
     telemetry: str
     device_max_bytes: int | None = None
+    listen: str | None = None
 
 
 class DeviceStats(msgspec.Struct, frozen=True):

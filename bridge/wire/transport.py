@@ -11,10 +11,22 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from bridge import interrupt
 from bridge.endpoint import Address, Remote
 from bridge.errors import BridgeError, NotAuthorized, WorkerTimeout, WorkerUnavailable
 from bridge.wire import codec
-from bridge.wire.messages import Cancel, Reply, Request
+from bridge.wire.messages import (
+    Cancel,
+    Download,
+    Entry,
+    Export,
+    Import,
+    List,
+    Listing,
+    Loan,
+    Reply,
+    Request,
+)
 from bridge.wire.sockets import Socket, open_socket, prepare_remote, require_descriptors
 
 if TYPE_CHECKING:
@@ -26,8 +38,7 @@ _SLICE_MS = 100  # how often a wait looks for a dead worker
 _GRACE_S = 0.5  # lets the worker's own time-out, which has the better message, arrive first
 LEAST_WAIT_S = 2.0  # `timeout_s=0` means not waiting for room; the reply still takes time
 _NOBLOCK = int(zmq.NOBLOCK)
-
-
+_LONG_WAITS = (Loan, Export, Import, Download)  # the others are made in slices
 _HANDSHAKES = 3  # that fail, before the keys are blamed rather than a restart
 _FAILURES = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 
@@ -164,7 +175,7 @@ class Transport:
             socket.close()
             raise _Lost from None
         try:
-            reply = self._receive(socket, request.id, wait)
+            reply = self._receive(socket, request, wait)
             piece = socket.recv(copy=False).buffer if with_piece and not reply.error else None
         except _Lost:
             socket.close()
@@ -183,7 +194,7 @@ class Transport:
             raise self.gone("has exited, and another has its place: connect again")
         raise codec.to_error(reply.error)
 
-    def _receive(self, socket: Socket, request: int, wait: tuple[float, float]) -> Reply:
+    def _receive(self, socket: Socket, request: Request, wait: tuple[float, float]) -> Reply:
         while True:
             try:
                 reply = codec.decode(socket.recv(), Reply)
@@ -191,8 +202,10 @@ class Transport:
                 if not _has_peer(socket):
                     raise _Lost from None
                 self._check_deadline(*wait)
+                if isinstance(request, _LONG_WAITS):
+                    interrupt.check()
                 continue
-            if reply.id == request:
+            if reply.id == request.id:
                 return reply
             _skip_rest(socket)  # the answer to a call that was given up
 
@@ -255,6 +268,15 @@ class Transport:
             raise WorkerTimeout(
                 f"the worker at {self.endpoint.url} did not answer in {waited_s:.1f} s"
             )
+
+
+def all_entries(transport: Transport) -> Iterator[Entry]:
+    """The open handles, asked for a page at a time."""
+    page = transport.call(List(), Listing)
+    yield from page.entries
+    while page.more:
+        page = transport.call(List(after=page.entries[-1].ref.ref), Listing)
+        yield from page.entries
 
 
 def _has_peer(socket: Socket) -> bool:

@@ -90,9 +90,8 @@ class _Loop:
 
         kept = journal.counters[Counter.EVENTS : Counter.SUBSCRIBED + 1]
         self._publisher = Publisher(self._events, store.ids, store.keeper.want_marks, kept)
-        self._service = Service(
-            settings, store, journal, self._publisher, list(estate.events), self._send, now
-        )
+        urls = list(estate.events), next(iter(list(estate.requests)[1:]), None)
+        self._service = Service(settings, store, journal, self._publisher, *urls, self._send, now)
 
         gate = Gate(zap, estate)
         self._selector = stack.enter_context(selectors.DefaultSelector())

@@ -64,6 +64,7 @@ class Service:
         journal: Journal,
         publisher: Publisher,
         events: list[str],
+        listen: str | None,
         send: Send,
         now: float,
     ) -> None:
@@ -98,6 +99,7 @@ class Service:
             Switches(**{name: getattr(settings, name) for name in Switches.__struct_fields__}),
             events[0],
             self._policy.device_max_bytes,
+            listen,
         )
         recover(store, journal, self.sessions, names, self._transfers, self._exchange, now)
 

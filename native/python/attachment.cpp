@@ -34,6 +34,7 @@ void bind_attachment(nb::module_& module) {
       .def_prop_ro("socket_path",
                    [](const Attachment& self) { return bytes_of(self.socket_path()); })
       .def_prop_ro("token", [](const Attachment& self) { return self.seat().token; })
+      .def_prop_ro("session", [](const Attachment& self) { return self.seat().session; })
       .def("require_worker", &Attachment::require_worker)
       .def_prop_ro("marks_wanted", &Attachment::marks_wanted)
       .def("claim", &Attachment::claim)

@@ -41,3 +41,20 @@ def test_a_restart_loses_gpu_handles_with_a_clear_error_and_nothing_else(cupy_ri
     assert reader(f"len(client.get({on_host!r}, take=True))") == 2
     new = producer("del kept; client.put(x).ref")
     assert reader(f"int(kit.read(client.get({new!r}, take=True)).sum())") == 9
+
+
+def test_an_awaited_export_follows_the_callers_stream(cupy_rig):
+    worker = cupy_rig.serve()
+    producer, reader = cupy_rig.peer(worker), cupy_rig.peer(worker)
+    ref = producer("""
+        import asyncio
+        async def export():
+            async with bridge.aio.connect(client.endpoint) as awaited:
+                await awaited.close(await awaited.put(x))
+                kit.delay(0.5); kit.fill(x, 7)
+                return await awaited.put(x)
+        with (stream := kit.stream()):
+            x = kit.array(np.zeros(999, 'u1')); ref = asyncio.run(export())
+        ref.ref
+    """)
+    assert reader(f"kit.bytes_in(client.get({ref!r}))") == [7]

@@ -16,6 +16,7 @@ import bridge
 from bridge.telemetry import spool
 from bridge.telemetry.events import Event
 from bridge.telemetry.mspti import Activities
+from bridge.telemetry.timeline import Timeline
 from tests.support import Peer, cli, eventually, kill_service, suspend
 
 HEADERS = {
@@ -215,3 +216,12 @@ def test_bad_places(worker, tmp_path):
     for flag in ("--dir", "--perfetto"):
         result = cli("trace", "--endpoint", worker.endpoint, flag, tmp_path / "file/x")
         assert result.returncode == 1 and "Not a directory" in result.stderr
+
+
+def test_a_call_that_began_before_the_timeline_has_no_negative_time(tmp_path):
+    about = {"pid": None, "ref": "r"}
+    event = Event(
+        "bridge.zero_copy.export", 1, time.time() - 60, {"duration_ms": 1, "bytes": 1}, about
+    )
+    (lines,) = Timeline(tmp_path / "t", True).lines([event]).values()
+    assert json.loads(lines[-1][1:])["ts"] > 0

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from bridge import dtypes
+from bridge import dtypes, interrupt
 from bridge._native import DeviceBlock, Region
 from bridge.client.connection import Connection
 from bridge.client.device import arena
@@ -125,6 +125,7 @@ class Importer:
             if (wait_s := min(deadline - time.monotonic(), copies.SLICE_S)) <= 0:
                 raise NotReady.after(self._ref_id, timeout_s)
             direct.transport.check_open()
+            interrupt.check()
         if not ready:
             raise never_written(self._ref_id)
 

@@ -1,0 +1,152 @@
+"""A DataLoader, a process pool and a Dask cluster, each with Bridge and without."""
+
+import io
+import logging
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import numpy as np
+import psutil
+
+import bridge
+from benchmarks.measure import repeat, warm
+from benchmarks.systems import LARGEST, Array, touch
+from bridge.integrations import multiprocessing as bridged
+
+# Each case's description, and the least that Bridge's rate should be over the stock loader's.
+LOADS = {
+    "sum": ("summing each batch", 5),
+    "multiply": ("multiplying each in place", 5),
+    "decode": ("decoding JPEGs", 1),
+}
+_BATCH, _SAMPLE = 64, (3, 224, 224)
+
+
+class _Images:
+    def __init__(self, decodes: bool) -> None:
+        import torch
+        from PIL import Image
+
+        self._tensors = torch.rand(4 * _BATCH, *_SAMPLE)
+        self._jpeg = io.BytesIO() if decodes else None
+        if self._jpeg:
+            noise = np.random.default_rng(0).integers(0, 255, (47, 63, 3), np.uint8)
+            Image.fromarray(noise).resize((500, 375)).save(self._jpeg, "JPEG", quality=90)
+
+    def __len__(self) -> int:
+        return 1 << 20
+
+    def __getitem__(self, index: int) -> Any:
+        if self._jpeg is None:
+            return self._tensors[index % len(self._tensors)]
+        import torch
+        from PIL import Image
+
+        image = Image.open(io.BytesIO(self._jpeg.getvalue())).resize(_SAMPLE[1:])
+        return torch.from_numpy(np.array(image)).permute(2, 0, 1).float().div_(255)
+
+
+def loader(case: str, budget_s: float) -> list[float]:
+    """Batches a second from Bridge's loader and the stock one, with two workers, once warm."""
+    import torch
+
+    from bridge.integrations.torch import DataLoader
+
+    def rate(kind: Any, **options: Any) -> float:
+        batches = iter(kind(dataset, _BATCH, num_workers=2, **options))
+
+        def step() -> None:
+            next(batches).mul_(2) if case == "multiply" else next(batches).sum()
+
+        repeat(step, budget_s / 2)
+        count, started = 0, time.perf_counter()
+        while not count or time.perf_counter() - started < 2 * budget_s:
+            step()
+            count += 1
+        return count / (time.perf_counter() - started)
+
+    dataset = _Images(case == "decode")
+    with bridge.serve(capacity="2GiB") as worker:
+        return [rate(DataLoader, endpoint=worker.endpoint), rate(torch.utils.data.DataLoader)]
+
+
+def _read_and_return(x: Array) -> Array:
+    touch(x)
+    return x
+
+
+def executor(budget_s: float) -> list[float]:
+    """Microseconds to send an array to a process that reads and returns it: by Bridge, by pickle."""
+    array = np.ones(LARGEST, np.uint8)
+
+    def measure() -> float:
+        with ProcessPoolExecutor(1) as pool:
+            return warm(
+                repeat(lambda: touch(pool.submit(_read_and_return, array).result()), budget_s)
+            )
+
+    with bridge.serve(capacity="1GiB") as worker:
+        bridged.enable(worker.endpoint)
+        try:
+            ours = measure()
+        finally:
+            bridged.disable()
+    return [ours, measure()]
+
+
+def _read_model(model: Any) -> None:
+    for array in (model if isinstance(model, dict) else model.get()).values():
+        touch(array)
+
+
+def _memory() -> int:
+    """That of all our descendants, with shared pages counted once."""
+    return sum(child.memory_full_info().pss for child in psutil.Process().children(True))
+
+
+def cluster(size_bytes: int, processes: int, medians: Callable[..., list[float]]) -> list[float]:
+    """Microseconds until each process has read a model, by `broadcast` and by `scatter`.
+
+    The last figure is the memory that `broadcast` takes, in copies for each of the two hosts.
+    """
+    import dask
+    from distributed import Client, LocalCluster
+
+    from bridge.integrations.dask import BridgePlugin, broadcast
+
+    model = {f"layer{n}": np.full(size_bytes // 64, n, np.uint8) for n in range(64)}
+    options: dict[str, Any] = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    options |= {"threads_per_worker": 1, "memory_limit": None, "silence_logs": logging.ERROR}
+    start: Any = LocalCluster
+    connect: Any = Client
+    with (
+        warnings.catch_warnings(action="ignore"),
+        dask.config.set({"distributed.scheduler.active-memory-manager.start": False}),
+        start(n_workers=processes, **options) as local,
+        connect(local) as client,
+    ):
+        client.register_plugin(BridgePlugin(host=lambda worker: worker.name % 2, capacity="2GiB"))
+
+        def spread(send: Callable[[], Any]) -> tuple[float, Any]:
+            started, future = time.perf_counter(), send()
+            client.gather(
+                [
+                    client.submit(_read_model, future, workers=[w], pure=False)
+                    for w in client.nthreads()
+                ]
+            )
+            return 1e6 * (time.perf_counter() - started), future
+
+        def both() -> list[float]:
+            ours = spread(lambda: broadcast(client, model))[0]
+            return [ours, spread(lambda: client.scatter([model], broadcast=True, hash=False)[0])[0]]
+
+        spread(lambda: broadcast(client, {"small": np.ones(1 << 20, np.uint8)}))  # loads the code
+        before = _memory()
+        _, kept = spread(lambda: broadcast(client, model))
+        copies = (_memory() - before) / size_bytes / 2
+        kept.release()
+        return [*medians(both), copies]

@@ -1,0 +1,6 @@
+"""The client for asyncio: the same calls, awaitable."""
+
+from bridge.aio.channel import Channel, Request
+from bridge.aio.client import Client, connect
+
+__all__ = ["Channel", "Client", "Request", "connect"]

@@ -1,0 +1,113 @@
+"""The awaitable client. The blocking one does the work."""
+
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import AbstractContextManager
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+
+from bridge import api
+from bridge.aio.channel import Channel
+from bridge.aio.threads import Opening, finish, run
+from bridge.client.client import Client as Blocking
+from bridge.client.client import connection_of
+from bridge.ref import Ref, RefLike
+from bridge.wire.messages import Overflow
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_SMALL_BYTES = 64 << 10  # copying this takes less than waking a thread
+
+
+def _export_now(client: Blocking, value: Any) -> Ref | None:
+    if type(value) is np.ndarray and value.nbytes <= _SMALL_BYTES:
+        return connection_of(client).lane.export(value, None)
+    return None
+
+
+def _get_now(client: Blocking, ref: Any, take: bool = False) -> Any:
+    return connection_of(client).lane.get(ref, bool(take))
+
+
+def _awaitable(
+    method: Callable[Concatenate[Blocking, P], T],
+    now: Callable[..., T | None] | None = None,
+    exports: bool = False,
+) -> "Callable[Concatenate[Client, P], Coroutine[Any, Any, T]]":
+    """`now` tries the native lane, which never waits, for a call with no options but `take`."""
+
+    @wraps(method)
+    async def call(self: "Client", /, *arguments: P.args, **options: P.kwargs) -> T:
+        client = await self._open()
+        is_plain = len(arguments) == 1 and options.keys() <= (set() if exports else {"take"})
+        if now and is_plain and (result := now(client, *arguments, **options)) is not None:
+            return result
+        # A name has been taken over for good, and its old handle closed.
+        undo: Any = client.close if exports and options.get("name") is None else None
+        return await run(partial(method, client, *arguments, **options), undo)
+
+    return call
+
+
+class Client(Opening[Blocking]):
+    """From `bridge.aio.connect`. It has the methods of `bridge.Client`, as coroutines."""
+
+    def __init__(self, endpoint: str | None, settings: dict[str, Any]) -> None:
+        super().__init__(Blocking.disconnect)
+        self._connect = partial(api.connect, endpoint, **settings)
+
+    put = _awaitable(Blocking.put, _export_now, exports=True)
+    to_dlpack = _awaitable(Blocking.to_dlpack, _export_now, exports=True)
+    to_arrow = _awaitable(Blocking.to_arrow, exports=True)
+    get = _awaitable(Blocking.get, _get_now)
+    from_dlpack = _awaitable(Blocking.from_dlpack)
+    from_arrow = _awaitable(Blocking.from_arrow)
+    empty = _awaitable(Blocking.empty)
+    lookup = _awaitable(Blocking.lookup)
+    stats = _awaitable(Blocking.stats)
+
+    @property
+    def endpoint(self) -> str:
+        return self._blocking.endpoint
+
+    async def close(self, ref: RefLike) -> None:
+        """Close a handle for everyone. It completes even if it is cancelled."""
+        client = await self._open()
+        if not connection_of(client).lane.close(ref):
+            await finish(partial(client.close, ref))
+
+    def allocating(self) -> AbstractContextManager[None]:
+        """A plain `with` block, for this task. It never waits for room."""
+        return self._blocking.allocating()
+
+    def channel(
+        self,
+        name: str,
+        *,
+        depth: int | None = None,
+        overflow: Overflow | None = None,
+        group: str | None = None,
+        framework: str | Sequence[str] | None = None,
+    ) -> Channel:
+        """It is opened when it is awaited, entered or first used."""
+
+        async def opener() -> Callable[[], Any]:
+            client = await self._open()
+            return lambda: client.channel(
+                name, depth=depth, overflow=overflow, group=group, framework=framework
+            )
+
+        return Channel(name, opener)
+
+    async def disconnect(self) -> None:
+        await self._shut()
+
+    async def _opener(self) -> Callable[[], Blocking]:
+        return self._connect
+
+
+def connect(endpoint: str | None = None, **settings: Any) -> Client:
+    """As `bridge.connect`. Await the result, or enter it with `async with`."""
+    return Client(endpoint, settings)

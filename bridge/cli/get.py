@@ -1,0 +1,32 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import bridge
+from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, address_of, given
+from bridge.cli.terminal import progress, say
+from bridge.sizes import short_size
+
+
+def get(
+    context: typer.Context,
+    handle: Annotated[str, typer.Argument(metavar="NAME_OR_REF")],
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help=".npy, .npz, .safetensors, .arrow or .parquet"
+        ),
+    ],
+    endpoint: EndpointOption = None,
+    config_file: ConfigOption = None,
+    timeout_s: TimeoutOption = None,
+) -> None:
+    """Write a handle to a file, whole or not at all. The handle stays open."""
+    from bridge import files
+
+    files.check_suffix(output)
+    settings = given(context) | {"endpoint": address_of(context).url}  # so that none is started
+    with bridge.connect(**settings) as client, progress(f"Writing {output.name}") as advance:
+        size_bytes = files.get(client, handle, output, advance)
+    say(f"Wrote {short_size(size_bytes)} to {output}")

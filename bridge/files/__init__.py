@@ -1,0 +1,100 @@
+"""Files to handles and back, with about one copy of the data in memory."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from bridge.client.client import Client, connection_of
+from bridge.client.imports import Import
+from bridge.client.names import publish
+from bridge.client.values import Getter
+from bridge.descriptor import make_labels
+from bridge.errors import BadRequest, BridgeError
+from bridge.files.streams import Advance, Contents, CountingWriter
+from bridge.ref import Ref
+
+# Each format's module, and its name there: `read_NAME` and `write_NAME`.
+_FORMATS = {
+    ".npy": ("arrays", "npy"),
+    ".npz": ("arrays", "npz"),
+    ".safetensors": ("safetensors", "safetensors"),
+    ".arrow": ("tables", "arrow"),
+    ".feather": ("tables", "arrow"),
+    ".ipc": ("tables", "arrow"),
+    ".arrows": ("tables", "arrow_stream"),
+    ".parquet": ("tables", "parquet"),
+}
+
+
+def check_suffix(path: Path) -> None:
+    if path.suffix.lower() not in _FORMATS:
+        raise BadRequest(f"{path}: expected a name that ends in one of {', '.join(_FORMATS)}")
+
+
+def _function(verb: str, path: Path) -> Any:
+    check_suffix(path)
+    module, name = _FORMATS[path.suffix.lower()]
+    return getattr(import_module(f"{__name__}.{module}"), f"{verb}_{name}")
+
+
+def put(client: Client, path: Path, name: str | None, ttl_s: float | None, advance: Advance) -> Ref:
+    connection, read = connection_of(client), _function("read", path)
+    label = partial(make_labels, "file", ttl_s=ttl_s, name=name)
+    label(None, None)
+    try:
+        with open(path, "rb") as file:
+            contents: Contents = read(file, advance, connection.policy.check_size)
+            labels = label(contents.metadata, contents.fields)
+            ref = connection.export(contents, labels, connection.trace("export"))
+    except BridgeError:
+        raise
+    except Exception as error:  # each library has many of its own for a damaged file
+        if isinstance(error, OSError) and error.strerror:
+            raise BadRequest(f"{path}: cannot read it: {error.strerror}") from None
+        cause = str(error)[:300] or type(error).__name__
+        raise BadRequest(f"{path}: it is damaged, or no {path.suffix} file: {cause}") from None
+    return ref if name is None else publish(connection, ref)
+
+
+def get(client: Client, id_or_name: str, path: Path, advance: Advance) -> int:
+    """Replaces the file, whole or not at all, and gives its size."""
+    connection, write = connection_of(client), _function("write", path)
+
+    def convert(data: Any, layout: Any, details: Any, trace: Any) -> tuple[Any, ...]:
+        value = Getter(connection, ("numpy", "pyarrow"))(data, layout, details, trace)
+        return value, details.metadata, layout.size_bytes
+
+    value, metadata, size_bytes = Import(connection, id_or_name, None, False, convert=convert).run()
+    try:
+        with _replacing(Path(os.path.realpath(path))) as file:
+            write(out := CountingWriter(file, size_bytes, advance), value, metadata)
+    except OSError as error:
+        raise BadRequest(f"{path}: cannot write it: {error.strerror or error}") from None
+    return out.written
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """Where the system allows, the file has no name until it is whole, so even a kill is clean."""
+    spare = path.with_name(f".bridge-{os.urandom(8).hex()}")
+    try:
+        fd, is_named = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), False
+    except (AttributeError, OSError):
+        fd, is_named = os.open(spare, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666), True
+    try:
+        with open(fd, "wb") as file:
+            with suppress(FileNotFoundError):
+                os.fchmod(fd, path.stat().st_mode & 0o777)
+            yield file
+            file.flush()
+            os.fsync(fd)
+            if not is_named:  # Python follows the link only when it is given a directory too
+                os.link(f"/proc/self/fd/{fd}", spare, src_dir_fd=fd, follow_symlinks=True)
+        os.replace(spare, path)
+    finally:
+        with suppress(OSError):
+            spare.unlink()

@@ -1,0 +1,81 @@
+"""NumPy's `.npy` and `.npz`. Nothing is unpickled: an array of objects is refused."""
+
+import io
+import math
+import os
+import zipfile
+from functools import partial
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from bridge.errors import UnsupportedType
+from bridge.files.streams import Advance, Contents, Stored, dict_of, flat_tensors, one_tensor
+from bridge.formats.sources import Array
+
+
+def _header(file: IO[bytes], file_bytes: int) -> tuple[np.dtype[Any], tuple[int, ...], bool]:
+    version = npy.read_magic(file)
+    read: Any = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+    if version == (3, 0):  # NumPy has no public reader for it: the same, but in UTF-8
+        size = int.from_bytes(file.read(4), "little")
+        text = file.read(size).decode().encode("ascii", "backslashreplace")
+        shape, is_fortran, dtype = read(io.BytesIO(len(text).to_bytes(4, "little") + text))
+    else:
+        shape, is_fortran, dtype = read(file)
+    if dtype.hasobject:
+        raise UnsupportedType("the file holds pickled objects, and Bridge unpickles nothing")
+    if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize > file_bytes - file.tell():
+        raise ValueError(f"its {file_bytes} bytes do not hold an array of {dtype} {shape}")
+    return dtype, shape, is_fortran
+
+
+def read_npy(file: IO[bytes], advance: Advance, _check_size: object) -> Contents:
+    header, start = _header(file, os.fstat(file.fileno()).st_size), file.tell()
+
+    def rewound() -> IO[bytes]:
+        file.seek(start)
+        return file
+
+    return one_tensor(Stored(*header, rewound), advance)
+
+
+def read_npz(file: IO[bytes], advance: Advance, _check_size: object) -> Contents:
+    archive = zipfile.ZipFile(file)
+
+    def past_header(member: zipfile.ZipInfo) -> IO[bytes]:
+        _header(reader := archive.open(member), member.file_size)
+        return reader
+
+    tensors = {
+        member.filename.removesuffix(".npy"): Stored(
+            *_header(archive.open(member), member.file_size), partial(past_header, member)
+        )
+        for member in archive.infolist()
+    }
+    return dict_of(tensors, advance)
+
+
+def _portable(array: Array, suffix: str) -> Array:
+    """NumPy would write bfloat16 and the like as anonymous bytes."""
+    if array.dtype.isbuiltin == 2 or array.dtype.hasobject:
+        raise UnsupportedType(f"a {suffix} file cannot hold {array.dtype}; try .safetensors")
+    return array
+
+
+def write_npy(file: IO[bytes], value: Any, _metadata: object) -> None:
+    if not isinstance(value, np.ndarray):
+        raise UnsupportedType(
+            f"a .npy file holds one tensor, but this handle holds a {type(value).__name__}; "
+            "use .npz or .safetensors for a tree, and .arrow or .parquet for a table"
+        )
+    npy.write_array(file, _portable(value, ".npy"), allow_pickle=False)
+
+
+def write_npz(file: IO[bytes], value: Any, _metadata: object) -> None:
+    tensors = {key: _portable(array, ".npz") for key, array in flat_tensors(value, ".npz").items()}
+    with zipfile.ZipFile(file, "w") as archive:  # `savez` takes some names for its own arguments
+        for key, array in tensors.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                npy.write_array(member, array, allow_pickle=False)

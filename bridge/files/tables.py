@@ -1,0 +1,146 @@
+"""Arrow IPC and Parquet.
+
+A file is read twice, a batch at a time: once to check it and learn its size, and once to copy it.
+"""
+
+import io
+import mmap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from bridge.descriptor import Layout
+from bridge.errors import UnsupportedType
+from bridge.files.streams import CHUNK_BYTES, Advance, Contents, Write
+from bridge.formats import arrow
+from bridge.formats.payload import Admit
+
+Batches = Iterator[tuple[Any, float]]  # each with its share of the file
+
+_BATCH_BYTES = 16 << 20
+
+
+class _Sink(io.RawIOBase):
+    def __init__(self, write: Write, after_chunk: Callable[[], object]) -> None:
+        self._write, self._after_chunk = write, after_chunk
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        whole = memoryview(data)
+        for start in range(0, len(whole), CHUNK_BYTES):
+            self._write(whole[start : start + CHUNK_BYTES])
+            self._after_chunk()
+        return len(whole)
+
+
+def _contents(
+    schema: Any,
+    batches: Callable[[], Batches],
+    advance: Advance,
+    check_size: Admit,
+    let_go: Callable[[], object] = lambda: None,
+) -> Contents:
+    arrow.check_names(schema)
+    rows, counter = 0, pa.MockOutputStream()
+    with pa.ipc.new_stream(counter, schema, options=arrow.WRITE) as writer:
+        for batch, share in batches():
+            batch.validate(full=True)
+            writer.write_batch(batch)
+            rows += batch.num_rows
+            check_size(counter.size(), exact=False)
+            let_go()
+            advance(share / 2)
+
+    def pour(write: Write) -> None:
+        sink = pa.PythonFile(_Sink(write, let_go), "w")
+        with pa.ipc.new_stream(sink, schema, options=arrow.WRITE) as writer:
+            for batch, share in batches():
+                writer.write_batch(batch)
+                advance(share / 2)
+
+    return Contents(Layout("arrow", None, (rows, len(schema)), counter.size()), pour)
+
+
+def read_arrow(file: IO[bytes], advance: Advance, check_size: Admit) -> Contents:
+    """In either form. It is mapped, since one batch may be all of it, and let go as it is read."""
+    mapped = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    is_file = mapped[:6] == b"ARROW1"
+
+    def batches() -> Batches:
+        if is_file:
+            count = (reader := pa.ipc.open_file(pa.py_buffer(mapped))).num_record_batches
+            yield from ((reader.get_batch(index), 1 / count) for index in range(count))
+            return
+        source, done = pa.BufferReader(pa.py_buffer(mapped)), 0
+        for batch in pa.ipc.open_stream(source):
+            yield batch, -(done - (done := source.tell())) / len(mapped)
+
+    schema = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(pa.py_buffer(mapped)).schema
+    return _contents(
+        schema, batches, advance, check_size, lambda: mapped.madvise(mmap.MADV_DONTNEED)
+    )
+
+
+read_arrow_stream = read_arrow
+
+
+def read_parquet(file: IO[bytes], advance: Advance, check_size: Admit) -> Contents:
+    options = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
+    parquet = pq.ParquetFile(file, **options)
+    about = parquet.metadata
+
+    def batches() -> Batches:
+        for index in range(about.num_row_groups):  # nested columns cannot span two
+            group = about.row_group(index)
+            row_bytes = max(
+                group.total_byte_size // max(group.num_rows, 1), 8 * len(parquet.schema), 1
+            )
+            rows = max(_BATCH_BYTES // row_bytes, 1)
+            for batch in parquet.iter_batches(rows, [index], use_threads=False):
+                yield batch, batch.num_rows / about.num_rows
+
+    return _contents(parquet.schema_arrow, batches, advance, check_size)
+
+
+@contextmanager
+def _table(value: Any, suffix: str) -> Iterator[Any]:
+    if isinstance(value, pa.Array | pa.ChunkedArray | pa.RecordBatch):
+        value = pa.table(value if isinstance(value, pa.RecordBatch) else {"values": value})
+    if not isinstance(value, pa.Table):
+        raise UnsupportedType(
+            f"a {suffix} file holds a table, but this handle holds a {type(value).__name__}; "
+            "use .npy, .npz or .safetensors for tensors"
+        )
+    try:
+        yield value
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+        raise UnsupportedType(
+            f"a {suffix} file cannot hold this table: {error}; try .arrows"
+        ) from None
+
+
+def write_arrow(file: IO[bytes], value: Any, _metadata: object) -> None:
+    options = pa.ipc.IpcWriteOptions(allow_64bit=True, unify_dictionaries=True)
+    with (
+        _table(value, ".arrow") as table,
+        pa.ipc.new_file(file, table.schema, options=options) as out,
+    ):
+        out.write_table(table)
+
+
+def write_arrow_stream(file: IO[bytes], value: Any, _metadata: object) -> None:
+    with (
+        _table(value, ".arrows") as table,
+        pa.ipc.new_stream(file, table.schema, options=arrow.WRITE) as out,
+    ):
+        out.write_table(table)
+
+
+def write_parquet(file: IO[bytes], value: Any, _metadata: object) -> None:
+    with _table(value, ".parquet") as table:
+        pq.write_table(table, file, write_page_checksum=True)

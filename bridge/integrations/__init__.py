@@ -1,0 +1,1 @@
+"""Bridge inside other libraries. Each module loads only its own."""

@@ -1,0 +1,9 @@
+"""One bridge on each host of a Dask cluster, and one copy of a value on each host that uses it."""
+
+from bridge.extras import needs
+
+with needs("dask", "bridge.integrations.dask"):
+    from bridge.integrations.dask.plugin import BridgePlugin
+    from bridge.integrations.dask.sharing import Shared, broadcast, put
+
+__all__ = ["BridgePlugin", "Shared", "broadcast", "put"]
