@@ -79,7 +79,7 @@ def _read_and_return(x: Array) -> Array:
 
 
 def executor(budget_s: float) -> list[float]:
-    """Microseconds to send an array to a process that reads and returns it: by Bridge, by pickle."""
+    """Microseconds to have another process read an array and return it: by Bridge, by pickle."""
     array = np.ones(LARGEST, np.uint8)
 
     def measure() -> float:
@@ -103,8 +103,9 @@ def _read_model(model: Any) -> None:
 
 
 def _memory() -> int:
-    """That of all our descendants, with shared pages counted once."""
-    return sum(child.memory_full_info().pss for child in psutil.Process().children(True))
+    """That of this process and its descendants, with shared pages counted once."""
+    family = [own := psutil.Process(), *own.children(recursive=True)]
+    return sum(process.memory_full_info().pss for process in family)
 
 
 def cluster(size_bytes: int, processes: int, medians: Callable[..., list[float]]) -> list[float]:
@@ -131,6 +132,7 @@ def cluster(size_bytes: int, processes: int, medians: Callable[..., list[float]]
         client.register_plugin(BridgePlugin(host=lambda worker: worker.name % 2, capacity="2GiB"))
 
         def spread(send: Callable[[], Any]) -> tuple[float, Any]:
+            time.sleep(size_bytes / (400 << 20))  # while the last copies are freed
             started, future = time.perf_counter(), send()
             client.gather(
                 [

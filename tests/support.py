@@ -1,5 +1,6 @@
 import ast
 import contextlib
+import re
 import subprocess
 import sys
 import textwrap
@@ -81,6 +82,10 @@ def cli(*arguments, **options):
     return subprocess.run(
         [*BRIDGE, *arguments], capture_output=True, text=True, timeout=120, **options
     )
+
+
+def snippets(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def eventually(condition, timeout_s=20):

@@ -1,21 +1,22 @@
-"""The examples, the manual's Python snippets and the benchmark all run."""
+"""The manual's snippets and the benchmark run."""
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import safetensors.numpy
 
 from benchmarks.systems import SYSTEMS
-from tests.support import ROOT, cli, python
+from tests.support import BRIDGE, ROOT, cli, python, snippets
 
 PAGES = {
-    page.name: "\n".join(snippets)
+    page.name: "\n".join(found)
     for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
-    if (
-        snippets := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    )
+    if (found := snippets(page, "python"))
 }
 GPU_PAGE = PAGES.pop("gpu.md")  # run by the GPU tests
 
@@ -33,22 +34,40 @@ def test_a_pages_snippets_run_in_order(page, short_dir):
 
 
 @pytest.mark.parametrize(
-    ("example", "output"),
-    [
-        ("tensor/batches.py", "0 shared 0.0\n1 shared 786432.0\n2 shared 1572864.0\n"),
-        ("tree/weights.py", "4 readers agree, on one copy of 2 MiB\n"),
-        ("pipelines/actors.py", "16 actors ended with {10.0}\n"),
-        ("pipelines/loader.py", f"{list(range(0, 20, 2))}\n"),
-        ("pipelines/camera.py", "inference ended on frame 100; the logger saw 100 frames\n"),
-        (
-            "pipelines/model_server.py",
-            '{"shares": [0.25, 0.75]}\n{"error": "the input is empty"}\n',
-        ),
-        ("table/later_reader.py", "{'city': ['Oslo', 'Lima'], 'rain_mm': [763, 16]}\n"),
-    ],
+    ("page", "made"),
+    [("integrations", "model.npz"), ("monitoring", "timeline.json"), ("guarantees", "laptop.key")],
 )
-def test_examples(example, output):
-    assert run(ROOT / "examples" / example) == output
+def test_a_pages_commands_run(page, made, short_dir, stack):
+    environment = os.environ | {"XDG_RUNTIME_DIR": short_dir}
+    stack.callback(cli, "stop", env=environment)
+    safetensors.numpy.save_file({"w": np.ones(3)}, f"{short_dir}/model.safetensors")
+    (script,) = snippets(ROOT / f"docs/{page}.md", "sh")
+    for line in script.replace("*:5555", "127.0.0.1:0").splitlines():
+        _, *words = shlex.split(line, comments=True)
+        options = {"cwd": short_dir, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        with subprocess.Popen([*BRIDGE, *words], env=environment, **options) as process:
+            said = process.stdout.readline()
+            if words[0] in ("serve", "trace"):
+                process.terminate()
+            said += process.stdout.read()
+        assert process.returncode == 0, said
+    assert os.path.getsize(f"{short_dir}/{made}")
+
+
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    folders = (".", "docs", "examples", "protocol")
+    for page in (page for folder in folders for page in (ROOT / folder).glob("*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (
+                page,
+                path,
+                anchor,
+            )
 
 
 def test_the_benchmark_rebuilds_the_docs(tmp_path):

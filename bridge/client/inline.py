@@ -1,6 +1,6 @@
 """The inline route: the bytes travel in ZeroMQ frames. Everything here copies tensor data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar, cast
 
 from bridge._native import Region, now_ns
@@ -119,14 +119,12 @@ class Inline:
         self, request: m.Import | m.Receive, allocate: Allocate
     ) -> tuple[m.Opened, Region]:
         transport = self._transport
-        opened, piece = transport.fetch(request, m.Opened)
+        opened, first = transport.fetch(request, m.Opened)
         try:
             with transport.transfer(opened.transfer):
                 region = allocate(size := opened.ref.bytes)
-                target, offset = memoryview(region), len(piece)
-                target[:offset] = piece
-                while offset < size:
-                    _, piece = transport.fetch(m.Read(opened.transfer, offset), m.Done)
+                target, offset = memoryview(region), 0
+                for piece in self._pieces(opened.transfer, first, size):
                     target[offset : offset + len(piece)] = piece
                     offset += len(piece)
         except (KeyboardInterrupt, MemoryError):
@@ -135,3 +133,14 @@ class Inline:
         if opened.receipt:
             transport.notify(m.Release(opened.receipt))
         return opened, region
+
+    def _pieces(self, transfer: int, first: memoryview, size: int) -> Iterator[memoryview]:
+        """All but the last are as long as the first."""
+        yield first
+        offsets = range(len(first), size, len(first) or 1)
+        reads, done = [m.Read(transfer, offset) for offset in offsets], 0
+        for piece in self._transport.fetch_ahead(reads) if reads else ():
+            done += 1
+            yield piece
+        for read in reads[done:]:
+            yield self._transport.fetch(read, m.Done)[1]

@@ -1,7 +1,6 @@
 """A `DataLoader` whose workers collate straight into the arena."""
 
 import copy
-import math
 import pickle
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data._utils import collate
 
+from bridge._native import Strided
 from bridge.client.client import connection_of
 from bridge.errors import BridgeError
 from bridge.formats.tensors import TensorPayload
@@ -19,6 +19,7 @@ from bridge.integrations._parcels import Packer, client_at, direct_of
 __all__ = ["DataLoader"]
 
 _LEAST_BYTES = 32 << 10  # anything smaller is quicker through the pipe
+_STREAMED_BYTES = 16 << 20  # a batch that would not stay in the cache is written past it
 
 
 class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
@@ -71,12 +72,26 @@ def _is_plain(x: Any) -> bool:
 def _stack(endpoint: str, batch: Sequence[Any], **options: Any) -> Any:
     if not _is_plain(first := batch[0]):
         return collate.collate_tensor_fn(batch, **options)
-    shape, out = (len(batch), *first.shape), None
-    if (size_bytes := math.prod(shape) * first.element_size()) >= _LEAST_BYTES:
+    shape, block = (len(batch), *first.shape), None
+    if (size_bytes := len(batch) * first.nbytes) >= _LEAST_BYTES:
         with suppress(BridgeError):
             block = client_at(endpoint).empty(size_bytes, "uint8")
-            out = torch.from_numpy(block).view(first.dtype).view(shape)
-    return torch.stack(batch, out=first.new_empty(shape) if out is None else out)
+    if block is None:
+        return torch.stack(batch, out=first.new_empty(shape))
+    out = torch.from_numpy(block).view(first.dtype).view(shape)
+    if size_bytes < _STREAMED_BYTES or not all(_is_like(x, first) for x in batch):
+        return torch.stack(batch, out=out)
+    for index, x in enumerate(batch):
+        source = Strided.of_array(x.view(-1).view(torch.uint8).numpy())
+        source.copy_by(block.base.slice(index * first.nbytes, first.nbytes), 1, True)
+    return out
+
+
+def _is_like(x: Any, first: Any) -> bool:
+    """Whether its bytes can go into the batch as they are, and are worth a call."""
+    is_same = _is_plain(x) and (x.dtype, x.shape) == (first.dtype, first.shape)
+    is_lazy = is_same and (x.is_conj() or x.is_neg())
+    return is_same and not is_lazy and x.is_contiguous() and x.nbytes >= _LEAST_BYTES
 
 
 def _reduce(packer: Packer, x: Any) -> Any:

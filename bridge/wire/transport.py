@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -38,6 +38,7 @@ _SLICE_MS = 100  # how often a wait looks for a dead worker
 _GRACE_S = 0.5  # lets the worker's own time-out, which has the better message, arrive first
 LEAST_WAIT_S = 2.0  # `timeout_s=0` means not waiting for room; the reply still takes time
 _NOBLOCK = int(zmq.NOBLOCK)
+_AHEAD = 3  # pieces
 _LONG_WAITS = (Loan, Export, Import, Download)  # the others are made in slices
 _HANDSHAKES = 3  # that fail, before the keys are blamed rather than a restart
 _FAILURES = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
@@ -79,6 +80,33 @@ class Transport:
         """Make a request whose reply carries a piece of data."""
         result, piece = self._exchange(request, None, True, self.timeout_s)
         return codec.decode(result, result_type), piece
+
+    def fetch_ahead(self, requests: Sequence[Request]) -> Iterator[memoryview]:
+        """Each one's piece, asked for early so that both ends work at once.
+
+        It just ends if the connection does.
+        """
+        self.check_open()
+        try:
+            socket = self._idle.pop()
+        except IndexError:
+            return
+        unsent = iter(requests)
+        try:
+            for position, request in enumerate(requests):
+                for later in itertools.islice(unsent, 1 if position else _AHEAD):
+                    socket.send(self._encode(later), _NOBLOCK)
+                reply = self._receive(socket, request, _wait_of(self.timeout_s))
+                if reply.error:
+                    raise codec.to_error(reply.error)
+                yield socket.recv(copy=False).buffer
+        except (_Lost, zmq.Again):
+            self.losses += 1
+            socket.close()
+        finally:
+            if not socket.closed:
+                _skip_rest(socket)
+                self._give_back(socket)
 
     def tell(self, request: Request) -> None:
         """Send a request if that is possible at once, and leave its reply unread."""
@@ -140,8 +168,7 @@ class Transport:
         with_piece: bool,
         timeout_s: float | None,
     ) -> tuple[Any, Any]:
-        limit_s = math.inf if timeout_s is None else max(timeout_s + _GRACE_S, LEAST_WAIT_S)
-        wait = time.monotonic(), limit_s
+        wait = _wait_of(timeout_s)
         while True:
             try:
                 return self._try(request, payload, with_piece, wait)
@@ -277,6 +304,12 @@ def all_entries(transport: Transport) -> Iterator[Entry]:
     while page.more:
         page = transport.call(List(after=page.entries[-1].ref.ref), Listing)
         yield from page.entries
+
+
+def _wait_of(timeout_s: float | None) -> tuple[float, float]:
+    """When it began, and its limit."""
+    limit_s = math.inf if timeout_s is None else max(timeout_s + _GRACE_S, LEAST_WAIT_S)
+    return time.monotonic(), limit_s
 
 
 def _has_peer(socket: Socket) -> bool:

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from filelock import FileLock
 
-from tests.support import ROOT
+from tests.support import ROOT, snippets
 
 
 def need(what, *command, **options):
@@ -38,12 +38,16 @@ def need_cmake_and_libzmq():
 
 @pytest.fixture(scope="session")
 def prefix(builds):
-    """Where the C client is installed."""
+    """Where the C client is installed, by the manual's commands."""
     need_cmake_and_libzmq()
     with FileLock(builds / "c.lock"):
-        build("cmake", "-S", ROOT / "native", "-B", builds / "c", "-DCMAKE_INSTALL_LIBDIR=lib")
-        build("cmake", "--build", builds / "c", "--parallel", "2")
-        build("cmake", "--install", builds / "c", "--prefix", builds / "prefix")
+        (folder := builds / "c").mkdir(exist_ok=True)
+        for name in {"native", "examples"} - set(os.listdir(folder)):
+            (folder / name).symlink_to(ROOT / name)
+        place = f"-DCMAKE_INSTALL_PREFIX={builds}/prefix -DCMAKE_INSTALL_LIBDIR=lib"
+        (script,) = snippets(ROOT / "docs/c.md", "sh")
+        environ = os.environ | {"PKG_CONFIG_PATH": f"{builds}/prefix/lib/pkgconfig"}
+        build("sh", "-ec", script.replace(" -B ", f" {place} -B "), cwd=folder, env=environ)
     return builds / "prefix"
 
 

@@ -1,5 +1,4 @@
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +11,7 @@ import bridge
 from benchmarks.elixir import import_and_port
 from tests.formats.test_trees import assert_same
 from tests.languages.samples import OWN, TABLE, TENSORS, assert_equal
-from tests.support import ROOT, eventually, is_empty
+from tests.support import ROOT, eventually, is_empty, snippets
 
 
 def output(command):
@@ -86,7 +85,7 @@ def test_the_example(mix, worker, attached):
 
 
 def test_the_manuals_snippet(mix, worker):
-    (code,) = re.findall(r"```elixir\n(.*?)```", (ROOT / "docs/elixir.md").read_text(), re.S)
+    (code,) = snippets(ROOT / "docs/elixir.md", "elixir")
     assert output(mix(worker.endpoint, "run", "--no-compile", "-e", code)) == ""
 
 
