@@ -61,12 +61,17 @@ def loader(case: str, budget_s: float) -> list[float]:
         def step() -> None:
             next(batches).mul_(2) if case == "multiply" else next(batches).sum()
 
-        repeat(step, budget_s / 2)
-        count, started = 0, time.perf_counter()
-        while not count or time.perf_counter() - started < 2 * budget_s:
-            step()
-            count += 1
-        return count / (time.perf_counter() - started)
+        def timed(seconds: float, least: float) -> float:
+            """In pairs, since the two workers' batches come together."""
+            count, started = 0, time.perf_counter()
+            while count < least or time.perf_counter() - started < seconds:
+                step()
+                step()
+                count += 2
+            return count / (time.perf_counter() - started)
+
+        timed(budget_s / 2, 10 * budget_s)  # until every block that it needs has its pages
+        return timed(2 * budget_s, 20 * budget_s)
 
     dataset = _Images(case == "decode")
     with bridge.serve(capacity="2GiB") as worker:

@@ -126,7 +126,7 @@ def others(rounds: int, budget_s: float) -> Iterator[Row]:
     yield "Idle worker, memory", "under 60 MiB", f"{rss:.0f} MiB", rss < 60
     cpu = telemetry.top_cpu(10 * budget_s)
     yield "`bridge top` beside a busy worker, CPU", "under 3%", f"{cpu:.1f}%", cpu < 3
-    rate, lost, cpu = telemetry.trace_rate(55_000, 10 * budget_s)
+    rate, lost, cpu = telemetry.trace_rate(60_000, 10 * budget_s)
     figure = f"{rate:,.0f} a second, {lost} lost, {cpu:.0f}% of a core"
     yield (
         "Events that `bridge trace` writes",

@@ -9,7 +9,7 @@ import pytest
 
 import bridge
 from tests.conftest import MODES
-from tests.support import MiB, eventually, is_empty, suspend
+from tests.support import MiB, eventually, is_empty, python, suspend
 
 
 @pytest.fixture
@@ -141,3 +141,13 @@ def test_cancelling_at_any_moment_leaks_and_loses_nothing(play, attached):
         eventually(lambda: attached.stats().clients == 2)
 
     play(story)
+
+
+def test_a_wait_that_was_never_cancelled_does_not_keep_python_alive(worker):
+    code = f"""
+        import asyncio, bridge
+        loop, client = asyncio.new_event_loop(), bridge.aio.connect({worker.endpoint!r})
+        task = loop.create_task(client.channel("c").receive(None))
+        loop.run_until_complete(asyncio.wait([task], timeout=1))
+    """
+    assert python(code).returncode == 0

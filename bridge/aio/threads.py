@@ -4,6 +4,7 @@ import asyncio
 import os
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,6 +20,17 @@ T = TypeVar("T")
 _MOST_THREADS = 4096  # each wait has one, and with too few they would starve what they wait for
 _SETTLE_S = 1.0
 
+_flags: weakref.WeakSet[threading.Event] = weakref.WeakSet()
+
+
+def _interrupt_all() -> None:
+    """A loop may stop without cancelling its tasks, and Python would wait for their threads."""
+    for flag in list(_flags):
+        flag.set()
+
+
+threading._register_atexit(_interrupt_all)  # type: ignore[attr-defined]  # `atexit` is too late
+
 
 @cache
 def _pool(_pid: int) -> ThreadPoolExecutor:
@@ -28,6 +40,7 @@ def _pool(_pid: int) -> ThreadPoolExecutor:
 class _Job(Generic[T]):
     def __init__(self, call: Callable[[], T], undo: Callable[[T], object] | None) -> None:
         self.cancelled = threading.Event()
+        _flags.add(self.cancelled)
         self.results: list[T] = []  # whoever pops it answers for it
         self.errors: list[BaseException] = []
         self._call, self._undo, self._streams = call, undo, streams.carry()

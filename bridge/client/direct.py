@@ -24,6 +24,7 @@ class Direct:
         self.attachment = attachment
         self.post = Post(attachment)
         self.transport = transport
+        self.waits_for_room = True
         self._policy = policy
         self.reset()
 
@@ -47,6 +48,7 @@ class Direct:
     def borrow(self, kind: Kind, size_bytes: int, staged: bool, wait: bool = True) -> Region:
         """A block to fill."""
         block = self.run(self.attachment.borrow, size_bytes, staged)
+        wait &= self.waits_for_room
         while block is None:  # a restart takes back the loans that are not yet claimed
             request = Loan(kind, size_bytes, staged, self.transport.timeout_s if wait else 0)
             lent = self.transport.call(request, Lent)

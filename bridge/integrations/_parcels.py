@@ -39,7 +39,9 @@ def client_at(endpoint: str | None) -> Client:
         if direct := direct_of(client):
             direct.run(direct.attachment.require_worker)
         return client
-    client = _clients[endpoint] = api.connect(endpoint, timeout_s=0)
+    client = _clients[endpoint] = api.connect(endpoint)
+    if direct := direct_of(client):
+        direct.waits_for_room = False
     return client
 
 

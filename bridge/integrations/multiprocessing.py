@@ -50,14 +50,16 @@ class _Setting:
 
 class _Bounded(Packer):
     def has_room(self, size_bytes: int) -> bool:
+        def fits() -> bool:
+            unread_bytes = sum(list(_unread.values()))  # another queue's thread may change it
+            return not unread_bytes or unread_bytes + size_bytes <= _MOST_UNREAD_BYTES
+
         connection = connection_of(client_at(self.endpoint))
-        if (direct := connection.direct) is None:
-            return False
-        for ref_id in list(_unread):
-            if not direct.attachment.await_ready(connection.ids.parse(ref_id), 0):
-                _unread.pop(ref_id, None)
-        unread_bytes = sum(list(_unread.values()))
-        return not unread_bytes or unread_bytes + size_bytes <= _MOST_UNREAD_BYTES
+        if connection.direct and not fits():
+            for ref_id in list(_unread):
+                if not connection.direct.attachment.await_ready(connection.ids.parse(ref_id), 0):
+                    _unread.pop(ref_id, None)
+        return fits()
 
 
 def enable(endpoint: str | None = None, *, least_bytes: int | str = "256KiB") -> None:

@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data._utils import collate
@@ -18,11 +18,13 @@ from bridge.integrations._parcels import Packer, client_at, direct_of
 
 __all__ = ["DataLoader"]
 
+T_co = TypeVar("T_co", covariant=True)
+
 _LEAST_BYTES = 32 << 10  # anything smaller is quicker through the pipe
 _STREAMED_BYTES = 16 << 20  # a batch that would not stay in the cache is written past it
 
 
-class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
+class DataLoader(torch.utils.data.DataLoader[T_co]):  # type: ignore[misc]
     """Takes the arguments of `torch.utils.data.DataLoader`, and yields the same batches.
 
     It uses the worker that `bridge.connect(endpoint)` finds.

@@ -59,7 +59,14 @@ def _service():
     publisher._topics.add(b"")
     own = journal.Journal(words, {}, nobody)
     service = Service(
-        config.Settings(), store, own, publisher, [""], lambda *sent: replies.append(sent[2]), 0
+        config.Settings(),
+        store,
+        own,
+        publisher,
+        [""],
+        None,
+        lambda *sent: replies.append(sent[2]),
+        0,
     )
     return store, service, replies
 

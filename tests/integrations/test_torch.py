@@ -153,7 +153,7 @@ def test_a_large_batch_is_stacked_past_the_cache(worker, odd_one):
 
 
 def test_with_no_workers_it_needs_no_bridge():
-    assert next(iter(DataLoader(range(4), 2, endpoint="/none"))).tolist() == [0, 1]
+    assert next(iter(DataLoader[int](range(4), 2, endpoint="/none"))).tolist() == [0, 1]
 
 
 def test_a_killed_trainer_leaves_nothing(worker, attached, peer):

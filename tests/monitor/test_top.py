@@ -39,8 +39,8 @@ def test_once_shows_who_holds_what(worker, attached, peer):
 
 
 def test_rates_are_those_of_the_interval(worker, client):
+    client.put(np.ones(5))
     with Sampler(Endpoint.parse(worker.endpoint), 1, {}) as sampler:
-        client.put(np.ones(5))
         assert sampler.sample(10).bridge.rates is None
         for _ in range(50):
             client.get(client.put(np.zeros(1000, np.uint8)), take=True)
