@@ -287,7 +287,8 @@ std::optional<Opened> Attachment::open(Ticket handle, bool as_item) {
   Word& importers = control_.block(head.block).importers;
   if (const uint64_t bit = uint64_t{1} << seat_.board % 64; !(importers.load() & bit))
     importers |= bit;
-  if (!as_item && control_.slot(handle).place.load()) control_.block(head.block).forbid_renewal();
+  if (!as_item && control_.slot(handle).place.load())
+    control_.block(head.block).forbid_renewal_of(head.block);
   const bool fresh = mark(head.block);
   if (!is_live(control_.slot(handle).word.load(), handle)) {
     if (fresh) unmark(head.block);

@@ -153,6 +153,16 @@ struct Block {
     const uint64_t bits = kUnrenewable | aliased * kAliased;
     if ((word.load() & bits) != bits) word.fetch_or(bits);
   }
+
+  // The same for one who has no pin yet, and so may be too late. It must not mark a later loan,
+  // whose word has its board in those bits.
+  void forbid_renewal_of(Ticket loan) {
+    constexpr uint64_t bits = kUnrenewable | kAliased;
+    const uint64_t marked = make_word(loan, State::kOpen) | bits;
+    for (uint64_t seen = word.load(); seen != marked && (seen | bits) == marked;) {
+      if (word.compare_exchange_weak(seen, marked)) return;
+    }
+  }
 };
 
 // Slots or blocks that are lent in advance. The worker adds, and either side may take.

@@ -197,6 +197,20 @@ void test_each_group_gets_each_item_once_and_only_its_owner_writes_to_it() {
   }
 }
 
+void test_an_import_that_is_too_late_marks_no_later_loan() {
+  const Ticket loan = make_ticket(3, 7), later = make_ticket(3, 8);
+  Block block{};
+  for (const uint64_t word : {make_word(later, State::kLent, 4), make_word(later, State::kOpen),
+                              make_word(loan, State::kFree)}) {
+    block.word = word;
+    block.forbid_renewal_of(loan);
+    CHECK(block.word == word);
+  }
+  block.word = make_word(loan, State::kOpen);
+  block.forbid_renewal_of(loan);
+  CHECK(block.word == (make_word(loan, State::kOpen) | Block::kUnrenewable | Block::kAliased));
+}
+
 void test_threads_share_the_copys_helpers() {
   in_threads([](int thread) {
     const std::vector source(3 << 20, std::byte(thread + 1));
@@ -213,5 +227,6 @@ int main(int count, char**) {
   read_after_unpin = count > 1;
   RUN(test_views_hold_their_bytes_while_everyone_seals_takes_and_closes);
   RUN(test_each_group_gets_each_item_once_and_only_its_owner_writes_to_it);
+  RUN(test_an_import_that_is_too_late_marks_no_later_loan);
   RUN(test_threads_share_the_copys_helpers);
 }
