@@ -1,6 +1,8 @@
 import ast
 import contextlib
+import os
 import re
+import resource
 import subprocess
 import sys
 import textwrap
@@ -82,6 +84,14 @@ def cli(*arguments, **options):
     return subprocess.run(
         [*BRIDGE, *arguments], capture_output=True, text=True, timeout=120, **options
     )
+
+
+def small_files(size_bytes):
+    """`Popen`'s options for a process whose disk is as good as full."""
+    return {
+        "preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size_bytes, size_bytes)),
+        "env": os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},  # or Python would cache torn files
+    }
 
 
 def snippets(page, language):

@@ -2,7 +2,6 @@ import json
 import os
 import pty
 import random
-import resource
 import subprocess
 from contextlib import suppress
 
@@ -16,7 +15,7 @@ import torch
 
 import bridge
 from bridge import files
-from tests.support import BRIDGE, ROOT, MiB, cli, is_empty, python
+from tests.support import BRIDGE, ROOT, MiB, cli, is_empty, python, small_files
 
 TENSORS = {
     "weight": np.arange(24, dtype="f4").reshape(2, 3, 4),
@@ -179,13 +178,10 @@ def test_a_failed_get_leaves_the_old_file(attached, tmp_path, value, suffix, cau
 
 @pytest.mark.parametrize("suffix", [".npz", ".arrow", ".parquet"])
 def test_a_full_disk_leaves_no_file(worker, attached, tmp_path, suffix):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
-
     values = np.arange(100_000)
     attached.put(values if suffix == ".npz" else pa.table({"a": values}), name="x")
     flags = ("--endpoint", worker.endpoint, "-o", tmp_path / f"x{suffix}")
-    result = cli("get", "x", *flags, preexec_fn=limit)
+    result = cli("get", "x", *flags, **small_files(4096))
     assert result.returncode == 1 and not list(tmp_path.iterdir())
     assert result.stderr.endswith("cannot write it: File too large\n"), result.stderr
 

@@ -3,7 +3,6 @@ import itertools
 import json
 import os
 import re
-import resource
 import signal
 import threading
 import time
@@ -17,7 +16,7 @@ from bridge.telemetry import spool
 from bridge.telemetry.events import Event
 from bridge.telemetry.mspti import Activities
 from bridge.telemetry.timeline import Timeline
-from tests.support import Peer, cli, eventually, kill_service, suspend
+from tests.support import Peer, cli, eventually, kill_service, small_files, suspend
 
 HEADERS = {
     "marker": "Flag,Id,Kind,Name,SourceKind,Timestamp,msptiObjectId_Ds_DeviceId,"
@@ -112,11 +111,8 @@ def test_a_dead_worker_loses_no_row(trace, worker, attached, tmp_path):
 
 
 def test_a_full_disk_is_reported_and_tears_no_row(trace, attached, tmp_path):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
-
     for count, status in ((2, 0), (100, 1)):
-        tracer = trace(preexec_fn=limit)
+        tracer = trace(**small_files(2000))
         for _ in range(count):
             attached.put(np.ones(3))
         errors = finish(tracer, status=status)
