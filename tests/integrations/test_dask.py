@@ -5,14 +5,13 @@ import pickle
 from contextlib import ExitStack
 
 import numpy as np
-import psutil
 import pyarrow as pa
 import pytest
 from distributed import Client, LocalCluster, get_worker
 
 import bridge
 from bridge.integrations import dask as bd
-from tests.support import MiB, address, eventually, in_arena, is_running, kill, kill_service
+from tests.support import MiB, address, eventually, in_arena, kill, kill_service
 
 MODEL = {"w": np.arange(MiB), "rows": pa.table({"a": ["x", "y"]})}
 TOTAL = int(MODEL["w"].sum())
@@ -128,17 +127,15 @@ def test_misuse():
 
 
 def test_a_lost_host_gives_an_error_or_a_recomputation_and_bridges_end_with_the_cluster(stack):
-    def pid_at(endpoint):
-        return bridge.endpoint.Endpoint.parse(endpoint).worker_pid()
-
     client = start(stack)
+    hosts = [bridge.endpoint.Endpoint.parse(host) for host in client.hosts]
     spread = bd.broadcast(client, MODEL).result()
     weights = bd.broadcast(client, MODEL)
     client.amm.stop()
     client.replicate([weights])
     made = client.submit(bd.put, MODEL, workers=[client.by_name[0]], allow_other_workers=True)
     stub = made.result()
-    kill_service(pid_at(client.hosts[0]))
+    kill_service(hosts[0].worker_pid())
     for pid in client.run(os.getpid, workers=[client.by_name[0], client.by_name[1]]).values():
         kill(pid)
     with pytest.raises(bridge.WorkerUnavailable, match="lost with the hosts"):
@@ -148,7 +145,6 @@ def test_a_lost_host_gives_an_error_or_a_recomputation_and_bridges_end_with_the_
     assert on(client, 3, read, made).result(60) == TOTAL
     assert on(client, 3, read, weights).result(60) == TOTAL
     client.wait_for_workers(4)  # their nannies bring them back, and they a new bridge
-    eventually(lambda: pid_at(client.hosts[0]) and is_running(pid_at(client.hosts[0])))
-    pids = [psutil.Process(pid_at(host)).ppid() for host in client.hosts]
+    eventually(lambda: all(host.is_live() for host in hosts))
     stack.close()
-    eventually(lambda: not any(map(is_running, pids)))
+    eventually(lambda: not any(os.path.exists(host.lock_path) for host in hosts))
