@@ -21,7 +21,7 @@ import numpy as np
 import psutil
 
 import bridge
-from tests.support import eventually, is_empty
+from tests.support import cli, eventually, is_empty
 
 SIZES = (3, 100, 512, 9000, 140_000, 700_000)  # in words; the last takes two inline pieces
 ROUTES = ("attached", "attached", "plain", "remote")
@@ -184,8 +184,14 @@ def run(faults, seed):
             "an item was lost with no receiver's death"
         )
         client.close("latest")
-        eventually(lambda: is_empty(client) and client.stats().clients == 1)
-        eventually(lambda: _resources(worker) == at_rest)
+        try:
+            eventually(lambda: is_empty(client) and client.stats().clients == 1)
+            eventually(lambda: _resources(worker) == at_rest)
+        except AssertionError as error:
+            error.add_note(f"resources: {_resources(worker)}, and at rest {at_rest}")
+            for command in (["ls"], ["top", "--once"]):
+                error.add_note(cli(*command, "--endpoint", worker.endpoint).stdout)
+            raise
     report = {f"{who} {how}": count for (who, how), count in sorted(chaos.counts.items())}
     totals = {word: counter.total() for word, counter in numbers.items()}
     return report | totals | {"items that died with their receiver": lost}
