@@ -87,11 +87,11 @@ class Inline:
     def _whole(self, request: m.Request, transfer: Callable[[], T]) -> T:
         """A transfer in pieces ends with its worker, so it starts over on the next."""
         while True:
-            losses = self._transport.losses
+            changes = self._transport.changes
             try:
                 return transfer()
             except BadRequest:
-                if losses == self._transport.losses:
+                if changes == self._transport.changes:
                     raise
                 request.retry = self._transport.arena
 

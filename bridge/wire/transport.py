@@ -61,7 +61,7 @@ class Transport:
         self.closed = False
         self.identity: dict[str, Any] = {}  # fields set on every request
         self.arena = "unknown"  # the one that a retry is meant for
-        self.losses = 0
+        self.changes = 0  # connections lost or made: either may hide a restart
         self._idle: list[Socket] = []
         self._ids = itertools.count(1)
 
@@ -101,7 +101,7 @@ class Transport:
                     raise codec.to_error(reply.error)
                 yield socket.recv(copy=False).buffer
         except (_Lost, zmq.Again):
-            self.losses += 1
+            self.changes += 1
             socket.close()
         finally:
             if not socket.closed:
@@ -173,7 +173,7 @@ class Transport:
             try:
                 return self._try(request, payload, with_piece, wait)
             except _Lost:
-                self.losses += 1  # other sockets stay: closing them all would end our session
+                self.changes += 1  # other sockets stay: closing them all would end our session
             if not self.endpoint.is_live():
                 raise self.gone()
             self._check_deadline(*wait)
@@ -192,6 +192,7 @@ class Transport:
             socket = self._idle.pop()
         except IndexError:
             socket = self._connect(wait)
+            self.changes += 1
         try:
             if payload is None:
                 socket.send(header, _NOBLOCK)

@@ -11,11 +11,11 @@ constexpr uint64_t kEagerBytes = 64 << 10;  // more is sent only once the worker
 template <typename Transfer>
 auto whole(Transport& transport, Request& first, Transfer transfer) {
   while (true) {
-    const uint64_t losses = transport.losses;
+    const uint64_t changes = transport.changes;
     try {
       return transfer();
     } catch (const Error& error) {
-      if (error.status != BRIDGE_BAD_REQUEST || losses == transport.losses) throw;
+      if (error.status != BRIDGE_BAD_REQUEST || changes == transport.changes) throw;
     } catch (const std::bad_alloc&) {
       transport.notify({"cancel", Fields().number("request", first.id)});
       throw;

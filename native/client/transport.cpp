@@ -147,7 +147,7 @@ std::string Transport::encode(const Request& request, bool is_retry) const {
 Reply Transport::exchange(Request& request, std::optional<std::string_view> piece,
                           const Deadline& deadline) {
   if (is_inherited()) throw gone("is out of reach: a forked child must connect for itself");
-  for (;; ++losses) {
+  for (;; ++changes) {
     check(deadline);
     const bool is_retry = request.id;
     if (!is_retry) request.id = ++last_id_;
@@ -208,6 +208,7 @@ Transport::Socket Transport::borrow(const Deadline& deadline) {
     idle_.pop_back();
     return socket;
   }
+  ++changes;
   for (int tries = 0; tries < kHandshakes; ++tries) {
     if (Socket socket = shake_hands(deadline)) return socket;
   }

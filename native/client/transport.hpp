@@ -71,7 +71,7 @@ class Transport {
   const Endpoint endpoint;
   Fields identity;  // in every request; these two are set before there is a second thread
   std::string arena = "unknown";
-  std::atomic<uint64_t> losses{0};  // of connections
+  std::atomic<uint64_t> changes{0};  // connections lost or made: either may hide a restart
   mutable std::atomic<bool> is_gone{false};
 
  private:

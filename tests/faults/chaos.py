@@ -16,6 +16,7 @@ import warnings
 import zlib
 from collections import Counter
 from contextlib import suppress
+from glob import glob
 
 import numpy as np
 import psutil
@@ -146,7 +147,10 @@ def _resources(worker):
     """The supervisor's and the worker's descriptors, and their mappings of the arena."""
     family = [process := psutil.Process(worker.pid), process.parent()]
     maps = [sum("bridge-" in m.path for m in p.memory_maps(grouped=False)) for p in family]
-    sockets = [sum(c.status != "LISTEN" for c in p.net_connections("all")) for p in family]
+    # Not by `net_connections`, whose tables may skip rows while other programs open sockets
+    sockets = [
+        sum("socket:" in os.path.realpath(fd) for fd in glob(f"/proc/{p.pid}/fd/*")) for p in family
+    ]
     return maps, family[1].num_fds(), sockets
 
 

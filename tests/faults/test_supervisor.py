@@ -13,6 +13,7 @@ import pytest
 
 import bridge
 from bridge.wire import transport
+from bridge.formats.tensors import TensorPayload
 from tests.support import (
     BRIDGE,
     ROOT,
@@ -48,6 +49,20 @@ def test_everything_that_was_acknowledged_survives(client, worker):
     assert [log.receive(), log.receive(), *done] == ["a", "b", "c"]
     del view
     assert is_empty(client)
+
+
+def test_a_transfer_starts_over_though_another_thread_had_its_socket(serve, monkeypatch):
+    client = bridge.connect((worker := serve()).endpoint, enabled=False)
+    write_to, borrowed = TensorPayload.write_to, []
+
+    def after_a_restart(payload, pieces):
+        if not borrowed:
+            borrowed.append(client._connection.transport._idle.pop())
+            crash(worker)
+        write_to(payload, pieces)
+
+    monkeypatch.setattr(TensorPayload, "write_to", after_a_restart)
+    assert client.get(client.put(np.ones(1 << 20))).all() and client.stats().handles == 1
 
 
 def test_waits_go_on_across_a_restart(serve, connect):
