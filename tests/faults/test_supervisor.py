@@ -244,5 +244,5 @@ def test_a_request_takes_effect_once_whatever_line_the_worker_dies_at(
 def test_a_short_chaos_run():
     command = [sys.executable, "-m", "tests.faults.chaos", "--faults", "120"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
-    assert (result.returncode, result.stderr) == (0, ""), result.stderr, result.stderr
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr
     assert "the worker killed" in result.stdout
