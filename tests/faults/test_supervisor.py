@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 import bridge
-from bridge.wire import transport
 from bridge.formats.tensors import TensorPayload
+from bridge.wire import transport
 from tests.support import (
     BRIDGE,
     ROOT,
