@@ -22,10 +22,12 @@ if __name__ == "__main__":
         pipe, far_end = spawn.Pipe()
         consumer = spawn.Process(target=consume, args=(worker.endpoint, far_end))
         consumer.start()
+        # An asynchronous copy's source must outlive it.
+        sources = [np.full((64, 1024), step, "float32") for step in range(3)]
         with cupy.cuda.Stream(non_blocking=True):
-            for step in range(3):
-                batch = client.empty((64, 1024), "float32", device="cuda:0")
-                batch.set(np.full(batch.shape, step, "float32"))  # or any kernel, with out=batch
+            for step, source in enumerate(sources):
+                batch = client.empty(source.shape, "float32", device="cuda:0")
+                batch.set(source)  # or any kernel, with out=batch
                 pipe.send(client.to_dlpack(batch, metadata={"step": step}))  # does not wait
         pipe.send(None)
         consumer.join()

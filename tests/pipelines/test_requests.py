@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import bridge
+from bridge.wire.messages import ChannelListing, ListChannels
 from tests.support import MiB, eventually, is_empty, suspend
 
 DOUBLE = """
@@ -77,8 +78,11 @@ def test_requests_that_time_out_are_freed_and_never_served(client, other):
 )
 def test_a_dead_callers_request_and_reply_are_freed(client, other, when):
     model = client.channel("model")
+    with pytest.raises(TimeoutError):
+        model.receive(0)  # makes the group, whose backlog shows when the request has been sent
     other.send("client.channel('model').request(np.ones(9), timeout_s=None)")
-    eventually(lambda: client.stats().handles == 1)
+    ask = client._connection.transport.call
+    eventually(lambda: ask(ListChannels(), ChannelListing).channels[0].groups[0].queued == 1)
     request = None if when == "queued" else next(model.requests())
     if when == "replied":
         suspend(other.pid)
