@@ -14,12 +14,9 @@ from bridge.client.waiting import DEFAULT
 class Channel(Opening[blocking.Channel]):
     """From `Client.channel`. It has the methods of `bridge.Channel`, as coroutines."""
 
-    def __init__(
-        self, name: str, opener: Callable[[], Awaitable[Callable[[], blocking.Channel]]]
-    ) -> None:
-        super().__init__(blocking.Channel.close)
+    def __init__(self, name: str, opener: Callable[[], Awaitable[blocking.Channel]]) -> None:
+        super().__init__(opener, blocking.Channel.close)
         self.name = name
-        self._get_opener = opener
         # What came just as its receive was cancelled, for the next one.
         self._items: deque[Any] = deque()
         self._requests: deque[Any] = deque()
@@ -76,9 +73,6 @@ class Channel(Opening[blocking.Channel]):
         self._items.clear()
         self._requests.clear()
         await super()._shut()
-
-    async def _opener(self) -> Callable[[], blocking.Channel]:
-        return await self._get_opener()
 
     async def _next(self, kept: deque[Any], receive: Callable[[], Any]) -> Any:
         return kept.popleft() if kept else await run(receive, kept.append)

@@ -10,6 +10,7 @@ import numpy as np
 from bridge import api
 from bridge.aio.channel import Channel
 from bridge.aio.threads import Opening, finish, run
+from bridge.client.channel import Channel as BlockingChannel
 from bridge.client.client import Client as Blocking
 from bridge.client.client import connection_of
 from bridge.ref import Ref, RefLike
@@ -55,8 +56,8 @@ class Client(Opening[Blocking]):
     """From `bridge.aio.connect`. It has the methods of `bridge.Client`, as coroutines."""
 
     def __init__(self, endpoint: str | None, settings: dict[str, Any]) -> None:
-        super().__init__(Blocking.disconnect)
-        self._connect = partial(api.connect, endpoint, **settings)
+        connect = partial(api.connect, endpoint, **settings)
+        super().__init__(partial(run, connect, Blocking.disconnect), Blocking.disconnect)
 
     put = _awaitable(Blocking.put, _export_now, exports=True)
     to_dlpack = _awaitable(Blocking.to_dlpack, _export_now, exports=True)
@@ -93,19 +94,16 @@ class Client(Opening[Blocking]):
     ) -> Channel:
         """It is opened when it is awaited, entered or first used."""
 
-        async def opener() -> Callable[[], Any]:
-            client = await self._open()
-            return lambda: client.channel(
-                name, depth=depth, overflow=overflow, group=group, framework=framework
-            )
+        options: dict[str, Any] = {"depth": depth, "overflow": overflow, "group": group}
+
+        async def opener() -> BlockingChannel:
+            open_it = partial((await self._open()).channel, name, framework=framework, **options)
+            return await run(open_it, BlockingChannel.close)
 
         return Channel(name, opener)
 
     async def disconnect(self) -> None:
         await self._shut()
-
-    async def _opener(self) -> Callable[[], Blocking]:
-        return self._connect
 
 
 def connect(endpoint: str | None = None, **settings: Any) -> Client:

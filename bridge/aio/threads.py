@@ -5,7 +5,7 @@ import os
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Awaitable, Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
@@ -94,19 +94,16 @@ async def finish(call: Callable[[], object]) -> None:
 class Opening(Generic[T]):
     """Opens its blocking counterpart when it is awaited, entered or first used."""
 
-    def __init__(self, close: Callable[[T], object]) -> None:
+    def __init__(self, opener: Callable[[], Awaitable[T]], close: Callable[[T], object]) -> None:
         self._opened: T | None = None
-        self._close = close
+        self._opener, self._close = opener, close
         self._lock = asyncio.Lock()
-
-    async def _opener(self) -> Callable[[], T]:
-        raise NotImplementedError
 
     async def _open(self) -> T:
         if self._opened is None:
             async with self._lock:
                 if self._opened is None:
-                    self._opened = await run(await self._opener(), self._close)
+                    self._opened = await self._opener()
         return self._opened
 
     async def _shut(self) -> None:

@@ -14,14 +14,13 @@ from bridge.formats import numpy_types, tree_index
 from bridge.formats.numpy_types import Fields
 from bridge.formats.pieces import Pieces
 from bridge.formats.sources import Array
-from bridge.formats.tree_index import Index, TensorType
+from bridge.formats.tree_index import ALIGNMENT, Index, TensorType
 from bridge.sizes import round_up
 
 Advance = Callable[[float], None]  # is told each share of the work, of 1 in all, as it is done
 Write = Callable[[Any], object]
 
 CHUNK_BYTES = 4 << 20
-_ALIGNMENT = 64
 
 
 @dataclass
@@ -104,14 +103,14 @@ def dict_of(tensors: Mapping[str, Stored], advance: Advance) -> Contents:
         index.offsets.append(end)
         if tensor.strides:
             index.strides[position] = tensor.strides
-        end += round_up(tensor.size_bytes, _ALIGNMENT)
+        end += round_up(tensor.size_bytes, ALIGNMENT)
     index.types = list(numbers)
     encoded = tree_index.pack(index)
 
     def pour(write: Write) -> None:
         for tensor in tensors.values():
             tensor.pour(write, advance, end)
-            write(bytes(-tensor.size_bytes % _ALIGNMENT))
+            write(bytes(-tensor.size_bytes % ALIGNMENT))
         write(encoded)
 
     return Contents(Layout("tree", None, (len(tensors),), end + len(encoded)), pour)

@@ -13,6 +13,7 @@ from bridge.descriptor import MAX_DIMENSIONS, Form
 from bridge.dtypes import Field
 from bridge.errors import BadRequest
 
+ALIGNMENT = 64  # of each tensor and table
 MAX_DEPTH = 64
 SCALAR = "numpy.scalar"
 PLAIN = {str, float, bool, bytes, type(None)}  # these are their own nodes

@@ -14,13 +14,11 @@ from bridge.formats import frameworks, numpy_types, sources, tree_index
 from bridge.formats.payload import Admit
 from bridge.formats.pieces import Pieces
 from bridge.formats.sources import Array, OnDevice
-from bridge.formats.tree_index import MAX_DEPTH, PLAIN, SCALAR, Index, Table, TensorType
+from bridge.formats.tree_index import ALIGNMENT, MAX_DEPTH, PLAIN, SCALAR, Index, Table, TensorType
 from bridge.sizes import round_up
 
 # Copies a GPU tensor to the host, and gives its dtype's name and its GPU's UUID too.
 Download = Callable[[Any], tuple[Array, str, str]]
-
-_ALIGNMENT = 64
 
 
 def is_tensor(x: Any) -> bool:
@@ -60,7 +58,7 @@ class TreePayload:
         end = packing.size
         for _, _, payload, origin in self._tables.values():
             index.tables.append(Table(end, payload.layout.size_bytes, payload.layout.form, origin))
-            end += round_up(payload.layout.size_bytes, _ALIGNMENT)
+            end += round_up(payload.layout.size_bytes, ALIGNMENT)
         self._index, self._encoded = index, tree_index.pack(index)
         leaves = len(self._arrays) + len(self._tables)
         self.layout = Layout("tree", None, (leaves,), end + len(self._encoded))
@@ -167,7 +165,7 @@ class TreePayload:
         ):
             payload.stage(block.slice(table.offset, table.size_bytes), cold)
             end = table.offset + table.size_bytes
-            data[end : end + -end % _ALIGNMENT] = bytes(-end % _ALIGNMENT)
+            data[end : end + -end % ALIGNMENT] = bytes(-end % ALIGNMENT)
         data[-len(self._encoded) :] = self._encoded
         return None
 

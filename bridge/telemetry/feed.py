@@ -38,10 +38,8 @@ class Feed(Subscriber):
                 topic = _receive_frame(socket, _NOBLOCK)
             except zmq.Again:
                 break
-            self._count_losses(message := unpack(topic, _receive_frame(socket)))
+            self._account_for(message := unpack(topic, _receive_frame(socket)))
             if isinstance(message, Event):
                 batch.append(message)
-            else:
-                self._stopped = message.stopping
         self._is_behind = len(batch) == _BATCH
         return batch

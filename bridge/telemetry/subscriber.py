@@ -70,16 +70,16 @@ class Subscriber:
         """The next event. Raises `TimeoutError`, or `WorkerUnavailable` once no more can come."""
         deadline = _deadline(timeout_s)
         while (message := self._next(deadline)) is not None:
-            self._count_losses(message)
+            self._account_for(message)
             if isinstance(message, Event):
                 return message
-            self._stopped = message.stopping
         raise TimeoutError(f"no event within {timeout_s} s")
 
-    def _count_losses(self, message: Event | Position) -> None:
+    def _account_for(self, message: Event | Position) -> None:
+        """Counts what was lost before it, and notes a stop."""
         before = self._seq + self._mark_seq
         if isinstance(message, Position):
-            self._seq = message.seq
+            self._seq, self._stopped = message.seq, message.stopping
             self._mark_seq = message.mark_seq if self._with_marks else self._mark_seq
         elif message.name.startswith(MARK_PREFIX):
             self._mark_seq = message.seq

@@ -140,7 +140,7 @@ class Service:
         """Catch up with what clients did to the table. True if they had done anything."""
         store = self._store
         rescanned = self.backlog.rescan(now)
-        settled = store.settle(now, self._publisher.wanted or self._publisher.tally.is_on(now))
+        settled = store.settle(now, self._publisher.tally.is_on(now) or self._publisher.wanted)
         if notes := settled.notes:
             boards, sessions = {note[1] for note in notes}, self.sessions
             callers = {board: sessions.caller_of(sessions.on_board(board)) for board in boards}

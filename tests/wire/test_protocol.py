@@ -17,7 +17,7 @@ from bridge import keys
 from bridge.telemetry import events
 from bridge.wire import messages, schema
 from protocol import conformance
-from tests.support import ROOT, is_empty, python
+from tests.support import ROOT, is_empty, python, snippets
 
 FOLDER = ROOT / "protocol"
 SCHEMA = json.loads((FOLDER / "schema.json").read_text())
@@ -113,7 +113,9 @@ def test_the_runner_can_fail(serve):
     assert result.returncode == 1 and "FAILED  pieces" in result.stdout
 
 
-@pytest.mark.parametrize("code", re.findall(r"^```python\n(.*?)^```", TEXT, re.S | re.M))
+@pytest.mark.parametrize(
+    "code", [code for page in FOLDER.glob("*.md") for code in snippets(page, "python")]
+)
 def test_the_first_client(worker, code):
     environ = os.environ | {"BRIDGE_ENDPOINT": worker.endpoint}
     assert subprocess.run([sys.executable, "-c", code], env=environ).returncode == 0
