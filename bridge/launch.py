@@ -3,12 +3,13 @@
 import fcntl
 import os
 import selectors
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Self
 
@@ -122,9 +123,9 @@ def _spawn(
 ) -> tuple[subprocess.Popen[bytes], list[str]]:
     """Start a supervisor in a session of its own, and wait for the URLs that it serves."""
     encoded = msgspec.json.encode(msgspec.structs.replace(settings, endpoint=endpoint.url))
-    search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    search_path = os.pathsep.join(_search_path())
     process = subprocess.Popen(
-        [sys.executable, "-P", "-m", "bridge.supervisor", encoded.decode(), *arguments],
+        [_interpreter(), "-P", "-m", "bridge.supervisor", encoded.decode(), *arguments],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -139,6 +140,26 @@ def _spawn(
             os.killpg(process.pid, signal.SIGTERM)
         process.wait()
         raise
+
+
+def _search_path() -> Iterator[str]:
+    for entry in sys.path:
+        with suppress(FileNotFoundError):  # it is relative, and the working directory has gone
+            yield os.path.abspath(entry)
+
+
+def _interpreter() -> str:
+    """Where Python is embedded, as in uWSGI, `sys.executable` is the host program or nothing."""
+    if os.path.basename(sys.executable or "").startswith("python"):
+        return sys.executable
+    name = f"python{sys.version_info.major}.{sys.version_info.minor}{sys.abiflags}"
+    folders = [os.path.join(prefix, "bin") for prefix in (sys.exec_prefix, sys.base_exec_prefix)]
+    if found := shutil.which(name, path=os.pathsep.join([*folders, *os.get_exec_path()])):
+        return found
+    raise WorkerUnavailable(
+        f"cannot start a worker: {sys.executable!r} is not Python, and there is no {name} in "
+        f"{folders[0]} or on the PATH. Start one with `bridge serve`"
+    )
 
 
 def _await_report(process: subprocess.Popen[bytes], endpoint: Endpoint) -> list[str]:

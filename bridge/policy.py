@@ -10,6 +10,7 @@ REASONS = {
     "dlpack_disabled": "zero-copy is switched off for tensors (dlpack=false)",
     "arrow_disabled": "zero-copy is switched off for Arrow data (arrow=false)",
     "not_attached": "this client is not attached to the arena",
+    "other_build": "the worker is of another build of Bridge, whose table has another layout",
     "layout": "the consumer cannot use this tensor's strides, alignment or dtype in place",
     "mapping": "the system refused another memory mapping",
     "no_device": "this process does not see the GPU that the tensor is on",

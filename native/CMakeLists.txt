@@ -15,8 +15,11 @@ set(warnings -Wall -Wextra -Wconversion $<$<BOOL:${BRIDGE_WERROR}>:-Werror>)
 
 find_package(Threads REQUIRED)
 add_library(bridge_table STATIC
-  core/attachment.cpp core/control.cpp core/copy.cpp core/helpers.cpp core/loans.cpp core/os.cpp
-  core/post.cpp core/region.cpp core/ring.cpp core/streaming.cpp)
+  core/attachment.cpp core/control.cpp core/copy.cpp core/fork.cpp core/helpers.cpp core/loans.cpp
+  core/os.cpp core/post.cpp core/region.cpp core/ring.cpp core/streaming.cpp)
+include(layout.cmake)
+set_source_files_properties(core/control.cpp PROPERTIES
+  COMPILE_DEFINITIONS BRIDGE_LAYOUT=0x${BRIDGE_LAYOUT})
 target_include_directories(bridge_table PUBLIC core)
 target_compile_options(bridge_table PRIVATE ${warnings})
 target_link_libraries(bridge_table PUBLIC Threads::Threads)

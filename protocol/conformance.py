@@ -218,6 +218,54 @@ def check_retries(peer: Peer, _: Peer) -> None:
     peer.refused("worker_unavailable", "ping", retry="0" * 16)
 
 
+def check_a_retry_on_a_new_socket(peer: Peer, other: Peer) -> None:
+    """As against a slow worker, which reads the first copy of the request last."""
+    name, retry = f"conformance-{peer.session}", peer.ask("hello")["arena"]
+    own, theirs = peer.ask("open", name=name, group="g"), other.ask("open", name=name)
+    for data in (b"1", b"2"):
+        other.ask("send", channel=theirs["channel"], ref=other.export(data, transient=True))
+    peer.socket.close()
+    time.sleep(0.2)  # for a worker that takes this for a death to act on it
+    request = {"channel": own["channel"], "keep": True, "id": 1}
+    with peer.dial(zmq.DEALER, peer.options.endpoint) as peer.socket:
+        item = peer.read("receive", b"1", retry=retry, **request)
+    peer.socket = peer.dial(zmq.DEALER, peer.options.endpoint)
+    peer.refused("bad_request", "receive", **request)
+    peer.ask("release", receipt=item["receipt"], take=True)
+    peer.read("receive", b"2", channel=own["channel"])
+    peer.ask("delete", channel=own["channel"])
+
+
+def check_an_abandoned_receive_loses_nothing(peer: Peer, other: Peer) -> None:
+    own, theirs = (
+        p.ask("open", name=f"conformance-{peer.session}")["channel"] for p in (peer, other)
+    )
+    for data in (b"abc", b"next"):
+        peer.ask("send", channel=own, ref=peer.export(data, transient=True))
+    other.ask(
+        "cancel", transfer=other.read("receive", b"a", channel=theirs, piece_bytes=1)["transfer"]
+    )
+    other.read("receive", b"abc", channel=theirs, keep=True, id=1)
+    other.ask("cancel", request=1)
+    other.read("receive", b"a", channel=theirs, piece_bytes=1)
+    other.ask("bye")
+    theirs = other.ask("open", name=f"conformance-{peer.session}")["channel"]
+    kept = other.read("receive", b"abc", channel=theirs, keep=True)
+    other.ask("bye")
+    for data in (b"abc", b"next"):
+        peer.read("receive", data, channel=own)
+    other.refused("zero_copy_handle_not_found", "release", receipt=kept["receipt"], take=True)
+    peer.ask("delete", channel=own)
+
+
+def check_every_request_gets_its_reply(peer: Peer, other: Peer) -> None:
+    refs = [peer.export(number.to_bytes(2)) for number in range(3000)]
+    for number, ref in enumerate(refs):
+        other.send("import", ref=ref, take=True, id=number)
+    for _ in refs:
+        expect(other.reply()["id"].to_bytes(2), other.piece)
+
+
 def check_a_lease_ends_transient_handles(peer: Peer, other: Peer) -> None:
     transient, lasting = peer.export(b"", transient=True), peer.export(b"")
     peer.ask("bye")

@@ -7,10 +7,15 @@ import subprocess
 import sys
 import textwrap
 import time
+import traceback
 from pathlib import Path
 
 import numpy as np
 import psutil
+
+from bridge.endpoint import Endpoint
+from bridge.wire import messages
+from bridge.wire.transport import Transport
 
 ROOT = Path(__file__).parent.parent
 MiB = 1 << 20
@@ -105,6 +110,53 @@ def eventually(condition, timeout_s=20):
         time.sleep(0.01)
 
 
+def ask_worker(worker, request, result_type):
+    with Transport(Endpoint.parse(worker.endpoint), 60) as transport:
+        return transport.call(request, result_type)
+
+
+def groups_of(worker, name):
+    listing = ask_worker(worker, messages.ListChannels(), messages.ChannelListing)
+    return {
+        g.name: g for channel in listing.channels if channel.name == name for g in channel.groups
+    }
+
+
+def mappings(pid, label):
+    lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    return [range(*(int(n, 16) for n in x.split()[0].split("-"))) for x in lines if label in x]
+
+
+def _asleep_on_a_table(pid):
+    """How many of its threads are in a system call on a word of a table, which is a futex wait."""
+    tables, count = mappings(pid, "bridge-control"), 0
+    for path in Path(f"/proc/{pid}/task").glob("*/syscall"):
+        with contextlib.suppress(OSError, IndexError):  # it has ended, or is running
+            word = int(path.read_text().split()[1], 16)
+            count += any(word in table for table in tables)
+    return count
+
+
+def await_waiters(worker, count=1, *peers):
+    """Until that many calls wait: in the worker, or on the table in this process or the peers."""
+
+    def waiting():
+        in_worker = ask_worker(worker, messages.GetActivity(0), messages.Activity).waiting
+        return in_worker + sum(map(_asleep_on_a_table, [peer.pid for peer in peers] or ["self"]))
+
+    eventually(lambda: waiting() == count, 60)
+
+
+def await_call(name):
+    """Until another thread of this process is inside a function of that name."""
+
+    def names():
+        stacks = map(traceback.walk_stack, sys._current_frames().values())
+        return {frame.f_code.co_qualname for stack in stacks for frame, _ in stack}
+
+    eventually(lambda: name in names())
+
+
 def is_running(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
@@ -153,11 +205,7 @@ def address(array):
 
 def in_arena(pointer):
     """Whether the address lies in one of this process's mappings of an arena."""
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        start, end = (int(part, 16) for part in line.split()[0].split("-"))
-        if start <= pointer < end:
-            return "bridge-arena" in line
-    return False
+    return any(pointer in mapping for mapping in mappings("self", "bridge-arena"))
 
 
 def churn(client, size_bytes=MiB):

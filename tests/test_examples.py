@@ -58,7 +58,7 @@ def environment_with(folder, package):
     native = Path(bridge._native.__file__)
     (packages / "bridge").mkdir()
     (packages / "bridge" / native.name).symlink_to(native)  # the sources are on PYTHONPATH
-    wanted = [package, "msgspec", "numpy", "pyarrow", "pyzmq"]
+    wanted = [package, "msgspec", "numpy", "pyarrow", "psutil", "pyzmq"]
     for name in wanted:
         found = metadata.distribution(name)
         needs = map(Requirement, found.requires or ())

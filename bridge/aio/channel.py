@@ -85,8 +85,8 @@ class Request:
         self.value = request.value
         self._request = request
 
-    async def reply(self, value: Any) -> None:
-        await run(partial(self._request.reply, value))
+    async def reply(self, value: Any, *, timeout_s: float | None = DEFAULT) -> None:
+        await run(partial(self._request.reply, value, timeout_s=timeout_s))
 
     async def fail(self, message: object) -> None:
         await finish(partial(self._request.fail, message))

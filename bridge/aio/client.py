@@ -24,7 +24,7 @@ _SMALL_BYTES = 64 << 10  # copying this takes less than waking a thread
 
 def _export_now(client: Blocking, value: Any) -> Ref | None:
     if type(value) is np.ndarray and value.nbytes <= _SMALL_BYTES:
-        return connection_of(client).lane.export(value, None)
+        return connection_of(client).lane.export(value, None, [])
     return None
 
 

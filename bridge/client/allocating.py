@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from bridge import _native
 from bridge._native import Region
@@ -23,7 +24,9 @@ def allocating(connection: Connection) -> Iterator[None]:
         owner = alive()
         try:
             direct = owner and size_bytes <= owner.policy.max_bytes and owner.direct_for("dlpack")
-            return direct.borrow("dlpack", size_bytes, False, wait=False) if direct else None
+            if not (owner and direct):
+                return None
+            return owner.exporting(partial(direct.borrow, "dlpack", size_bytes, False), 0)
         except BridgeError:
             return None
 

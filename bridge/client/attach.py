@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from bridge import _native
@@ -10,25 +10,37 @@ from bridge.errors import BridgeError
 from bridge.wire import codec
 from bridge.wire.messages import Seat
 
-_WAIT_S = 5.0
+_FORK_WAIT_S = 0.25  # for each worker; after that the child asks for itself, when it needs to
 _TRIES = 3
 _opening: set[socket.socket] = set()  # not yet in the hands of the native fork handlers
 
 
-def attach(path: str) -> _native.Attachment:
-    """Map the worker's segments. Raises `OSError`, `ValueError` or the worker's refusal."""
-    with _seat(encoded := os.fsencode(path)) as (peer, seat, (control_fd, arena_fd)):
+def attach(path: str, timeout_s: float | None) -> _native.Attachment:
+    """Map the worker's segments. Raises `OSError`, `OtherBuild` or the worker's refusal."""
+    with _seat(encoded := os.fsencode(path), timeout_s) as (peer, seat, (control_fd, arena_fd)):
         return _native.attach(
             control_fd, arena_fd, peer.fileno(), seat.board, seat.session, seat.token, encoded
         )
 
 
+def ask_for_another_seat(
+    attachment: _native.Attachment,
+    use: Callable[[int, int, int, str], None],
+    timeout_s: float | None,
+) -> None:
+    """For a forked child. Raises as `attach` does."""
+    with _seat(attachment.socket_path, timeout_s) as (peer, seat, (_, arena_fd)):
+        if not os.path.sameopenfile(arena_fd, attachment.arena_fd):
+            raise OSError("another worker has taken its place")
+        use(peer.fileno(), seat.board, seat.session, seat.token)
+
+
 @contextmanager
-def _seat(path: bytes) -> Iterator[tuple[socket.socket, Seat, list[int]]]:
+def _seat(path: bytes, timeout_s: float | None) -> Iterator[tuple[socket.socket, Seat, list[int]]]:
     with ExitStack() as stack:
         for tries_left in range(_TRIES, -1, -1):
             try:
-                found = stack.enter_context(_ask_for_seat(path))
+                found = stack.enter_context(_ask_for_seat(path, timeout_s))
                 break
             except ConnectionResetError:  # as when the worker crashed just then
                 if not tries_left:
@@ -37,11 +49,13 @@ def _seat(path: bytes) -> Iterator[tuple[socket.socket, Seat, list[int]]]:
 
 
 @contextmanager
-def _ask_for_seat(path: bytes) -> Iterator[tuple[socket.socket, Seat, list[int]]]:
+def _ask_for_seat(
+    path: bytes, timeout_s: float | None
+) -> Iterator[tuple[socket.socket, Seat, list[int]]]:
     with socket.socket(socket.AF_UNIX) as peer, ExitStack() as descriptors:
         _opening.add(peer)
         descriptors.callback(_opening.discard, peer)
-        peer.settimeout(_WAIT_S)
+        peer.settimeout(timeout_s)
         peer.connect(path)
         data, segments, _, _ = socket.recv_fds(peer, 4096, 2)
         for fd in segments:
@@ -60,15 +74,18 @@ def _ask_for_seat(path: bytes) -> Iterator[tuple[socket.socket, Seat, list[int]]
 def _before_fork() -> None:
     """Get the child a seat of its own, so that each side's pins end with that side.
 
-    This covers attachments that only arrays keep alive, too. The native fork handlers do the rest.
+    This covers attachments that only arrays keep alive, too. The native fork handlers do the rest,
+    and keep the child's views valid even if this is interrupted.
     """
+    slow = set()
     for attachment in _native.attachments():
-        attachment.prepare_fork_without_seat()
+        if attachment.socket_path in slow:
+            continue
         try:
-            # A new worker may have taken over the path, and its seats are for another arena.
             attachment.require_worker()
-            with _seat(attachment.socket_path) as (peer, seat, _):
-                attachment.prepare_fork(peer.fileno(), seat.board, seat.session, seat.token)
+            ask_for_another_seat(attachment, attachment.prepare_fork, _FORK_WAIT_S)
+        except TimeoutError:
+            slow.add(attachment.socket_path)
         except (OSError, BridgeError, _native.Detached):
             continue
 

@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from time import monotonic
 from typing import Any, Self
 
 from bridge.client.connection import Connection
-from bridge.client.ends import AttachedEnd, End, Parcel, Received
+from bridge.client.ends import AttachedEnd, End, Parcel
 from bridge.client.exports import export_value
+from bridge.client.pending import Incoming, Outgoing
 from bridge.client.values import Getter
 from bridge.client.waiting import DEFAULT, limit_of, or_none, until
 from bridge.descriptor import make_labels
@@ -21,6 +21,7 @@ from bridge.errors import (
     ChannelClosed,
     UnsupportedType,
     WaitTimeout,
+    WorkerUnavailable,
     channel_closed,
 )
 from bridge.formats import frameworks
@@ -47,7 +48,7 @@ class Channel:
         self._framework = framework
         self._closed = False
         self._default_s = self._limit(DEFAULT)
-        self._unopened: deque[tuple[Received, Framework]] = deque()
+        self._undelivered: deque[Incoming] = deque()  # ours, from calls that failed
         self._open()
 
     @property
@@ -64,37 +65,42 @@ class Channel:
         return self._end.port.overflow
 
     def send(self, value: Any, *, timeout_s: float | None = DEFAULT) -> None:
-        """Queue anything that `put` takes. Waits while the channel is full."""
-        limit_s = self._default_s if timeout_s is DEFAULT else self._limit(timeout_s)
-        self._send(self._live_end(), value, False, limit_s)
+        """Queue anything that `put` takes. Waits while the arena or the channel is full."""
+        end = self._live_end()
+        outgoing = Outgoing(self._default_s if timeout_s is DEFAULT else self._limit(timeout_s))
+        try:
+            self._send(end, value, False, outgoing)
+        except BaseException:
+            end.withdraw(outgoing)
+            raise
 
     def receive(self, timeout_s: float | None = DEFAULT, *, framework: Framework = None) -> Any:
         """The oldest item. Raises `ChannelClosed` once the channel is finished and drained."""
         limit_s = self._default_s if timeout_s is DEFAULT else self._limit(timeout_s)
-        return self._receive(False, limit_s, framework)[0]
+        return self._receive(False, limit_s, framework)
 
     def __iter__(self) -> Iterator[Any]:
         """Each item, waiting for ever, until the channel is finished and drained."""
         with until_finished():
             while True:
-                yield self._receive(False, math.inf, None)[0]
+                yield self._receive(False, math.inf, None)
 
     def request(
         self, value: Any, *, timeout_s: float | None = DEFAULT, framework: Framework = None
     ) -> Any:
         """Send `value` to a receiver that iterates over `requests()`, and give its reply."""
-        end, limit_s, started = self._live_end(), self._limit(timeout_s), monotonic()
-        framework = self._chosen(framework)
-        handle, call = self._send(end, value, True, limit_s)
-        left_s, reply = max(limit_s - (monotonic() - started), 0), None
+        end, limit_s = self._live_end(), self._limit(timeout_s)
+        framework, outgoing, reply = self._chosen(framework), Outgoing(limit_s), None
         try:
+            handle, call = self._send(end, value, True, outgoing)
+            left_s = outgoing.left_s()
             reply = until(left_s, end.slice_s, end.await_reply, call, handle, framework is None)
         finally:
             if reply is None:
-                end.hang_up(call, handle)
+                end.withdraw(outgoing)
         if reply is None:
             raise WaitTimeout(f"no reply came through channel {self.name!r} within {limit_s:g} s")
-        return self._value(reply[0], framework)
+        return self._value(reply, framework)
 
     def requests(self) -> "Iterator[Request]":
         """Each item as a `Request`, waiting for ever, until the channel is finished and drained."""
@@ -129,10 +135,12 @@ class Channel:
     def close(self) -> None:
         """Stop using it. The channel goes on for the others."""
         self._closed = True
-        self._unopened.clear()
+        self._undelivered.clear()
         if self._leave.detach() and self._end.forks == self._connection.forks:
-            with suppress(BridgeError):
+            try:
                 self._connection.transport.call(m.Leave(self._end.port.channel), m.Done)
+            except BridgeError:
+                self._end.leave()
 
     def __enter__(self) -> Self:
         return self
@@ -157,7 +165,7 @@ class Channel:
             raise channel_closed(self.name, "closed")
         if self._end.forks == self._connection.forks:
             return self._end
-        self._unopened.clear()  # the parent's
+        self._undelivered.clear()  # the parent's
         return self._open()
 
     def _limit(self, timeout_s: float | None) -> float:
@@ -169,54 +177,76 @@ class Channel:
         frameworks.parse(framework)  # before an item is claimed
         return framework
 
-    def _export(self, value: Any) -> int:
+    def _export(self, value: Any, outgoing: Outgoing) -> int:
         connection = self._connection
-        if (handle := connection.lane.export(value, None, True)) is not None:
+        if (handle := connection.lane.export(value, None, outgoing.handles, True)) is not None:
             return handle
-        ref = export_value(connection, value, _label)
+        ref = export_value(connection, value, _label, outgoing)
+        outgoing.handles[:] = [handle := connection.ids.parse(ref.ref)]
         connection.await_written(ref)
-        return connection.ids.parse(ref.ref)
+        return handle
 
-    def _send(self, end: End, value: Any, as_request: bool, limit_s: float) -> tuple[int, int]:
-        handle, call = self._export(value), None
-        try:
-            if (call := end.send(handle, as_request, 0.0)) is None and limit_s:
-                call = until(limit_s, end.slice_s, end.send, handle, as_request)
-        finally:
-            if call is None:
-                self._connection.discard(self._connection.ids.format(handle))
+    def _send(self, end: End, value: Any, as_request: bool, outgoing: Outgoing) -> tuple[int, int]:
+        handle, limit_s = self._export(value, outgoing), outgoing.limit_s
+        if (call := end.send(handle, as_request, outgoing, 0.0)) is None and limit_s:
+            call = until(outgoing.left_s(), end.slice_s, end.send, handle, as_request, outgoing)
         if call is None:
             raise WaitTimeout(f"channel {self.name!r} is still full after {limit_s:g} s")
         return handle, call
 
-    def _attempt(self, serve: bool, direct_arrays: bool, wait_s: float) -> Received | None:
-        return self._live_end().receive(serve, direct_arrays, wait_s)
+    def _attempt(self, incoming: Incoming, serve: bool, direct_arrays: bool, wait_s: float) -> Any:
+        return self._live_end().receive(incoming, serve, direct_arrays, wait_s)
 
-    def _receive(self, serve: bool, limit_s: float, framework: Framework) -> Received:
+    def _receive(self, serve: bool, limit_s: float, framework: Framework) -> Any:
+        """Python runs no signal handler between the end of the `try` and the caller's next line."""
         framework = self._framework if framework is None else self._chosen(framework)
-        end, received = self._live_end(), self._second_chance(framework) if self._unopened else None
-        received = received or end.receive(serve, framework is None, 0.0)
-        if received is None and limit_s:
-            received = until(limit_s, end.slice_s, self._attempt, serve, framework is None)
-        if received is None:
-            raise WaitTimeout(f"nothing came through channel {self.name!r} within {limit_s:g} s")
-        if type(received[0]) is not Parcel:
-            return received
+        end, incoming = self._live_end(), Incoming()
         try:
-            return self._value(received[0], framework), received[1]
+            if self._undelivered:
+                with suppress(IndexError):
+                    # Unlike a call, a loop stores what it takes before any signal handler runs.
+                    for incoming in iter(self._undelivered.popleft, None):  # noqa: B007
+                        break
+                if incoming.refused_by == (framework,):
+                    incoming.clear()
+            found = end.receive(incoming, serve, framework is None, 0.0)
+            if found is None and limit_s:
+                found = until(
+                    limit_s, end.slice_s, self._attempt, incoming, serve, framework is None
+                )
+            if found is None:
+                raise WaitTimeout(
+                    f"nothing came through channel {self.name!r} within {limit_s:g} s"
+                )
+            if incoming.call and not serve:
+                end.drop(incoming.call)
+            if type(found) is Parcel:
+                found = self._value(found, framework)
+            return Request(self, found, incoming.call) if serve else found
         except BaseException as error:
-            if received[1]:
-                self._end.fail(received[1], _text(f"the receiver could not open it: {error}"))
-            elif isinstance(error, UnsupportedType):
-                self._unopened.append((received, framework))
-                error.add_note("The next receive gives this item if it names another framework.")
+            self._keep(incoming, error, serve, framework)
             raise
 
-    def _second_chance(self, framework: Framework) -> Received | None:
-        with suppress(IndexError):
-            received, refused_by = self._unopened.popleft()
-            return None if framework == refused_by else received
-        return None
+    def _keep(
+        self, incoming: Incoming, error: BaseException, serve: bool, framework: Framework
+    ) -> None:
+        """Keep the item of a `receive` that has failed for the next, unless it cannot be opened."""
+        if not incoming.is_held():
+            return incoming.clear()
+        is_passing = not isinstance(error, Exception) or isinstance(error, WorkerUnavailable)
+        incoming.failures += not is_passing
+        call, incoming.call = incoming.call, 0
+        is_hopeless = isinstance(error, BadRequest) or incoming.failures > 1
+        if isinstance(error, UnsupportedType) and not (call and serve):
+            incoming.refused_by = (framework,)
+            error.add_note("The next receive gives this item if it names another framework.")
+        elif is_hopeless or (call and serve):  # a request's sender is told
+            self._end.give_up(incoming)
+        if incoming.is_held():
+            self._undelivered.appendleft(incoming)
+        if call and serve and not is_passing:
+            return self._end.fail(call, _text(f"the receiver could not open it: {error}"))
+        return self._end.drop(call)
 
     def _value(self, found: Any, framework: Framework) -> Any:
         return Getter(self._connection, framework)(*found) if type(found) is Parcel else found
@@ -225,26 +255,30 @@ class Channel:
 class Request:
     """One item from `Channel.requests`. If it is dropped unanswered, its sender's call fails."""
 
+    _calls: list[int] = []  # noqa: RUF012  # for `__del__`, if `__init__` is interrupted
+
     def __init__(self, channel: Channel, value: Any, call: int) -> None:
         self.value = value
         self._channel = channel
         self._end = channel._end
         self._calls = [call]  # emptied in one step by whichever thread answers
 
-    def reply(self, value: Any) -> None:
+    def reply(self, value: Any, *, timeout_s: float | None = DEFAULT) -> None:
         """Answer with anything that `put` takes. If nobody waits any more, it is discarded."""
-        handle = self._channel._export(value) if any(self._calls) else 0
+        self._check_process()
+        outgoing, call = Outgoing(self._channel._limit(timeout_s)), 0
         try:
+            handle = self._channel._export(value, outgoing) if any(self._calls) else 0
             if call := self._claim():
                 self._end.reply(call, handle)
         except BaseException:
-            if handle:
-                connection = self._channel._connection
-                connection.discard(connection.ids.format(handle))
+            self._end.withdraw(outgoing)
+            self._end.drop(call)  # unless the reply got through
             raise
 
     def fail(self, message: object) -> None:
         """Make the sender's call raise `RequestFailed`, with this text."""
+        self._check_process()
         text = _text(str(message))
         if call := self._claim():
             self._end.fail(call, text)
@@ -252,6 +286,12 @@ class Request:
     def __del__(self) -> None:
         if self._calls:
             self._end.drop(self._calls.pop())
+
+    def _check_process(self) -> None:
+        if self._end.forks != self._channel._connection.forks:
+            raise BadRequest(
+                "a request must be answered by the process that received it, not by a forked child"
+            )
 
     def _claim(self) -> int:
         try:
@@ -261,7 +301,8 @@ class Request:
 
 
 def next_request(channel: Channel) -> Request:
-    return Request(channel, *channel._receive(True, math.inf, None))
+    request: Request = channel._receive(True, math.inf, None)
+    return request
 
 
 def _text(message: str) -> str:

@@ -1,7 +1,7 @@
 """The public client."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from numbers import Integral
@@ -16,6 +16,7 @@ from bridge.client.channel import Channel
 from bridge.client.connection import Connection
 from bridge.client.exports import export_table, export_tensor, export_value
 from bridge.client.imports import Import
+from bridge.client.pending import Outgoing
 from bridge.client.values import Getter
 from bridge.client.view import View
 from bridge.client.waiting import DEFAULT, limit_of
@@ -56,16 +57,20 @@ class Client:
         owner: str = _OWNER,
         name: str | None = None,
         ttl_s: float | None = None,
+        timeout_s: float | None = DEFAULT,
     ) -> Ref:
         """Export a tensor, a table, or nested dicts, lists and tuples of them and of plain values.
 
         It becomes one handle, with no pickling. Copies what is not in the arena, and all of a tree.
         With a `name`, it takes the place of the handle that has that name, which is closed.
+        `timeout_s` is how long it may wait for room, as in every export.
         """
         if type(value) is np.ndarray:
-            return self.to_dlpack(value, metadata=metadata, owner=owner, name=name, ttl_s=ttl_s)
+            return self.to_dlpack(
+                value, metadata=metadata, owner=owner, name=name, ttl_s=ttl_s, timeout_s=timeout_s
+            )
         label = partial(make_labels, owner, metadata, ttl_s=ttl_s, name=name)
-        return self._named(export_value(self._connection, value, label), name)
+        return self._export(partial(export_value, self._connection, value, label), name, timeout_s)
 
     def get(
         self, ref: RefLike, *, framework: str | Sequence[str] | None = None, take: bool = False
@@ -93,6 +98,7 @@ class Client:
         shape: int | Sequence[int] | None = None,
         mutable: bool = False,
         stream: Any = None,
+        timeout_s: float | None = DEFAULT,
     ) -> Ref:
         """Export a tensor or a buffer. Copies it into the arena unless it is already there.
 
@@ -102,15 +108,26 @@ class Client:
         framework's current one, and returns at once.
         """
         if device is dtype is shape is stream is name is None and not mutable:
-            if metadata is None and ttl_s is None and owner is _OWNER:
-                ref = self._lane.export(x, None)
-            else:
-                ref = self._export_labelled(x, metadata, owner, ttl_s)
-            if ref is not None:
-                return ref
+            if timeout_s is not DEFAULT:
+                limit_of(timeout_s, None)  # a bad one is refused even where there is no wait
+            made: list[int] = []
+            try:
+                if metadata is None and ttl_s is None and owner is _OWNER:
+                    ref = self._lane.export(x, None, made)
+                else:
+                    ref = self._export_labelled(x, metadata, owner, ttl_s, made)
+                if ref is not None:
+                    return ref
+            except BaseException:
+                for handle in made:
+                    self._connection.discard(self._connection.ids.format(handle))
+                raise
         label = partial(make_labels, owner, metadata, ttl_s=ttl_s, name=name)
-        ref = export_tensor(self._connection, x, label, device, dtype, shape, bool(mutable), stream)
-        return self._named(ref, name)
+        options = {"device": device, "dtype": dtype, "shape": shape, "stream": stream}
+        export = partial(
+            export_tensor, self._connection, x, label, mutable=bool(mutable), **options
+        )
+        return self._export(export, name, timeout_s)
 
     def to_arrow(
         self,
@@ -120,10 +137,11 @@ class Client:
         owner: str = _OWNER,
         name: str | None = None,
         ttl_s: float | None = None,
+        timeout_s: float | None = DEFAULT,
     ) -> Ref:
         """Export anything with the Arrow PyCapsule interface. Copies it into the arena once."""
         labels = make_labels(owner, metadata, None, ttl_s, name=name)
-        return self._named(export_table(self._connection, x, labels), name)
+        return self._export(partial(export_table, self._connection, x, labels), name, timeout_s)
 
     def from_dlpack(self, ref: RefLike, *, take: bool = False, device: Any = None) -> View:
         """Import a tensor. With `take`, also close its handle; of several takers, one succeeds.
@@ -141,13 +159,20 @@ class Client:
         return Import(self._connection, ref, "arrow", take).run()
 
     def empty(
-        self, shape: int | Sequence[int], dtype: Any = "float64", *, device: Any = None
+        self,
+        shape: int | Sequence[int],
+        dtype: Any = "float64",
+        *,
+        device: Any = None,
+        timeout_s: float | None = DEFAULT,
     ) -> Any:
         """An uninitialised array in the arena, so that exporting it copies nothing.
 
         It is NumPy's on the host. On a GPU it is CuPy's, or a writable `View` if CuPy is not
         installed or lacks the dtype.
         """
+        if timeout_s is not DEFAULT:
+            limit_of(timeout_s, None)
         if device is None and (array := self._lane.empty(shape, dtype)) is not None:
             return array
         gpu = None if device is None else devices.parse(device)
@@ -156,10 +181,11 @@ class Client:
         if gpu:
             from bridge.client.device.exports import empty
 
-            return empty(connection, gpu, layout)
+            return connection.exporting(partial(empty, connection, gpu, layout), timeout_s)
         connection.policy.check_size(size_bytes)
         if direct := connection.direct_for("dlpack"):
-            region = direct.borrow("dlpack", size_bytes, False)
+            borrow = partial(direct.borrow, "dlpack", size_bytes, False)
+            region = connection.exporting(borrow, timeout_s)
         else:
             connection.fall_back(connection.obstacle("dlpack"))
             region = Region.allocate(size_bytes)
@@ -229,17 +255,26 @@ class Client:
     def __reduce__(self) -> Any:
         raise TypeError("a Client cannot be pickled: send client.endpoint, and connect there")
 
-    def _export_labelled(self, x: Any, metadata: Any, owner: Any, ttl_s: Any) -> Ref | None:
+    def _export_labelled(
+        self, x: Any, metadata: Any, owner: Any, ttl_s: Any, made: list[int]
+    ) -> Ref | None:
         """Export a plain NumPy array by the native lane, if it can."""
         if type(x) is not np.ndarray:
             return None
         details, encoded, ttl, *_ = make_labels(owner, metadata, None, ttl_s)
         return self._lane.export(
-            x, (details.owner, details.metadata, encoded, -1.0 if ttl is None else ttl)
+            x, (details.owner, details.metadata, encoded, -1.0 if ttl is None else ttl), made
         )
 
-    def _named(self, ref: Ref, name: str | None) -> Ref:
-        return ref if name is None else names.publish(self._connection, ref)
+    def _export(
+        self, export: Callable[[Outgoing], Ref], name: str | None, timeout_s: float | None
+    ) -> Ref:
+        connection = self._connection
+        if name is None:
+            return connection.exporting(export, timeout_s)
+        return connection.exporting(
+            lambda out: names.publish(connection, export(out)), timeout_s, True
+        )
 
 
 def connection_of(client: Client) -> Connection:

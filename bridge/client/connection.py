@@ -5,27 +5,38 @@ import os
 import sys
 import warnings
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 
-from bridge._native import Lane, now_ns
+from bridge._native import Lane, OtherBuild, now_ns
 from bridge.client import marks
 from bridge.client.attach import attach
 from bridge.client.direct import Direct
 from bridge.client.inline import Inline
 from bridge.client.lane import Rules
 from bridge.client.lease import Lease
-from bridge.client.waiting import limit_of, until
+from bridge.client.pending import Outgoing
+from bridge.client.waiting import DEFAULT, limit_of, until
 from bridge.config import Settings
 from bridge.descriptor import Kind, Labels, make_ref
 from bridge.endpoint import Address, Endpoint
-from bridge.errors import BridgeError, FallbackWarning, NotReady, ZeroCopyUnavailable, never_written
+from bridge.errors import (
+    BridgeError,
+    FallbackWarning,
+    NotReady,
+    ZeroCopyUnavailable,
+    never_written,
+)
 from bridge.formats.payload import Payload
 from bridge.policy import REQUESTED, Policy, explain
 from bridge.ref import Ref, RefIds, is_id
 from bridge.trace import Operation, Trace
 from bridge.wire.messages import Close, Done, Hello, Ping, Welcome
 from bridge.wire.transport import LEAST_WAIT_S, Transport
+
+T = TypeVar("T")
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -40,13 +51,11 @@ class Connection:
         )
         self.ids = RefIds(int(welcome.arena, 16))
         self.inline = Inline(self.transport, welcome.max_frame_bytes, self.policy.marks)
-        # `timeout_s=0` means not waiting for others; a copy of our own still takes time.
-        timeout_s = settings.timeout_s
-        self.copy_timeout_s = None if timeout_s is None else max(timeout_s, LEAST_WAIT_S)
+        self.copy_timeout_s = self.transport.patience_s
         self._sink = marks.sink_for(endpoint) if self.policy.marks else None
         self.direct: Direct | None = None
         self._lease: Lease | None = None
-        self._attach_error = ""
+        self._unattached, self._attach_error = "not_attached", ""  # the reason, and its cause
         self._warned: set[str] = set()
         self.forks = 0  # between the process that connected and this one
         self.places: dict[str, int] = {}  # of names, in the table
@@ -65,8 +74,15 @@ class Connection:
 
     def _attach(self, endpoint: Endpoint, welcome: Welcome) -> None:
         try:
-            attachment = attach(endpoint.attach_path)
-        except (OSError, ValueError, BridgeError) as error:
+            attachment = attach(endpoint.attach_path, self.transport.patience_s)
+        except OtherBuild:
+            self._unattached = "other_build"
+            return
+        except TimeoutError as error:  # a passing stall must not make this client copy for good
+            if isinstance(error, BridgeError):
+                raise
+            raise self.transport.timed_out(self.transport.patience_s or 0) from None
+        except (OSError, BridgeError) as error:
             self._attach_error = str(error)
             return
         if attachment.arena_id != int(welcome.arena, 16):
@@ -80,7 +96,7 @@ class Connection:
 
     def obstacle(self, kind: Kind) -> str:
         """Why `direct_for` gave nothing."""
-        return self.policy.obstacles[kind] or "not_attached"
+        return self.policy.obstacles[kind] or self._unattached
 
     def admit_copy(self, kind: Kind, size_bytes: int, exact: bool = True) -> None:
         """Raise what an export that copies would raise, before it has copied anything."""
@@ -97,11 +113,35 @@ class Connection:
             operation, None if direct and not direct.attachment.marks_wanted else self._sink
         )
 
+    def exporting(
+        self,
+        export: Callable[[Outgoing], T],
+        timeout_s: float | None = DEFAULT,
+        is_named: bool = False,
+    ) -> T:
+        """Run an export, which then leaves nothing behind if it fails or is interrupted."""
+        outgoing = Outgoing(limit_of(timeout_s, self.transport.timeout_s))
+        try:
+            return export(outgoing)
+        except BaseException:
+            self.abandon(outgoing)
+            for ref_id in map(self.ids.format, outgoing.handles):
+                if is_named:  # once it has the name, the old version has gone and this one stays
+                    self.transport.notify(Close(ref_id, unused=True))
+                else:
+                    self.discard(ref_id)
+            raise
+
+    def abandon(self, outgoing: Outgoing) -> None:
+        for request in outgoing.requests.values():
+            self.transport.abandon(request)
+
     def export(
         self,
         payload: Payload,
         labels: Labels,
         trace: Trace,
+        outgoing: Outgoing,
         from_host: bool = True,
         reason: str = "",
         cause: str = "",
@@ -117,9 +157,9 @@ class Connection:
                 )
             self.fall_back(reason, cause)
         if direct is None:
-            return self.inline.export(payload, labels, trace, reason)
+            return self.inline.export(payload, labels, trace, outgoing, reason)
         span = trace.sink and from_host and trace.start()  # a copy from a GPU marks its own stream
-        handle, layout = direct.export(payload, labels, trace, reason)
+        handle, layout = direct.export(payload, labels, trace, outgoing, reason)
         if span:
             trace.end(span, layout.size_bytes)
         return make_ref(self.ids.format(handle), layout, labels.details)
@@ -128,14 +168,9 @@ class Connection:
         """Before a handle is sent or named, so that a stalled GPU holds up only its producer."""
         if ref.device == "cpu" or not (direct := self.direct):
             return
-        ready, timeout_s = None, self.copy_timeout_s
+        timeout_s = self.copy_timeout_s
         wait = partial(direct.run, direct.attachment.await_ready, self.ids.parse(ref.ref))
-        try:
-            ready = until(limit_of(timeout_s, None), self.slice_s, wait)
-        finally:
-            if not ready:
-                self.discard(ref.ref)
-        if not ready:
+        if not (ready := until(limit_of(timeout_s, None), self.slice_s, wait)):
             raise NotReady.after(ref.ref, timeout_s) if ready is None else never_written(ref.ref)
 
     def close_handle(self, id_or_name: str) -> None:
@@ -164,11 +199,11 @@ class Connection:
 
     def fall_back(self, reason: str, cause: str = "") -> None:
         """Raise if copying is forbidden, and otherwise warn, once for each reason."""
+        cause = self._attach_error if reason == "not_attached" else cause
         self.policy.check_fallback(reason, cause)
         self.keep_lease()
         if reason not in self._warned:
             self._warned.add(reason)
-            cause = self._attach_error if reason == "not_attached" else cause
             message = f"Bridge is copying data because {explain(reason, cause)}"
             warnings.warn(message, FallbackWarning, stacklevel=_caller_level())
 
@@ -187,7 +222,7 @@ class Connection:
 
     def after_fork(self) -> None:
         self.forks += 1
-        self.transport.drop_sockets()
+        self.transport.after_fork()
         if identity := self.direct or self._lease:
             identity.reset()
 

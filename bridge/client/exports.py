@@ -7,6 +7,7 @@ from typing import Any
 from bridge._native import freeze
 from bridge.client.connection import Connection
 from bridge.client.imports import arrow
+from bridge.client.pending import Outgoing
 from bridge.client.values import Downloads
 from bridge.descriptor import Labels
 from bridge.errors import BadRequest
@@ -18,24 +19,25 @@ from bridge.ref import Ref
 Label = Callable[..., Labels]  # `make_labels`, lacking `fields` and `framework`
 
 
-def export_value(connection: Connection, value: Any, label: Label) -> Ref:
+def export_value(connection: Connection, value: Any, label: Label, outgoing: Outgoing) -> Ref:
     if trees.is_tensor(value):
-        return export_tensor(
-            connection, value, partial(label, framework=frameworks.of_tensor(value))
-        )
+        label = partial(label, framework=frameworks.of_tensor(value))
+        return export_tensor(connection, value, label, outgoing)
     if frameworks.is_table(value):
         table, origin = frameworks.of_table(value)
-        return export_table(connection, table, label(None, framework=origin))
+        return export_table(connection, table, label(None, framework=origin), outgoing)
     labels, trace = label(None), connection.trace("export")
     downloads = Downloads(connection, trace)
     payload = trees.TreePayload(value, partial(connection.admit_copy, "tree"), downloads)
-    return connection.export(payload, labels, trace, reason="tree" if downloads.done else "")
+    reason = "tree" if downloads.done else ""
+    return connection.export(payload, labels, trace, outgoing, reason=reason)
 
 
 def export_tensor(
     connection: Connection,
     x: Any,
     label: Label,
+    outgoing: Outgoing,
     device: Any = None,
     dtype: Any = None,
     shape: Any = None,
@@ -63,17 +65,17 @@ def export_tensor(
     if gpu:
         from bridge.client.device.exports import export
 
-        ref = export(connection, payload, gpu, label(payload.fields), trace)
+        ref = export(connection, payload, gpu, label(payload.fields), trace, outgoing)
     else:
-        ref = connection.export(payload, label(payload.fields), trace, on_gpu is None)
+        ref = connection.export(payload, label(payload.fields), trace, outgoing, on_gpu is None)
     if not mutable:
         freeze(x, ref.route == "shared")  # so that refilling it fails loudly
     return ref
 
 
-def export_table(connection: Connection, x: Any, labels: Labels) -> Ref:
+def export_table(connection: Connection, x: Any, labels: Labels, outgoing: Outgoing) -> Ref:
     """The labels come checked, since `x` may be a stream that can be read only once."""
     payload_type = arrow().ArrowPayload
     trace = connection.trace("export")
     payload = payload_type(x, partial(connection.admit_copy, "arrow"))
-    return connection.export(payload, labels, trace)
+    return connection.export(payload, labels, trace, outgoing)

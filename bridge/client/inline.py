@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar, cast
 
 from bridge._native import Region, now_ns
+from bridge.client.pending import Outgoing
 from bridge.descriptor import Details, Kind, Labels, Layout
-from bridge.errors import BadRequest
+from bridge.errors import BadRequest, WaitTimeout
 from bridge.formats.payload import Payload
 from bridge.formats.pieces import Pieces
 from bridge.ref import Ref
@@ -29,7 +30,9 @@ class Inline:
         self._transport = transport
         self._piece_bytes = min(max_frame_bytes, _PIECE_BYTES)
 
-    def export(self, payload: Payload, labels: Labels, trace: Trace, reason: str) -> Ref:
+    def export(
+        self, payload: Payload, labels: Labels, trace: Trace, outgoing: Outgoing, reason: str
+    ) -> Ref:
         layout, details = payload.layout, labels.details
         request = m.Export(
             kind=layout.kind,
@@ -41,7 +44,7 @@ class Inline:
             owner=details.owner,
             metadata=details.metadata,
             ttl_s=labels.ttl_s,
-            wait_s=self._transport.timeout_s,
+            wait_s=outgoing.wait_s(),
             reason=reason,
             home=m.Home(layout.device, layout.uuid) if layout.uuid else None,
             framework=details.framework,
@@ -50,7 +53,7 @@ class Inline:
             name=details.name,
             transient=labels.transient,
         )
-        ref = self._whole(request, lambda: self._upload(request, payload))
+        ref = self._whole(outgoing.note(request), lambda: self._upload(request, payload))
         hooks.report_inline(ref, details.name, trace, reason)
         return ref
 
@@ -61,10 +64,16 @@ class Inline:
         reason: str,
         allocate: Allocate = Region.allocate,
     ) -> tuple[m.Opened, Region, Layout, Details]:
-        """The region, from `allocate`, holds a copy."""
+        """The region, from `allocate`, holds a copy. The caller releases a receipt."""
         request.piece_bytes, request.reason = self._piece_bytes, reason
         request.correlation_id, request.marks = trace.id, self._marks
-        opened, region = self._whole(request, lambda: self._download(request, allocate))
+        try:
+            opened, region = self._whole(request, lambda: self._download(request, allocate))
+        except WaitTimeout:
+            raise
+        except BaseException:
+            self._transport.abandon(request)
+            raise
         hooks.report_inline(ref := opened.ref, opened.name, trace, reason)
         layout = Layout(
             cast(Kind, ref.kind),
@@ -109,29 +118,20 @@ class Inline:
             offset += piece.size
 
         if written.ref is None:
-            with transport.transfer(transfer):
-                payload.write_to(pieces := Pieces(min(size, self._piece_bytes), send))
-                pieces.finish()
+            payload.write_to(pieces := Pieces(min(size, self._piece_bytes), send))
+            pieces.finish()
         assert written.ref is not None
         return written.ref
 
     def _download(
         self, request: m.Import | m.Receive, allocate: Allocate
     ) -> tuple[m.Opened, Region]:
-        transport = self._transport
-        opened, first = transport.fetch(request, m.Opened)
-        try:
-            with transport.transfer(opened.transfer):
-                region = allocate(size := opened.ref.bytes)
-                target, offset = memoryview(region), 0
-                for piece in self._pieces(opened.transfer, first, size):
-                    target[offset : offset + len(piece)] = piece
-                    offset += len(piece)
-        except (KeyboardInterrupt, MemoryError):
-            transport.tell(m.Cancel(request=request.id))
-            raise
-        if opened.receipt:
-            transport.notify(m.Release(opened.receipt))
+        opened, first = self._transport.fetch(request, m.Opened)
+        region = allocate(size := opened.ref.bytes)
+        target, offset = memoryview(region), 0
+        for piece in self._pieces(opened.transfer, first, size):
+            target[offset : offset + len(piece)] = piece
+            offset += len(piece)
         return opened, region
 
     def _pieces(self, transfer: int, first: memoryview, size: int) -> Iterator[memoryview]:

@@ -93,7 +93,13 @@ class View:
 
     def torch(self) -> Any:
         """A tensor over the shared memory. On the host, only `mutable` shares its writes."""
-        return self._torch().from_dlpack(self._capsule(0, self._is_addressable))
+        # Before 2.9, PyTorch takes only the legacy capsule, and knows no 8-bit floats in one.
+        torch = self._torch()
+        if not self._dtype.startswith("float8"):
+            return torch.from_dlpack(self._capsule(None, self._is_addressable))
+        memory = self._expose(1, self._is_addressable, None)
+        bits = torch.from_dlpack(self._wrap(*memory, None, dtypes.DLPACK_TYPES["uint8"]))
+        return bits.view(getattr(torch, self._dtype))
 
     def cupy(self) -> Any:
         """An array over the shared GPU memory. From the host, a copy on the current GPU."""
@@ -217,8 +223,14 @@ class View:
             raise _NoCapsule(f"{self._dtype} needs a consumer of DLPack 1.1; use .numpy()")
         return dl_type
 
-    def _wrap(self, region: Region | DeviceRegion, strides: Strides, flags: int | None) -> object:
-        dl_type, item_bytes = self._dl_type(flags), dtypes.item_bytes(self._dtype)
+    def _wrap(
+        self,
+        region: Region | DeviceRegion,
+        strides: Strides,
+        flags: int | None,
+        as_type: dtypes.DLType | None = None,
+    ) -> object:
+        dl_type, item_bytes = as_type or self._dl_type(flags), dtypes.item_bytes(self._dtype)
         if flags is not None and self._is_narrow():
             flags |= _native.PADDED
         steps = row_major(self.shape, 1)

@@ -1,5 +1,6 @@
 """Files to handles and back, with about one copy of the data in memory."""
 
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,10 +12,12 @@ from typing import Any, BinaryIO
 from bridge.client.client import Client, connection_of
 from bridge.client.imports import Import
 from bridge.client.names import publish
+from bridge.client.pending import Outgoing
 from bridge.client.values import Getter
 from bridge.descriptor import make_labels
-from bridge.errors import BadRequest, BridgeError
+from bridge.errors import BadRequest, BridgeError, CapacityExceeded, UnsupportedType
 from bridge.files.streams import Advance, Contents, CountingWriter
+from bridge.formats import frameworks
 from bridge.ref import Ref
 
 # Each format's module, and its name there: `read_NAME` and `write_NAME`.
@@ -45,19 +48,34 @@ def put(client: Client, path: Path, name: str | None, ttl_s: float | None, advan
     connection, read = connection_of(client), _function("read", path)
     label = partial(make_labels, "file", ttl_s=ttl_s, name=name)
     label(None, None)
-    try:
-        with open(path, "rb") as file:
+
+    def export(outgoing: Outgoing) -> Ref:
+        with _reading(path), open(path, "rb") as file:
             contents: Contents = read(file, advance, connection.policy.check_size)
             labels = label(contents.metadata, contents.fields)
-            ref = connection.export(contents, labels, connection.trace("export"))
+            ref = connection.export(contents, labels, connection.trace("export"), outgoing)
+        return ref if name is None else publish(connection, ref)
+
+    return connection.exporting(export, is_named=name is not None)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except BridgeError:
         raise
+    except MemoryError:
+        raise CapacityExceeded(f"{path}: this process ran out of memory as it read it") from None
+    except NotImplementedError as error:
+        raise UnsupportedType(f"{path}: Bridge cannot read this kind of file: {error}") from None
+    except io.UnsupportedOperation:
+        raise BadRequest(f"{path}: cannot read it: expected a regular file") from None
     except Exception as error:  # each library has many of its own for a damaged file
         if isinstance(error, OSError) and error.strerror:
             raise BadRequest(f"{path}: cannot read it: {error.strerror}") from None
         cause = str(error)[:300] or type(error).__name__
         raise BadRequest(f"{path}: it is damaged, or no {path.suffix} file: {cause}") from None
-    return ref if name is None else publish(connection, ref)
 
 
 def get(client: Client, id_or_name: str, path: Path, advance: Advance) -> int:
@@ -65,13 +83,15 @@ def get(client: Client, id_or_name: str, path: Path, advance: Advance) -> int:
     connection, write = connection_of(client), _function("write", path)
 
     def convert(data: Any, layout: Any, details: Any, trace: Any) -> tuple[Any, ...]:
+        if layout.kind == "arrow":  # as it is stored, so a series keeps its name and its index
+            return frameworks.with_named_series(data, details.framework), details, layout.size_bytes
         value = Getter(connection, ("numpy", "pyarrow"))(data, layout, details, trace)
-        return value, details.metadata, layout.size_bytes
+        return value, details, layout.size_bytes
 
-    value, metadata, size_bytes = Import(connection, id_or_name, None, False, convert=convert).run()
+    value, details, size_bytes = Import(connection, id_or_name, None, False, convert=convert).run()
     try:
         with _replacing(Path(os.path.realpath(path))) as file:
-            write(out := CountingWriter(file, size_bytes, advance), value, metadata)
+            write(out := CountingWriter(file, size_bytes, advance), value, details)
     except OSError as error:
         raise BadRequest(f"{path}: cannot write it: {error.strerror or error}") from None
     return out.written

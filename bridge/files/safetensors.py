@@ -11,6 +11,7 @@ from typing import IO, Annotated, Any
 import msgspec
 
 from bridge._native import Region, Strided
+from bridge.descriptor import MAX_DETAILS_BYTES, Details, encode
 from bridge.errors import UnsupportedType
 from bridge.files.streams import CHUNK_BYTES, Advance, Contents, Stored, dict_of, flat_tensors
 from bridge.formats import numpy_types
@@ -31,9 +32,11 @@ _DTYPES = {
     "F8_E5M2": "float8_e5m2",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
+    "F4": "float4_e2m1fn_x2",  # the file counts single elements, and PyTorch pairs of them
 }
 _CODES = {name: code for code, name in _DTYPES.items()}
 _METADATA = "__metadata__"
+_MOST_LABEL_BYTES = MAX_DETAILS_BYTES - 2048  # longer metadata is an entry of the tree instead
 _LENGTH_BYTES = 8
 _MOST_HEADER_BYTES = 100_000_000
 
@@ -64,19 +67,30 @@ def read_safetensors(file: IO[bytes], advance: Advance, _check_size: object) -> 
             raise UnsupportedType(
                 f"{key!r} has the dtype {entry.dtype!r}, which Bridge cannot read"
             )
-        dtype = numpy_types.resolve(_DTYPES[entry.dtype])
-        tensors[key] = Stored(dtype, entry.shape, False, partial(reader_at, end))
+        dtype, shape = numpy_types.resolve(_DTYPES[entry.dtype]), entry.shape
+        if entry.dtype == "F4":
+            if not shape or shape[-1] % 2:
+                raise UnsupportedType(
+                    f"{key!r} is of F4, and its rows are no whole number of bytes"
+                )
+            shape = (*shape[:-1], shape[-1] // 2)
+        tensors[key] = Stored(dtype, shape, False, partial(reader_at, end))
         if entry.data_offsets != (end, end := end + tensors[key].size_bytes):
             raise ValueError(f"the offsets of {key!r} do not fit its shape and its neighbours")
     if start + end != file_bytes:
         raise ValueError(f"its header describes {start + end} bytes, and it has {file_bytes}")
+    if len(encode(metadata)) > _MOST_LABEL_BYTES:
+        return dict_of(tensors, advance, {_METADATA: ["dict", [*metadata], [*metadata.values()]]})
     contents = dict_of(tensors, advance)
     contents.metadata = metadata
     return contents
 
 
-def write_safetensors(file: IO[bytes], value: Any, metadata: dict[str, Any]) -> None:
+def write_safetensors(file: IO[bytes], value: Any, details: Details) -> None:
     """The widest types go first, so that each tensor is aligned."""
+    metadata = details.metadata
+    if isinstance(value, dict) and isinstance(value.get(_METADATA), dict):
+        metadata = metadata | value.pop(_METADATA)
     tensors = sorted(
         flat_tensors(value, ".safetensors").items(), key=lambda item: -item[1].itemsize
     )
@@ -84,9 +98,15 @@ def write_safetensors(file: IO[bytes], value: Any, metadata: dict[str, Any]) -> 
     header: dict[str, Any] = {_METADATA: texts} if texts else {}
     end = 0
     for key, array in tensors:
-        if key == _METADATA or (code := _CODES.get(str(array.dtype))) is None:
-            raise UnsupportedType(f"a .safetensors file cannot hold {key!r}, of {array.dtype}")
-        header[key] = _Entry(code, array.shape, (end, end := end + array.nbytes))
+        name = numpy_types.bits_of(array.dtype) or str(_little_endian(array.dtype))
+        if (
+            key == _METADATA
+            or (code := _CODES.get(name)) is None
+            or (code, array.ndim) == ("F4", 0)
+        ):
+            raise UnsupportedType(f"a .safetensors file cannot hold {key!r}, of {name}")
+        shape = (*array.shape[:-1], 2 * array.shape[-1]) if code == "F4" else array.shape
+        header[key] = _Entry(code, shape, (end, end := end + array.nbytes))
     encoded = msgspec.json.encode(header)
     encoded += b" " * (-len(encoded) % _LENGTH_BYTES)
     file.write(len(encoded).to_bytes(_LENGTH_BYTES, "little") + encoded)
@@ -96,5 +116,9 @@ def write_safetensors(file: IO[bytes], value: Any, metadata: dict[str, Any]) -> 
 
     pieces = Pieces(CHUNK_BYTES, send)
     for _, array in tensors:
-        pieces.add(Strided.of_array(array))
+        pieces.add(Strided.of_array(array.astype(_little_endian(array.dtype), copy=False)))
     pieces.finish()
+
+
+def _little_endian(dtype: Any) -> Any:
+    return dtype.newbyteorder("=") if dtype.byteorder == ">" else dtype

@@ -93,11 +93,16 @@ def one_tensor(tensor: Stored, advance: Advance) -> Contents:
     )
 
 
-def dict_of(tensors: Mapping[str, Stored], advance: Advance) -> Contents:
-    index, end = Index(["dict", list(tensors), list(range(len(tensors)))]), 0
+def dict_of(
+    tensors: Mapping[str, Stored], advance: Advance, others: Mapping[str, Any] | None = None
+) -> Contents:
+    """`others` has further entries, as nodes of a tree."""
+    nodes = {key: position for position, key in enumerate(tensors)} | dict(others or {})
+    index, end = Index(["dict", list(nodes), list(nodes.values())]), 0
     numbers: dict[TensorType, int] = {}
     for position, tensor in enumerate(tensors.values()):
-        kind = TensorType(*numpy_types.describe(tensor.dtype))
+        name, fields = numpy_types.describe(tensor.dtype)
+        kind = TensorType(numpy_types.bits_of(tensor.dtype) or name, fields)
         index.type_of.append(numbers.setdefault(kind, len(numbers)))
         index.shapes.append(tensor.shape)
         index.offsets.append(end)

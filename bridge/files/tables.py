@@ -5,17 +5,21 @@ A file is read twice, a batch at a time: once to check it and learn its size, an
 
 import io
 import mmap
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from importlib.util import find_spec
 from typing import IO, Any
 
 import pyarrow as pa
+import pyarrow.feather as feather
 import pyarrow.parquet as pq
 
-from bridge.descriptor import Layout
+from bridge.descriptor import Details, Layout
 from bridge.errors import UnsupportedType
 from bridge.files.streams import CHUNK_BYTES, Advance, Contents, Write
-from bridge.formats import arrow
+from bridge.formats import arrow, arrow_checks, frameworks
 from bridge.formats.payload import Admit
 
 Batches = Iterator[tuple[Any, float]]  # each with its share of the file
@@ -45,11 +49,11 @@ def _contents(
     check_size: Admit,
     let_go: Callable[[], object] = lambda: None,
 ) -> Contents:
-    arrow.check_names(schema)
+    arrow_checks.check_names(schema)
     rows, counter = 0, pa.MockOutputStream()
     with pa.ipc.new_stream(counter, schema, options=arrow.WRITE) as writer:
         for batch, share in batches():
-            batch.validate(full=True)
+            arrow_checks.check_values(batch)
             writer.write_batch(batch)
             rows += batch.num_rows
             check_size(counter.size(), exact=False)
@@ -67,9 +71,15 @@ def _contents(
 
 
 def read_arrow(file: IO[bytes], advance: Advance, check_size: Admit) -> Contents:
-    """In either form. It is mapped, since one batch may be all of it, and let go as it is read."""
+    """In any form. It is mapped, since one batch may be all of it, and let go as it is read."""
     mapped = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-    is_file = mapped[:6] == b"ARROW1"
+    is_file, let_go = mapped[:6] == b"ARROW1", partial(mapped.madvise, mmap.MADV_DONTNEED)
+    if mapped[:4] == b"FEA1":  # Feather's first version
+        with warnings.catch_warnings(action="ignore"):  # that it is deprecated
+            table = feather.read_table(pa.BufferReader(pa.py_buffer(mapped)))
+        table.validate()
+        whole = [(batch, 1.0) for batch in table.to_batches()]
+        return _contents(table.schema, whole.__iter__, advance, check_size, let_go)
 
     def batches() -> Batches:
         if is_file:
@@ -81,9 +91,7 @@ def read_arrow(file: IO[bytes], advance: Advance, check_size: Admit) -> Contents
             yield batch, -(done - (done := source.tell())) / len(mapped)
 
     schema = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(pa.py_buffer(mapped)).schema
-    return _contents(
-        schema, batches, advance, check_size, lambda: mapped.madvise(mmap.MADV_DONTNEED)
-    )
+    return _contents(schema, batches, advance, check_size, let_go)
 
 
 read_arrow_stream = read_arrow
@@ -91,6 +99,8 @@ read_arrow_stream = read_arrow
 
 def read_parquet(file: IO[bytes], advance: Advance, check_size: Admit) -> Contents:
     options = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
+    if file.read(4) == b"PARE":
+        raise NotImplementedError("it is encrypted")
     parquet = pq.ParquetFile(file, **options)
     about = parquet.metadata
 
@@ -102,7 +112,7 @@ def read_parquet(file: IO[bytes], advance: Advance, check_size: Admit) -> Conten
             )
             rows = max(_BATCH_BYTES // row_bytes, 1)
             for batch in parquet.iter_batches(rows, [index], use_threads=False):
-                yield batch, batch.num_rows / about.num_rows
+                yield batch, batch.num_rows / max(about.num_rows, 1)
 
     return _contents(parquet.schema_arrow, batches, advance, check_size)
 
@@ -124,7 +134,17 @@ def _table(value: Any, suffix: str) -> Iterator[Any]:
         ) from None
 
 
-def write_arrow(file: IO[bytes], value: Any, _metadata: object) -> None:
+def _by_polars(method: str, file: IO[bytes], value: Any, details: Details) -> bool:
+    """Only Polars writes its categories and enums so that it reads them back as they were."""
+    if not ((details.framework or "").startswith("polars") and find_spec("polars")):
+        return False
+    getattr(frameworks.table_in(value, None, "polars"), method)(file)
+    return True
+
+
+def write_arrow(file: IO[bytes], value: Any, details: Details) -> None:
+    if _by_polars("write_ipc", file, value, details):
+        return
     options = pa.ipc.IpcWriteOptions(allow_64bit=True, unify_dictionaries=True)
     with (
         _table(value, ".arrow") as table,
@@ -133,7 +153,7 @@ def write_arrow(file: IO[bytes], value: Any, _metadata: object) -> None:
         out.write_table(table)
 
 
-def write_arrow_stream(file: IO[bytes], value: Any, _metadata: object) -> None:
+def write_arrow_stream(file: IO[bytes], value: Any, _details: object) -> None:
     with (
         _table(value, ".arrows") as table,
         pa.ipc.new_stream(file, table.schema, options=arrow.WRITE) as out,
@@ -141,6 +161,8 @@ def write_arrow_stream(file: IO[bytes], value: Any, _metadata: object) -> None:
         out.write_table(table)
 
 
-def write_parquet(file: IO[bytes], value: Any, _metadata: object) -> None:
+def write_parquet(file: IO[bytes], value: Any, details: Details) -> None:
+    if _by_polars("write_parquet", file, value, details):
+        return
     with _table(value, ".parquet") as table:
         pq.write_table(table, file, write_page_checksum=True)

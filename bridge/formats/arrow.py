@@ -9,9 +9,10 @@ from bridge import _native
 from bridge._native import Region, Strided
 from bridge.descriptor import Form, Layout, Strides
 from bridge.errors import BadRequest, BridgeError, UnsupportedType
-from bridge.formats import arrow_batches, arrow_trim
+from bridge.formats import arrow_batches, arrow_checks, arrow_trim
 from bridge.formats.payload import Admit
 from bridge.formats.pieces import Pieces
+from bridge.formats.sources import is_a
 
 WRITE = pa.ipc.IpcWriteOptions(allow_64bit=True)  # and no options from the environment
 _READ = pa.ipc.IpcReadOptions(use_threads=False)
@@ -82,6 +83,9 @@ class _Exported:
 
 
 def _take(x: Any, admit: Admit) -> tuple[Form, Any, list[Any]]:
+    if is_a(x, "pandas", "Series") and not hasattr(type(x), "__arrow_c_stream__"):  # before 3.0
+        x = pa.array(x)
+        x = x if isinstance(x, pa.ChunkedArray) else pa.chunked_array([x])
     if not isinstance(
         x, pa.Table | pa.RecordBatch | pa.RecordBatchReader | pa.Array | pa.ChunkedArray
     ):
@@ -122,14 +126,6 @@ def _from_capsules(x: Any) -> Any:
     raise UnsupportedType(f"{type(x).__name__} has no Arrow PyCapsule interface; {advice}")
 
 
-def check_names(fields: Any) -> None:
-    """Arrow's validation skips them, and pyarrow would raise whenever one is used."""
-    for field in fields:
-        field.name.encode()
-        kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
-        check_names(map(kind.field, range(kind.num_fields)))
-
-
 def read(region: Region, layout: Layout, whole: bool = True) -> Any:
     """The table or array, over the region's memory, which it keeps alive.
 
@@ -138,8 +134,8 @@ def read(region: Region, layout: Layout, whole: bool = True) -> Any:
     try:
         data = pa.ipc.open_stream(pa.py_buffer(region), options=_READ).read_all()
         if layout.is_unchecked:
-            check_names(data.schema)
-            data.validate(full=True)
+            arrow_checks.check_names(data.schema)
+            arrow_checks.check_values(data)
         if layout.form != "table":
             data = data.column(0)
         if layout.form == "array":

@@ -46,7 +46,8 @@ def of_tensor(x: Any) -> str | None:
 
 
 def is_table(x: Any) -> bool:
-    return hasattr(type(x), "__arrow_c_stream__") or hasattr(type(x), "__arrow_c_array__")
+    has_capsule = hasattr(type(x), "__arrow_c_stream__") or hasattr(type(x), "__arrow_c_array__")
+    return has_capsule or is_a(x, "pandas", "Series")  # which has none before pandas 3
 
 
 def of_table(x: Any) -> tuple[Any, str | None]:
@@ -58,6 +59,14 @@ def of_table(x: Any) -> tuple[Any, str | None]:
     if is_a(x, "pyarrow", "RecordBatch"):
         return x, "pyarrow.batch"
     return x, next((name for name in ("pandas", "polars") if is_a(x, name, "DataFrame")), None)
+
+
+def with_named_series(data: Any, origin: str | None) -> Any:
+    """The stored table, with a pandas series that has no name as the column `values`."""
+    if origin != "pandas.series" or data.column_names[0] != _UNNAMED:
+        return data
+    metadata = {k: v.replace(_UNNAMED.encode(), b"values") for k, v in data.schema.metadata.items()}
+    return data.rename_columns(["values", *data.column_names[1:]]).replace_schema_metadata(metadata)
 
 
 def table_in(data: Any, origin: str | None, wanted: str | None) -> Any:

@@ -12,6 +12,8 @@ from bridge.errors import BadRequest, UnsupportedType
 
 Fields = tuple[Field, ...] | None
 
+_BITS_OF = "bits_of"
+
 
 @lru_cache(maxsize=256)
 def describe(dtype: np.dtype[Any]) -> tuple[str, Fields]:
@@ -54,8 +56,14 @@ def resolve(name: str, fields: Fields = None) -> np.dtype[Any]:
     try:
         return np.dtype(name)
     except TypeError:
+        known = getattr(import_module("ml_dtypes"), name, None)
         # What ml_dtypes lacks too, such as pairs of float4, shows as its bits.
-        return np.dtype(getattr(import_module("ml_dtypes"), name, f"V{size}"))
+        return np.dtype(known) if known else np.dtype(f"V{size}", metadata={_BITS_OF: name})
+
+
+def bits_of(dtype: np.dtype[Any]) -> str | None:
+    """The name of the type that a dtype from `resolve` only stands in for."""
+    return dtype.metadata.get(_BITS_OF) if dtype.metadata else None
 
 
 def _member(field: Field) -> np.dtype[Any]:

@@ -51,6 +51,11 @@ def as_array(x: Any, admit: Admit) -> tuple[Array, str | None]:
         return np.asarray(x), None
     if is_a(x, "torch", "Tensor"):
         x = _plain_torch(torch := sys.modules["torch"], x, admit)
+        if x.is_cpu and x.element_size() == 1 and x.is_floating_point():  # older capsules lack them
+            name = str(x.dtype).removeprefix("torch.")
+            return _from_producer(x.view(torch.uint8), admit)[0].view(
+                numpy_types.resolve(name)
+            ), name
         if type(x) is torch.Tensor and x.is_cpu and x.element_size() > 1:
             with suppress(*_REFUSALS):  # `__dlpack__` takes ten times as long, and has the errors
                 return _read_tensor(_native.open_capsule(torch.to_dlpack(x)), admit)
@@ -80,11 +85,27 @@ def _plain_torch(torch: Any, x: Any, admit: Admit) -> Any:
         raise UnsupportedType("a quantized tensor would lose its scale: export x.dequantize()")
     if not (x.is_cpu or x.is_cuda):
         raise _out_of_reach(x.device)
+    if x.numel() and not _has_storage(x):
+        raise UnsupportedType(
+            f"this {type(x).__name__} has no memory of its own, as with a DTensor or a sharded "
+            "parameter that has been freed: gather it into a plain tensor first"
+        )
     x = x.detach()
     if x.is_conj() or x.is_neg():  # PyTorch's capsule refuses the first and ignores the second
         admit(x.numel() * x.element_size())
         x = x.resolve_conj().resolve_neg()
     return x
+
+
+def _has_storage(x: Any) -> bool:
+    """PyTorch would give a capsule all the same, with an offset from address zero."""
+    try:
+        storage = x.untyped_storage()
+        count = x.numel() if x.is_contiguous() else extent(x.shape, x.stride(), 1)[1]
+        needed = (x.storage_offset() + count) * x.element_size()
+        return bool(storage.data_ptr() and needed <= storage.nbytes())
+    except RuntimeError:
+        return False
 
 
 def _from_jax(x: Any, admit: Admit) -> tuple[Array, str | None]:

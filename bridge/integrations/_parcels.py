@@ -1,26 +1,27 @@
 """Pickles for `multiprocessing`'s own pipes, in which large data is only a handle's id.
 
-Unpickling takes the handle, and gives memory that is the receiver's own to write to. Whatever
-the bridge refuses is pickled in the ordinary way.
+Only the bytes take another way, so a value comes out as the ordinary pickle would give it. Whatever
+the bridge refuses, or could not give back alike, is left to that pickle.
 """
 
 import io
+import pickle
 import sys
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
 
 from bridge import api
+from bridge._native import Region
 from bridge.client.client import Client, connection_of
 from bridge.client.direct import Direct
-from bridge.client.imports import arrow
 from bridge.descriptor import make_labels
 from bridge.errors import BridgeError, FallbackWarning, UnsupportedType, WorkerUnavailable
-from bridge.formats.payload import Payload
 from bridge.formats.sources import Array
 from bridge.formats.tensors import TensorPayload
 
@@ -30,7 +31,7 @@ _clients: dict[str, Client] = {}
 
 
 def client_at(endpoint: str | None) -> Client:
-    """This process's one for that worker. It never waits for room."""
+    """This process's one for that worker."""
     if endpoint is None:
         with api.connect() as found:
             return client_at(found.endpoint)
@@ -40,8 +41,6 @@ def client_at(endpoint: str | None) -> Client:
             direct.run(direct.attachment.require_worker)
         return client
     client = _clients[endpoint] = api.connect(endpoint)
-    if direct := direct_of(client):
-        direct.waits_for_room = False
     return client
 
 
@@ -49,87 +48,131 @@ def direct_of(client: Client) -> Direct | None:
     return connection_of(client).direct_for("dlpack")
 
 
+class Call:
+    """Is unpickled as the result of a call."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> Any:
+        return self._reduced
+
+
 class _Copied(TensorPayload):
-    """Never shared, since its sender may go on using the array."""
+    """Always row-major, and never shared, since its sender may go on using the array."""
 
     def in_place(self) -> None:
         return None
 
+    def stage(self, block: Region, cold: bool) -> None:
+        self.packed().copy_to(block, 0, cold)
 
-class Packer:
+
+class Packer(ForkingPickler):
     """Makes one pickle. Its handles end with the client whose session is `producer`, or ours."""
 
-    def __init__(self, endpoint: str, least_bytes: int, producer: int = 0) -> None:
-        self.endpoint, self.least_bytes = endpoint, least_bytes
+    def __init__(
+        self,
+        endpoint: str,
+        least_bytes: int,
+        producer: int = 0,
+        protocol: int | None = None,
+        more: dict[type, Reducer] | None = None,
+    ) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, protocol)
+        self.endpoint, self.least_bytes = endpoint, max(least_bytes, 1)
+        self.protocol = pickle.DEFAULT_PROTOCOL if protocol is None else protocol
         self.sent: list[tuple[str, int]] = []  # ids and sizes
+        self.shared: dict[object, Any] = {}  # for a reducer's use
         self._producer = producer
+        own: dict[Any, Reducer] = {
+            np.ndarray: _reduce_array,
+            getattr(sys.modules.get("pyarrow"), "Buffer", None): _reduce_buffer,
+        }
+        # A reducer that the program has registered comes first.
+        self._reducers = {kind: own[kind] for kind in own.keys() - self.dispatch_table.keys()}
+        self._reducers |= more or {}
 
-    def dumps(
-        self, value: Any, protocol: int | None = None, more: dict[type, Reducer] | None = None
-    ) -> memoryview:
-        pickler: Any = ForkingPickler(buffer := io.BytesIO(), protocol)
-        reducers: dict[type, Reducer] = {np.ndarray: _reduce_array, **(more or {})}
-        for name in ("Table", "RecordBatch"):
-            if kind := getattr(sys.modules.get("pyarrow"), name, None):
-                reducers[kind] = _reduce_table
-        table = pickler.dispatch_table
-        for kind, reduce in reducers.items():
-            table[kind] = self._or_else(reduce, table.get(kind), protocol or 4)
+    def pack(self, value: Any) -> memoryview:
         try:
-            pickler.dump(value)
+            self.dump(value)
         except BaseException:
             for ref_id, _ in self.sent:
                 connection_of(client_at(self.endpoint)).discard(ref_id)
             raise
-        return buffer.getbuffer()
+        return self._file.getbuffer()
 
-    def _or_else(self, reduce: Reducer, usual: Any, protocol: int) -> Callable[[Any], Any]:
-        return lambda x: reduce(self, x) or (usual(x) if usual else x.__reduce_ex__(protocol))
+    def reducer_override(self, x: Any) -> Any:
+        reduce = self._reducers.get(type(x))
+        return (reduce and reduce(self, x)) or NotImplemented
 
     def has_room(self, size_bytes: int) -> bool:
         return True
 
-    def export(self, size_bytes: int, payload_of: Callable[[Any], Payload]) -> str | None:
-        """`payload_of` is given an `Admit`."""
+    def parcel(self, x: Array, may_share: bool = False) -> Call | None:
+        """Stands for an array with the same elements that is the receiver's own to write to."""
         try:
             connection = connection_of(client_at(self.endpoint))
-            if not self.has_room(size_bytes):
+            if not (connection.direct_for("dlpack") and self.has_room(x.nbytes)):
                 return None
-            payload = payload_of(lambda *_, **__: None)
-            if not connection.direct_for(payload.layout.kind):
-                return None
-            fields = getattr(payload, "fields", None)
-            labels = make_labels("pickle", None, fields, None, transient=True)
+            payload_type = TensorPayload if may_share else _Copied
+            payload = payload_type(x, None, None, True, lambda *_, **__: None)
+            labels = make_labels("pickle", None, payload.fields, None, transient=True)
             labels = labels._replace(producer=self._producer)
-            ref_id = connection.export(payload, labels, connection.trace("export")).ref
+            export = partial(connection.export, payload, labels, connection.trace("export"))
+            ref_id = connection.exporting(export, 0).ref
         except UnsupportedType:
             return None
         except BridgeError as error:
             message = f"Bridge is pickling data because of {type(error).__name__}"
             warnings.warn(message, FallbackWarning, stacklevel=1)
             return None
-        self.sent.append((ref_id, size_bytes))
-        return ref_id
+        self.sent.append((ref_id, x.nbytes))
+        return Call(_take, self.endpoint, ref_id)
+
+
+def _take(endpoint: str, ref_id: str) -> Array:
+    return client_at(endpoint).from_dlpack(ref_id, take=True).numpy()
 
 
 def _reduce_array(packer: Packer, x: Array) -> Any:
-    if x.nbytes < packer.least_bytes:
+    """NumPy pickles a dense array's own buffer from protocol 5 on, and otherwise a packed copy."""
+    if x.nbytes < packer.least_bytes or x.dtype.hasobject:
         return None
-    ref_id = packer.export(x.nbytes, lambda admit: _Copied(x, None, None, True, admit))
-    return ref_id and (_take_array, (packer.endpoint, ref_id, x.dtype))
-
-
-def _take_array(endpoint: str, ref_id: str, dtype: np.dtype[Any]) -> Array:
-    return client_at(endpoint).from_dlpack(ref_id, take=True).numpy().view(dtype)
-
-
-def _reduce_table(packer: Packer, x: Any) -> Any:
-    if (size_bytes := x.get_total_buffer_size()) < packer.least_bytes or not x.num_rows:
+    if packer.protocol not in range(5) and _is_dense(x):
+        reduced: Any = x.__reduce_ex__(5)
+        first, *others = reduced[1]
+        if isinstance(first, pickle.PickleBuffer):
+            parcel = _bytes_parcel(packer, first.raw())
+            return parcel and (reduced[0], (parcel, *others), *reduced[2:])
+    if not x.dtype.isnative:  # whether the copy is swapped depends on NumPy's version
         return None
-    ref_id = packer.export(size_bytes, lambda admit: arrow().ArrowPayload(x, admit))
-    return ref_id and (_take_table, (packer.endpoint, ref_id, type(x).__name__ == "RecordBatch"))
+    parcel = packer.parcel(x.T if x.flags.fnc else x)
+    return parcel and (_as_array, (parcel, x.dtype, x.flags.fnc))
 
 
-def _take_table(endpoint: str, ref_id: str, is_batch: bool) -> Any:
-    table = client_at(endpoint).from_arrow(ref_id, take=True)
-    return table.to_batches()[0] if is_batch else table
+def _is_dense(x: Array) -> bool:
+    order = sorted(range(x.ndim), key=lambda axis: -x.strides[axis])
+    return x.transpose(order).flags.c_contiguous
+
+
+def _as_array(taken: Array, dtype: np.dtype[Any], is_fortran: bool) -> Array:
+    return taken.view(dtype).T if is_fortran else taken.view(dtype)
+
+
+def _reduce_buffer(packer: Packer, x: Any) -> Any:
+    """Arrow pickles a table as its types, its chunks and their buffers."""
+    if x.size < packer.least_bytes or not x.is_cpu:
+        return None
+    parcel = _bytes_parcel(packer, memoryview(x))
+    return parcel and (sys.modules["pyarrow"].py_buffer, (parcel,))
+
+
+def _bytes_parcel(packer: Packer, data: memoryview) -> Call | None:
+    parcel = packer.parcel(np.frombuffer(data, np.uint8))
+    return parcel and Call(_as_buffer, parcel, data.readonly)
+
+
+def _as_buffer(taken: Array, is_read_only: bool) -> memoryview:
+    return taken.data.toreadonly() if is_read_only else taken.data

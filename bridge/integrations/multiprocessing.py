@@ -3,6 +3,9 @@
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.queues
+import os
+import stat
+import threading
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 from multiprocessing.reduction import ForkingPickler
@@ -23,7 +26,9 @@ _MOST_UNREAD_BYTES = 1 << 30
 _queues: Any = multiprocessing.queues
 _Connection: Any = multiprocessing.connection.Connection
 _usual_send = _Connection.send
+_usual_feed, _usual_put = _queues.Queue._feed, _queues.SimpleQueue.put
 
+_writing = threading.local()  # its `pipe` is the one that this thread pickles for
 _unread: dict[str, int] = {}  # the sizes of what this process has sent, by id
 
 
@@ -33,17 +38,23 @@ class _Setting:
 
     endpoint: str
     least_bytes: int
-    session: int  # of the process that called `enable`
+    session: int  # of the process that first called `enable`
+    older_pipes: frozenset[int]  # the inodes of those whose reader may outlive that process
 
     def __reduce__(self) -> Any:
         """So that a spawned child, which is sent its parent's configuration, takes part."""
         return _install, astuple(self)
 
     def dumps(self, value: Any, protocol: int | None = None) -> memoryview:
-        packer = _Bounded(self.endpoint, self.least_bytes, self.session)
-        pickled = packer.dumps(value, protocol)
+        if self.older_pipes and not self._is_newer(getattr(_writing, "pipe", None)):
+            return ForkingPickler.dumps(value, protocol)
+        packer = _Bounded(self.endpoint, self.least_bytes, self.session, protocol)
+        pickled = packer.pack(value)
         _unread.update(packer.sent)
         return pickled
+
+    def _is_newer(self, pipe: Any) -> bool:
+        return pipe is not None and os.fstat(pipe.fileno()).st_ino not in self.older_pipes
 
     loads = staticmethod(ForkingPickler.loads)
 
@@ -65,8 +76,9 @@ class _Bounded(Packer):
 def enable(endpoint: str | None = None, *, least_bytes: int | str = "256KiB") -> None:
     """From now on, in this process and the children that it starts.
 
-    NumPy arrays and Arrow tables of `least_bytes` or more go through the worker that
-    `bridge.connect(endpoint)` finds. What nobody has received is freed when this process ends.
+    NumPy arrays and Arrow buffers of `least_bytes` or more go through the worker that
+    `bridge.connect(endpoint)` finds. What nobody has received is freed when this process ends, or
+    the ancestor that called this first.
     """
     try:
         least = parse_size(least_bytes)
@@ -76,7 +88,12 @@ def enable(endpoint: str | None = None, *, least_bytes: int | str = "256KiB") ->
     if (direct := direct_of(client)) is None:
         reason = connection_of(client).obstacle("dlpack")
         raise ZeroCopyUnavailable(f"this needs shared memory, but {explain(reason)}", reason)
-    _configuration()["bridge"] = _install(client.endpoint, least, direct.attachment.session)
+    inherited = _configuration().get("bridge") if _is_child() else None
+    if inherited and inherited.endpoint == client.endpoint:
+        owner = inherited.session, inherited.older_pipes
+    else:
+        owner = direct.attachment.session, _open_pipes() if _is_child() else frozenset()
+    _configuration()["bridge"] = _install(client.endpoint, least, *owner)
 
 
 def disable() -> None:
@@ -85,6 +102,21 @@ def disable() -> None:
     _queues._ForkingPickler = ForkingPickler
     with suppress(AttributeError):
         del _Connection.send
+    _queues.Queue._feed, _queues.SimpleQueue.put = staticmethod(_usual_feed), _usual_put
+
+
+def _is_child() -> bool:
+    is_starting = getattr(multiprocessing.current_process(), "_inheriting", False)
+    return is_starting or multiprocessing.parent_process() is not None
+
+
+def _open_pipes() -> frozenset[int]:
+    inodes = set()
+    for name in os.listdir("/dev/fd"):
+        with suppress(OSError):
+            if stat.S_ISFIFO((status := os.fstat(int(name))).st_mode):
+                inodes.add(status.st_ino)
+    return frozenset(inodes)
 
 
 def _configuration() -> dict[str, Any]:
@@ -100,7 +132,17 @@ def _install(*fields: Any) -> _Setting:
         if self.readable:  # a pool writes to a one-way pipe; anything else may be a socket
             _usual_send(self, obj)
         else:
+            _writing.pipe = self
             self.send_bytes(setting.dumps(obj))
 
+    def feed(buffer: Any, not_empty: Any, send_bytes: Any, *others: Any) -> None:
+        _writing.pipe = send_bytes.__self__
+        _usual_feed(buffer, not_empty, send_bytes, *others)
+
+    def put(self: Any, obj: Any) -> None:
+        _writing.pipe = self._writer
+        _usual_put(self, obj)
+
     _queues._ForkingPickler, _Connection.send = setting, send
+    _queues.Queue._feed, _queues.SimpleQueue.put = staticmethod(feed), put
     return setting

@@ -7,14 +7,15 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch.utils.data._utils import collate
 
 from bridge._native import Strided
 from bridge.client.client import connection_of
+from bridge.descriptor import extent
 from bridge.errors import BridgeError
-from bridge.formats.tensors import TensorPayload
-from bridge.integrations._parcels import Packer, client_at, direct_of
+from bridge.integrations._parcels import Call, Packer, client_at, direct_of
 
 __all__ = ["DataLoader"]
 
@@ -47,23 +48,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):  # type: ignore[misc]
         return torch.utils.data.DataLoader._get_iterator(loader)
 
 
-class _Pickled:
-    """Turns into its batch as it comes out of the loader's queue."""
-
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-
-    def __reduce__(self) -> Any:
-        return pickle.loads, (self._data,)
-
-
-def _collate(endpoint: str, collate_fn: Callable[[Any], Any], samples: Any) -> _Pickled:
+def _collate(endpoint: str, collate_fn: Callable[[Any], Any], samples: Any) -> Call:
     """In a loader's worker. Its handles end with it, so an abandoned epoch leaves none."""
     by_type = collate.default_collate_fn_map  # so a `collate_fn` that calls the default gains too
     if by_type[torch.Tensor] is collate.collate_tensor_fn:
         by_type[torch.Tensor] = partial(_stack, endpoint)
-    packer = Packer(endpoint, _LEAST_BYTES)
-    return _Pickled(bytes(packer.dumps(collate_fn(samples), more={torch.Tensor: _reduce})))
+    packer = Packer(endpoint, _LEAST_BYTES, more={torch.Tensor: _reduce})
+    return Call(pickle.loads, bytes(packer.pack(collate_fn(samples))))
 
 
 def _is_plain(x: Any) -> bool:
@@ -77,7 +68,7 @@ def _stack(endpoint: str, batch: Sequence[Any], **options: Any) -> Any:
     shape, block = (len(batch), *first.shape), None
     if (size_bytes := len(batch) * first.nbytes) >= _LEAST_BYTES:
         with suppress(BridgeError):
-            block = client_at(endpoint).empty(size_bytes, "uint8")
+            block = client_at(endpoint).empty(size_bytes, "uint8", timeout_s=0)
     if block is None:
         return torch.stack(batch, out=first.new_empty(shape))
     out = torch.from_numpy(block).view(first.dtype).view(shape)
@@ -97,20 +88,35 @@ def _is_like(x: Any, first: Any) -> bool:
 
 
 def _reduce(packer: Packer, x: Any) -> Any:
-    """Never through /dev/shm, unless the tensor is there already."""
-    if not _is_plain(x) or x.is_shared():
+    """As PyTorch does, it sends the storage, so strides stay and views of it go on sharing it.
+
+    It never goes through /dev/shm, unless the tensor is there already.
+    """
+    if not _is_plain(x) or x.is_shared() or x.is_conj() or x.is_neg():
         return None
-    if x.nbytes < packer.least_bytes:
-        with suppress(TypeError, RuntimeError):  # NumPy lacks its dtype
-            return _from_numpy, (x.numpy(),)
-    if ref_id := packer.export(x.nbytes, lambda admit: TensorPayload(x, None, None, True, admit)):
-        return _take, (packer.endpoint, ref_id)
-    return pickle.loads, (pickle.dumps(x.clone()),)
+    storage, item_bytes = x.untyped_storage(), x.element_size()
+    start = x.storage_offset() * item_bytes
+    end = start + extent(x.shape, [step * item_bytes for step in x.stride()], item_bytes)[1]
+    if end > storage.nbytes():
+        return None
+    if 2 * (end - start) >= storage.nbytes():  # or else it may be one row of a whole data set
+        start, end = 0, storage.nbytes()
+    if (key := (storage.data_ptr(), start, end)) not in packer.shared:
+        data = torch.empty(0, dtype=torch.uint8).set_(storage)[start:end].numpy()
+        parcel = packer.parcel(data, may_share=True) if len(data) >= packer.least_bytes else None
+        call = Call(_storage_over, parcel) if parcel else Call(_storage_of, data.tobytes())
+        packer.shared[key] = call, storage  # which keeps its address from being reused
+    offset = x.storage_offset() - start // item_bytes
+    return _rebuild, (packer.shared[key][0], x.dtype, offset, tuple(x.shape), x.stride())
 
 
-def _from_numpy(array: Any) -> Any:
-    return torch.from_numpy(array).clone()
+def _storage_over(array: Any) -> Any:
+    return torch.from_numpy(array).untyped_storage()
 
 
-def _take(endpoint: str, ref_id: str) -> Any:
-    return client_at(endpoint).from_dlpack(ref_id, take=True).torch()
+def _storage_of(data: bytes) -> Any:
+    return torch.tensor(np.frombuffer(data, np.uint8), device="cpu").untyped_storage()
+
+
+def _rebuild(storage: Any, dtype: Any, *view: Any) -> Any:
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *view)

@@ -2,9 +2,11 @@
 
 import fcntl
 import os
+import socket
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from typing import Self
 
 from bridge.endpoint import Endpoint
 from bridge.errors import BadRequest
@@ -16,36 +18,85 @@ class EndpointInUse(BadRequest):
     pass
 
 
-@contextmanager
-def claim(endpoint: Endpoint) -> Iterator[int]:
-    """Hold the endpoint's lock, with a dead worker's sockets cleared before and ours after."""
-    lock = _lock(endpoint)
-    try:
-        if endpoint.is_live():
-            raise EndpointInUse(f"another program is listening at {endpoint.url}")
-        _remove_sockets(endpoint)
+class Claim:
+    """Holds the endpoint's lock, with a dead worker's sockets cleared before and ours after."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self._lock, self._holder = _lock(endpoint), os.getpid()
+        self._listeners: dict[str, socket.socket] = {}
         try:
-            yield lock
-        finally:
+            self.set_holder(self._holder)
+            if endpoint.is_live():
+                raise EndpointInUse(f"another program is listening at {endpoint.url}")
+            _remove_sockets(endpoint)
+        except BaseException:
+            self._unlock()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for listener in self._listeners.values():
+            listener.close()
+        if self._has_lock():  # or else the files are another worker's by now
             with suppress(BadRequest):
-                _remove_sockets(endpoint)
-            with suppress(OSError), open(endpoint.log_path, errors="replace") as log:
+                _remove_sockets(self.endpoint)
+            with suppress(OSError), open(self.endpoint.log_path, errors="replace") as log:
                 if all(line.startswith(RESTARTING) for line in log):
-                    os.unlink(endpoint.log_path)
-    finally:
+                    os.unlink(self.endpoint.log_path)
+        self._unlock()
+
+    def set_holder(self, pid: int) -> None:
+        """In one write of one length, so that a reader never sees a part."""
+        self._holder = pid
+        os.pwrite(self._lock, b"%-10d\n" % pid, 0)
+
+    def listen(self, path: str) -> socket.socket:
+        listener = socket.socket(socket.AF_UNIX)
+        try:
+            listener.bind(path)
+            listener.listen(socket.SOMAXCONN)
+        except OSError:
+            listener.close()
+            raise
+        listener.setblocking(False)
+        if old := self._listeners.get(path):
+            old.close()
+        self._listeners[path] = listener
+        return listener
+
+    def restore(self) -> Iterator[tuple[str, socket.socket]]:
+        """Make the files again that have been removed, and give each new listener.
+
+        Raises `EndpointInUse` while another worker has taken the endpoint.
+        """
+        if not self._has_lock():
+            old, self._lock = self._lock, _lock(self.endpoint)
+            os.close(old)
+            self.set_holder(self._holder)
+            if not self.endpoint.is_live():  # such a worker may have been killed
+                _remove_sockets(self.endpoint)
+        for path in list(self._listeners):
+            if not os.path.lexists(path):
+                yield path, self.listen(path)
+
+    def _has_lock(self) -> bool:
         with suppress(OSError):
-            os.unlink(endpoint.lock_path)
-        os.close(lock)
+            return os.path.samestat(os.fstat(self._lock), os.stat(self.endpoint.lock_path))
+        return False
 
-
-def set_holder(lock: int, pid: int) -> None:
-    """In one write of one length, so that a reader never sees a part."""
-    os.pwrite(lock, b"%-10d\n" % pid, 0)
+    def _unlock(self) -> None:
+        with suppress(OSError):
+            if self._has_lock():
+                os.unlink(self.endpoint.lock_path)
+        os.close(self._lock)
 
 
 def clear(endpoint: Endpoint) -> None:
     """Remove what a killed worker left behind. Raises `EndpointInUse` if one is alive."""
-    with claim(endpoint):
+    with Claim(endpoint):
         pass
 
 
@@ -67,7 +118,6 @@ def _lock(endpoint: Endpoint) -> int:
             ) from None
         if os.fstat(lock).st_nlink:  # else its last holder removed the file as we opened it
             os.ftruncate(lock, 0)
-            set_holder(lock, os.getpid())
             return lock
         os.close(lock)
 

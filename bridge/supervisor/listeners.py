@@ -1,18 +1,10 @@
-"""The listening sockets."""
+"""The listening TCP sockets."""
 
 import errno
 import socket
 from contextlib import ExitStack
 
 from bridge.endpoint import Remote
-
-
-def on_path(stack: ExitStack, path: str) -> socket.socket:
-    listener = stack.enter_context(socket.socket(socket.AF_UNIX))
-    listener.bind(path)
-    listener.listen(socket.SOMAXCONN)
-    listener.setblocking(False)
-    return listener
 
 
 def on_ports(stack: ExitStack, url: str) -> list[tuple[str, socket.socket]]:

@@ -11,24 +11,20 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any
-
-import msgspec
 
 from bridge import _native, keys
 from bridge.config import Settings
 from bridge.endpoint import GAVE_UP, Endpoint
-from bridge.errors import WorkerUnavailable
+from bridge.errors import BridgeError, WorkerUnavailable
 from bridge.sizes import round_up, short_size
 from bridge.supervisor import listeners
-from bridge.supervisor.claim import RESTARTING, claim, set_holder
-from bridge.wire import codec
-from bridge.wire.messages import Seat
-from bridge.worker import journal, loop
+from bridge.supervisor.claim import RESTARTING, Claim
+from bridge.worker import facts, journal, loop
 from bridge.worker.estate import Estate
+from bridge.worker.guard import log
 from bridge.worker.host import HostMemory
 from bridge.worker.journal import Counter
-from bridge.worker.service import log
+from bridge.worker.line import Line
 from bridge.worker.store import BOARDS, ENTRIES
 
 _STEADY_S = 0.25  # a worker that has served this long ends a run of crashes
@@ -36,7 +32,7 @@ _AT_ONCE = 3  # restarts in such a run, before they back off
 _MOST_BACKOFF_S = 0.25
 _STOP_S = 5.0
 _STOPPING = (signal.SIGINT, signal.SIGTERM)
-_MESSAGE_BYTES = 128 << 10
+_CHECK_S = 0.5  # how often it looks for its owner and its socket files
 
 
 def run(
@@ -53,32 +49,35 @@ def run(
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     own_keys = keys.for_worker(settings)
     with ExitStack() as stack:
-        lock = stack.enter_context(claim(endpoint))
+        claim = stack.enter_context(Claim(endpoint))
         on_claimed()
-        estate = _gather(stack, endpoint, settings, own_keys)
-        _Supervisor(stack, estate, lock, owner_pid, on_ready).run()
+        estate = _gather(stack, claim, settings, own_keys)
+        _Supervisor(stack, estate, claim, owner_pid, on_ready).run()
 
 
 def _gather(
-    stack: ExitStack, endpoint: Endpoint, settings: Settings, own_keys: keys.Keys | None
+    stack: ExitStack, claim: Claim, settings: Settings, own_keys: keys.Keys | None
 ) -> Estate:
+    endpoint = claim.endpoint
     capacity = settings.capacity or HostMemory().limit() // 2
     where = endpoint.url + (f" and {settings.listen}" if settings.listen else "")
     try:
         size = round_up(capacity, mmap.PAGESIZE)
         segments = _native.Segments(int.from_bytes(os.urandom(8)), ENTRIES, BOARDS, size)
         remote = listeners.on_ports(stack, settings.listen) if settings.listen else []
-        attach = listeners.on_path(stack, endpoint.attach_path)
-        events = {endpoint.telemetry_url: listeners.on_path(stack, endpoint.telemetry_path)}
-        requests = {endpoint.url: listeners.on_path(stack, endpoint.path)}
+        attach = claim.listen(endpoint.attach_path)
+        events = {endpoint.telemetry_url: claim.listen(endpoint.telemetry_path)}
+        requests = {endpoint.url: claim.listen(endpoint.path)}
+        memory = journal.new_memory(), facts.new_memory()
     except OSError as error:
         raise WorkerUnavailable(
             f"cannot serve at {where} with a capacity of {short_size(capacity)}: {error}"
         ) from None
     requests.update(remote[:1])
     events.update(remote[1:])
-    words = journal.new_memory()
-    return Estate(endpoint, settings, capacity, segments, words, requests, events, attach, own_keys)
+    return Estate(
+        endpoint, settings, capacity, segments, *memory, requests, events, attach, own_keys
+    )
 
 
 def _cause(exit_code: int) -> str:
@@ -93,24 +92,26 @@ class _Supervisor:
         self,
         stack: ExitStack,
         estate: Estate,
-        lock: int,
+        claim: Claim,
         owner_pid: int | None,
         on_ready: Callable[[Estate], None],
     ) -> None:
         self._estate = estate
-        self._lock = lock
+        self._claim = claim
+        self._is_reachable = True
         self._owner_pid = owner_pid
         self._on_ready: Callable[[Estate], None] | None = on_ready
         self._stopping = False
         self._ready_at: float | None = None
         self._failure = ""  # the last worker's own account
-        self._inbox, self._outbox = map(
-            stack.enter_context, socket.socketpair(type=socket.SOCK_DGRAM)
-        )
-        self._outbox.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * _MESSAGE_BYTES)
+        ends = map(stack.enter_context, socket.socketpair(type=socket.SOCK_DGRAM))
+        self._line, self._workers_line = map(Line, ends)
         self._signals, writer = map(stack.enter_context, socket.socketpair())
-        for end in (self._inbox, self._signals, writer):
+        for end in (self._signals, writer):
             end.setblocking(False)
+        self._poll, self._seat_of = select.poll(), dict[int, int]()  # sessions, by descriptor
+        for end in (self._line.socket, self._signals):
+            self._poll.register(end, select.POLLIN)
         stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for number in _STOPPING:
@@ -145,6 +146,9 @@ class _Supervisor:
 
     def _fork(self) -> int:
         self._ready_at, self._failure, own_pid = None, "", os.getpid()
+        for _, _, unread in self._workers_line.receive():  # the estate has them
+            for listener in unread:
+                listener.close()
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOPPING)  # until the worker has its own handlers
         with warnings.catch_warnings(action="ignore"):  # our other thread only sleeps
             pid = os.fork()
@@ -153,20 +157,20 @@ class _Supervisor:
             try:
                 _native.die_with_parent()
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                code = loop.run(self._estate, self._outbox, own_pid)
+                code = loop.run(self._estate, self._workers_line, own_pid)
                 sys.stderr.flush()
             finally:
                 os._exit(code)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPPING)
-        set_holder(self._lock, pid)
+        self._claim.set_holder(pid)
         return pid
 
     def _watch(self, pid: int) -> int:
         """Gives its exit code."""
-        kill_at = None
+        kill_at, check_at = None, time.monotonic() + _CHECK_S
         while True:
             ended, status = os.waitpid(pid, os.WNOHANG)
-            self._read_inbox()  # after that, so that its last words count
+            self._read_line()  # after that, so that its last words count
             if ended:
                 return os.waitstatus_to_exitcode(status)
             if self._owner_pid is not None and os.getppid() != self._owner_pid:
@@ -177,39 +181,43 @@ class _Supervisor:
                 os.kill(pid, signal.SIGCONT)
             elif kill_at and time.monotonic() > kill_at:
                 os.kill(pid, signal.SIGKILL)
-            select.select([self._inbox, self._signals], [], [], 1)
+            if time.monotonic() >= check_at and not self._stopping:
+                check_at = time.monotonic() + _CHECK_S
+                self._stay_reachable()
+            for fd, _ in self._poll.poll(1000 * _CHECK_S):
+                if fd in self._seat_of:  # the client or the worker has hung up
+                    self._poll.unregister(fd)
+                    self._estate.seats.pop(self._seat_of.pop(fd)).close()
             with suppress(BlockingIOError):
                 self._signals.recv(4096)
 
-    def _read_inbox(self) -> None:
-        with suppress(BlockingIOError):
-            while True:
-                message, fds, _, _ = socket.recv_fds(self._inbox, _MESSAGE_BYTES, 1)
-                topic, key, value = msgspec.msgpack.decode(message)
-                self._keep(topic, key, value, fds)
+    def _read_line(self) -> None:
+        for topic, value, sockets in self._line.receive():
+            if topic == "failure":
+                self._failure = value
+            elif topic == "ready":
+                self._ready_at = time.monotonic()
+                if on_ready := self._on_ready:
+                    self._on_ready = None
+                    on_ready(self._estate)
+            for peer in sockets:  # a seat, which must stay open while there is no worker
+                self._estate.seats[value], self._seat_of[peer.fileno()] = peer, value
+                self._poll.register(peer, select.POLLHUP)
 
-    def _keep(self, topic: str, key: int, value: Any, fds: list[int]) -> None:
-        if topic == "failure":
-            self._failure = value
-        elif topic == "ready":
-            self._ready_at = time.monotonic()
-            if on_ready := self._on_ready:
-                self._on_ready = None
-                on_ready(self._estate)
-        elif value is None:
-            self._estate.facts.get(topic, {}).pop(key, None)
-            if topic == "seat" and key in self._estate.seats:
-                self._estate.seats.pop(key).close()
-        elif topic != "seat" or fds:
-            self._estate.facts.setdefault(topic, {})[key] = value
-            if fds:
-                self._seat(key, value, socket.socket(fileno=fds[0]))
-
-    def _seat(self, board: int, fact: list[Any], peer: socket.socket) -> None:
-        """A client gets its seat from here, so it has one only if the next worker knows of it."""
-        self._estate.seats[board] = peer
+    def _stay_reachable(self) -> None:
+        """Listen again if a cleaner of temporary files has removed a socket."""
+        estate, endpoint = self._estate, self._estate.endpoint
         try:
-            socket.send_fds(peer, [codec.encode(Seat(board, *fact[:2]))], self._estate.segments.fds)
-        except OSError:
-            with suppress(OSError):
-                peer.shutdown(socket.SHUT_RDWR)
+            for path, listener in self._claim.restore():
+                if path == endpoint.attach_path:
+                    estate.attach = listener
+                else:
+                    by_url = estate.requests if path == endpoint.path else estate.events
+                    by_url[f"ipc://{path}"] = listener
+                self._line.send("listener", path, [listener])
+        except (OSError, BridgeError) as error:
+            if self._is_reachable:
+                log.error("the sockets were removed, and cannot be made again yet: %s", error)
+            self._is_reachable = False
+        else:
+            self._is_reachable = True

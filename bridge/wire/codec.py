@@ -94,12 +94,15 @@ def encode_error(request: int, error: BridgeError) -> bytes:
 
 
 def to_failure(error: BridgeError) -> Failure:
+    reason = getattr(error, "reason", "")
+    lost = reason == "lapsed"  # every client knows `left`, and opens the channel again
     return Failure(
         error.code,
         str(error),
-        getattr(error, "reason", ""),
+        "left" if lost else reason,
         getattr(error, "stored_kind", ""),
         isinstance(error, TimeoutError),
+        lost,
     )
 
 
@@ -109,7 +112,7 @@ def to_error(failure: Failure) -> BridgeError:
         unavailable = errors.NotReady if failure.timed_out else errors.ZeroCopyUnavailable
         return unavailable(failure.message, failure.reason)
     if error is errors.ChannelClosed or error is errors.RequestFailed:
-        return error(failure.message, failure.reason)
+        return error(failure.message, "lapsed" if failure.lost else failure.reason)
     if error is errors.InvalidKind:
         return errors.InvalidKind(failure.message, failure.stored_kind)
     if error is errors.CapacityExceeded and failure.timed_out:

@@ -176,6 +176,7 @@ class Close(Request):
     ref: str
     take: bool = False  # fail unless this request is the one that closes it
     describe: bool = False  # have `Closed` say what it was
+    unused: bool = False  # only if it is the caller's transient handle, not yet sent or named
 
 
 class Cancel(Request):
@@ -258,6 +259,7 @@ class Receive(Request):
 
 class Release(Request):
     receipt: Name
+    take: bool = False  # fail if the item has gone to another receiver instead
 
 
 class Answer(Request, tag="reply"):
@@ -368,6 +370,7 @@ class Activity(msgspec.Struct):
     latency: list[tuple[int, int]]  # the most nanoseconds in a bucket, and its count
     fallbacks: dict[str, int]  # since the worker started
     holders: list[Holder]
+    waiting: int = 0  # requests that wait in the worker
 
 
 class Closed(msgspec.Struct, omit_defaults=True):
@@ -457,6 +460,7 @@ class Failure(msgspec.Struct, omit_defaults=True):
     reason: str = ""
     stored_kind: str = ""
     timed_out: bool = False
+    lost: bool = False  # with the reason `left`: it has lost items, as the message says
 
 
 class Reply(msgspec.Struct, omit_defaults=True):

@@ -1,5 +1,7 @@
 """ZeroMQ sockets, in a context of this process's own that a forked child does not inherit."""
 
+import errno
+import mmap
 import os
 from contextlib import ExitStack
 from typing import cast
@@ -7,8 +9,10 @@ from typing import cast
 import zmq
 
 from bridge.endpoint import check_descriptor_error
+from bridge.errors import CapacityExceeded
 from bridge.keys import Keys
 
+_THREADS_BYTES = 24 << 20  # the stacks of a context's two threads, and some more
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # enums are slow to combine
 
 
@@ -25,14 +29,32 @@ def open_socket(socket_type: int) -> Socket:
     pid = os.getpid()
     if pid not in _contexts:
         require_descriptors(8)  # libzmq aborts if it has none for its own threads
-        _contexts.setdefault(pid, zmq.Context())
+        _require_address_space(_THREADS_BYTES)  # or no room for their stacks
+        context = zmq.Context()
+        context.set(zmq.MAX_SOCKETS, context.get(zmq.SOCKET_LIMIT))
+        _contexts.setdefault(pid, context)
     try:
         socket = Socket(_contexts[pid], socket_type)
     except zmq.ZMQError as error:
+        if error.errno == errno.EMFILE:  # which libzmq gives for either limit
+            require_descriptors(2)
+            raise CapacityExceeded(
+                f"this process is at ZeroMQ's limit of {_contexts[pid].get(zmq.MAX_SOCKETS)} "
+                "sockets: each client takes one, and one more for each call that overlaps another"
+            ) from None
         check_descriptor_error(error)
         raise
     socket.setsockopt(zmq.LINGER, 0)
     return socket
+
+
+def _require_address_space(size_bytes: int) -> None:
+    try:
+        mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE, mmap.PROT_READ).close()
+    except OSError:
+        raise CapacityExceeded(
+            "this process cannot connect: it has run out of address space (see ulimit -v)"
+        ) from None
 
 
 def require_descriptors(count: int) -> None:

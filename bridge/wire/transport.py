@@ -4,8 +4,10 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from copy import copy
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import zmq
@@ -62,7 +64,9 @@ class Transport:
         self.identity: dict[str, Any] = {}  # fields set on every request
         self.arena = "unknown"  # the one that a retry is meant for
         self.changes = 0  # connections lost or made: either may hide a restart
+        self.prepare: Callable[[], object] | None = None  # must succeed before the next request
         self._idle: list[Socket] = []
+        self._owed: deque[Request] = deque()  # that let go of something, and may not have arrived
         self._ids = itertools.count(1)
 
     def __enter__(self) -> Self:
@@ -74,7 +78,10 @@ class Transport:
     def call(
         self, request: Request, result_type: type[T], payload: "ReadableBuffer | None" = None
     ) -> T:
-        return codec.decode(self._exchange(request, payload, False, self.timeout_s)[0], result_type)
+        timeout_s = self.timeout_s
+        if timeout_s is not None and isinstance(request, _LONG_WAITS):
+            timeout_s = None if request.wait_s is None else max(timeout_s, request.wait_s)
+        return codec.decode(self._exchange(request, payload, False, timeout_s)[0], result_type)
 
     def fetch(self, request: Request, result_type: type[T]) -> tuple[T, memoryview]:
         """Make a request whose reply carries a piece of data."""
@@ -111,24 +118,28 @@ class Transport:
     def tell(self, request: Request) -> None:
         """Send a request if that is possible at once, and leave its reply unread."""
         with suppress(IndexError, zmq.ZMQError):
-            socket = self._idle.pop()
-            socket.send(self._encode(request), _NOBLOCK)
+            header, socket = self._encode(request), self._idle.pop()
+            socket.send(header, _NOBLOCK)
             self._give_back(socket)
 
     def notify(self, request: Request) -> None:
-        """Make a request that lets go of something. It waits only briefly, and never fails."""
-        with suppress(BridgeError):
-            self._exchange(request, None, False, 0)
+        """Make a request that lets go of something, and that does no harm if it comes twice.
 
-    @contextmanager
-    def transfer(self, transfer: int) -> Iterator[None]:
-        """Frees the worker's side of a transfer in pieces if the block is left early."""
+        It waits only briefly, and never fails. With no answer, it goes again before the next.
+        """
         try:
-            yield
-        except BaseException:
-            if transfer:
-                self.tell(Cancel(transfer=transfer))
-            raise
+            self._exchange(request, None, False, 0)
+        except BaseException as error:
+            if isinstance(error, WorkerTimeout) or not isinstance(error, BridgeError):
+                self._owed.append(request)
+            if not isinstance(error, BridgeError):
+                raise
+
+    def abandon(self, request: Request) -> None:
+        """Have the worker undo a request whose result will not be used. It does not wait."""
+        if request.id and not self.closed:
+            self._owed.append(Cancel(request=request.id))
+            self.tell(Cancel(request=request.id))
 
     def is_connected(self) -> bool:
         """Whether the worker that answered the last call is still there. Single-threaded use."""
@@ -139,6 +150,10 @@ class Transport:
         with suppress(IndexError):
             while True:
                 self._idle.pop().close()
+
+    def after_fork(self) -> None:
+        self._owed.clear()
+        self.drop_sockets()
 
     def close(self) -> None:
         self.closed = True
@@ -153,6 +168,16 @@ class Transport:
         return WorkerUnavailable(
             f"the worker at {self.endpoint.url} {what}{self.endpoint.last_words()}"
         )
+
+    def timed_out(self, waited_s: float) -> WorkerTimeout:
+        return WorkerTimeout(
+            f"the worker at {self.endpoint.url} did not answer in {waited_s:.1f} s"
+        )
+
+    @property
+    def patience_s(self) -> float | None:
+        """`timeout_s=0` means not waiting for others; an answer or a copy still takes time."""
+        return None if self.timeout_s is None else max(self.timeout_s, LEAST_WAIT_S)
 
     def _encode(self, request: Request) -> bytes:
         if not request.retry:
@@ -169,11 +194,38 @@ class Transport:
         timeout_s: float | None,
     ) -> tuple[Any, Any]:
         wait = _wait_of(timeout_s)
+        if self.prepare:
+            self.prepare()
+        while self._owed:
+            self._send_owed(wait)
+        return self._until_answered(request, payload, with_piece, wait)
+
+    def _send_owed(self, wait: tuple[float, float]) -> None:
+        try:
+            request = self._owed[0]
+        except IndexError:  # another thread has sent it
+            return
+        try:
+            self._until_answered(copy(request), None, False, wait)
+        except WorkerUnavailable:
+            raise
+        except BridgeError:
+            pass
+        with suppress(ValueError):
+            self._owed.remove(request)
+
+    def _until_answered(
+        self,
+        request: Request,
+        payload: "ReadableBuffer | None",
+        with_piece: bool,
+        wait: tuple[float, float],
+    ) -> tuple[Any, Any]:
         while True:
             try:
                 return self._try(request, payload, with_piece, wait)
             except _Lost:
-                self.changes += 1  # other sockets stay: closing them all would end our session
+                self.changes += 1
             if not self.endpoint.is_live():
                 raise self.gone()
             self._check_deadline(*wait)
@@ -293,9 +345,7 @@ class Transport:
     def _check_deadline(self, started: float, limit_s: float) -> None:
         self.check_open()
         if (waited_s := time.monotonic() - started) > limit_s:
-            raise WorkerTimeout(
-                f"the worker at {self.endpoint.url} did not answer in {waited_s:.1f} s"
-            )
+            raise self.timed_out(waited_s)
 
 
 def all_entries(transport: Transport) -> Iterator[Entry]:

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from bridge.errors import CapacityExceeded, CapacityTimeout, WaitTimeout
+from bridge.wire.messages import Export, Loan
 from bridge.worker import reports
 from bridge.worker.links import Link
+from bridge.worker.replies import Route
 from bridge.worker.sessions import Session, Sessions
 from bridge.worker.store import Store
+from bridge.worker.turns import Need, Turns
 from bridge.worker.waits import NoRoom, NotYet, Unmet
-
-Route = list[bytes]  # the frames that lead a reply back
 
 MAX_WAITING = 1024  # requests, for each client and each connection
 MAX_WAITING_BYTES = 256 << 20  # of their messages, for all clients
@@ -34,6 +35,20 @@ class Call:
     progress: Any = None  # from its last `NotYet`
     watched: tuple[Callable[[], int], int] = (int, -1)  # from its last `Unmet`
 
+    def need(self) -> Need | None:
+        """The room that it asks for, if it is an export."""
+        if isinstance(request := self.request, Loan):
+            return Need(self.session.id, request.gpu, request.size_bytes)
+        if isinstance(request, Export):
+            return Need(self.session.id, None, request.size_bytes or len(self.piece))
+        return None
+
+    def is_overdue(self, now: float) -> bool:
+        """Its time runs from the first of these calls."""
+        if math.isnan(self.deadline):
+            self.deadline = math.inf if self.request.wait_s is None else now + self.request.wait_s
+        return now >= self.deadline
+
 
 class Backlog:
     def __init__(
@@ -47,9 +62,26 @@ class Backlog:
         self.asleep: list[Call] = []  # until a name, a channel or a call changes
         self._next_rescan = 0.0
         self._room_wanted = False
+        self._turns = Turns()
+
+    def hold_back(self, call: Call, now: float) -> bool:
+        """Have an export wait behind an earlier one. One that can wait no longer may pass."""
+        if not (self._turns and (need := call.need()) and self._turns.holds_back(need, now)):
+            return False
+        if call.is_overdue(now):
+            return False
+        _append(self.for_room, call)
+        return True
+
+    def note_served(self, call: Call) -> None:
+        if self._turns and (need := call.need()):
+            self._turns.end(need)
+
+    def calls(self) -> list[Call]:
+        return [*self.for_room, *self.on_gpu, *self.asleep]
 
     def sessions(self) -> set[Session]:
-        return {call.session for call in (*self.for_room, *self.on_gpu, *self.asleep)}
+        return {call.session for call in self.calls()}
 
     def drop(self, is_meant: Callable[[Call], bool]) -> None:
         for calls in (self.for_room, self.on_gpu, self.asleep):
@@ -58,16 +90,16 @@ class Backlog:
     def add(self, call: Call, cause: NoRoom | NotYet | Unmet, now: float) -> None:
         """Raises if waiting cannot help or has gone on long enough."""
         call.progress = cause.progress if isinstance(cause, NotYet) else None
-        wait_s = call.request.wait_s
-        if math.isnan(call.deadline):
-            call.deadline = math.inf if wait_s is None else now + wait_s
+        wait_s, is_overdue = call.request.wait_s, call.is_overdue(now)
         if isinstance(cause, NotYet):
             _append(self.on_gpu, call)
         elif isinstance(cause, NoRoom):
             self._check_room(call, cause, now)
             _append(self.for_room, call)
+            if not is_overdue and (need := call.need()):
+                self._turns.wait(need, now)
             self.restock(now)
-        elif now >= call.deadline:
+        elif is_overdue:
             raise WaitTimeout(f"{cause} after {wait_s:g} s")
         else:
             call.watched = cause.version, cause.seen
@@ -84,6 +116,8 @@ class Backlog:
         self._retry(self.on_gpu, now)
         if may_have_room:
             self._retry(self.for_room, now)
+        if self._turns and (may_have_room or not self.for_room):
+            self._turns.forget_idle(now)
         self.wake(now)
 
     def wake(self, now: float, everyone: bool = False) -> None:
@@ -127,6 +161,7 @@ class Backlog:
             hint = ". Only this client can make room, by dropping its own views and arrays"
             too_large = no_room.size_bytes > no_room.space.capacity_bytes
             report = reports.shortage(store, self._sessions, no_room)
+            self.note_served(call)
             raise CapacityExceeded(report if too_large else report + hint)
         elif now >= call.deadline:
             report = reports.shortage(store, self._sessions, no_room)

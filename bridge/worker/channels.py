@@ -13,7 +13,8 @@ from bridge._native import Queues, now_ns
 from bridge.errors import BadRequest, CapacityExceeded, channel_closed
 from bridge.ref import check_name
 from bridge.wire.messages import ChannelEntry, GroupEntry, Open, Overflow, Port
-from bridge.worker.journal import Journal
+from bridge.worker.facts import Facts
+from bridge.worker.losses import Losses
 
 DEFAULT_DEPTH = 8
 MAX_OPEN = 4096  # for each client
@@ -70,10 +71,11 @@ class Member:
 
 
 class Channels:
-    def __init__(self, queues: Queues, journal: Journal, orphan_ttl_s: float | None) -> None:
+    def __init__(self, queues: Queues, facts: Facts, orphan_ttl_s: float | None) -> None:
         self._queues = queues
         self._ttl_s = math.inf if orphan_ttl_s is None else orphan_ttl_s
-        self._journal = journal
+        self._facts = facts
+        self._losses = Losses(facts)
         self._ids = itertools.count(now_ns() >> 10)  # past those of the last worker
         self.version = 0
         self._by_name: dict[str, _Channel] = {}
@@ -90,15 +92,15 @@ class Channels:
     def restore(self, sessions: Container[int], now: float) -> None:
         """Take on the last worker's. A member is saved before its group, and forgotten before."""
         by_ticket = {}
-        for ticket, (name, options, fans_out, saved) in self._journal.inherit("channel").items():
+        for ticket, (name, options, fans_out, saved) in self._facts.inherit("channel").items():
             groups = {key: _Group(group_id, _Options(*own)) for key, group_id, own in saved}
             by_ticket[ticket] = _Channel(name, ticket, _Options(*options), groups, fans_out)
             self._by_name[name], self._unused[name] = by_ticket[ticket], now + self._ttl_s
         self._queues.recover({t: [g.id for g in c.groups.values()] for t, c in by_ticket.items()})
-        for member_id, fact in self._journal.inherit("member").items():
+        for member_id, fact in self._facts.inherit("member").items():
             session, request, ticket, name, group, receives = fact
             if session not in sessions:
-                self._journal.save("member", member_id, None)
+                self._facts.save("member", member_id, None)
                 continue
             channel = by_ticket.get(ticket) or _Channel(name, ticket, deleted=True)
             self._admit(member := Member(member_id, session, request, channel, group))
@@ -139,6 +141,7 @@ class Channels:
 
     def member(self, session: int, member_id: int) -> Member:
         if (member := self._members.get(session, {}).get(member_id)) is None:
+            self._losses.check(member_id)
             raise channel_closed(str(member_id), "left")
         if member.channel.deleted:
             raise channel_closed(member.channel.name, "deleted")
@@ -173,10 +176,12 @@ class Channels:
     def leave(self, session: int, member_id: int, now: float) -> bool:
         """True if that may have left items that nobody will receive."""
         if (member := self._members.get(session, {}).pop(member_id, None)) is None:
+            self._losses.forget(member_id)
             return False
-        self._journal.save("member", member_id, None)
+        self._facts.save("member", member_id, None)
         if (channel := member.channel).deleted:
             return False
+        self._queues.wake_all(channel.ticket)  # another of its threads may be asleep there
         channel.members -= 1
         if not channel.members:
             self._unused[channel.name] = now + self._ttl_s
@@ -189,16 +194,34 @@ class Channels:
         self._remove_group(channel, member.group)
         return True
 
-    def leave_all(self, session: int, now: float) -> None:
-        for member_id in list(self._members.get(session, ())):
-            self.leave(session, member_id, now)
+    def leave_all(self, session: int, may_be_alive: bool, now: float) -> None:
+        for member in list(self._members.get(session, {}).values()):
+            if may_be_alive and not (channel := member.channel).deleted:
+                self._losses.note(member.id, channel.ticket, channel.name, self._loss_of(member))
+            self.leave(session, member.id, now)
         self._members.pop(session, None)
+
+    def _loss_of(self, member: Member) -> str:
+        """What it would lose by leaving."""
+        channel = member.channel
+        if not (member.receives and channel.fans_out):
+            return ""
+        if (group := channel.groups[member.group]).receivers > 1:
+            return ""
+        whose = "The receivers with no group" if member.group is None else f"Group {member.group!r}"
+        count = self._queues.backlog(channel.ticket, group.id)
+        return f"{whose} lost the {count} items that were queued, and any that were sent since"
 
     def delete(self, name: str) -> None:
         channel = self._by_name.pop(name)
+        if count := sum(
+            self._queues.backlog(channel.ticket, g.id) for g in channel.groups.values()
+        ):
+            lost = f"The channel has expired or been deleted since, with {count} items"
+            self._losses.note_for_channel(channel.ticket, lost)
         channel.deleted = True
         self._unused.pop(name, None)
-        self._journal.save("channel", channel.ticket, None)
+        self._facts.save("channel", channel.ticket, None)
         self._queues.remove(channel.ticket)
         self.version += 1
 
@@ -240,12 +263,12 @@ class Channels:
     def _save(self, channel: _Channel) -> None:
         groups = [(key, group.id, astuple(group.options)) for key, group in channel.groups.items()]
         fact = channel.name, astuple(channel.options), channel.fans_out, groups
-        self._journal.save("channel", channel.ticket, fact)
+        self._facts.save("channel", channel.ticket, fact)
 
     def _save_member(self, member: Member, receives: bool = False) -> None:
         channel = member.channel
         fact = member.session, member.request, channel.ticket, channel.name, member.group, receives
-        self._journal.save("member", member.id, fact)
+        self._facts.save("member", member.id, fact)
 
     def _remove_group(self, channel: _Channel, name: str | None) -> None:
         group = channel.groups.pop(name)

@@ -21,8 +21,10 @@ from bridge.errors import (
 from bridge.trace import Trace
 from bridge.wire import messages as m
 from bridge.worker.channels import Channels, Member
+from bridge.worker.facts import Facts
 from bridge.worker.fetches import Fetch
 from bridge.worker.journal import Journal, Step
+from bridge.worker.replies import Piece
 from bridge.worker.sessions import Session
 from bridge.worker.store import Store
 from bridge.worker.transfers import Transfers
@@ -33,14 +35,17 @@ T = TypeVar("T")
 
 class Courier:
     def __init__(
-        self, store: Store, journal: Journal, channels: Channels, transfers: Transfers
+        self, store: Store, journal: Journal, facts: Facts, channels: Channels, transfers: Transfers
     ) -> None:
+        self._facts = facts
         self._store = store
         self._journal = journal
         self._channels = channels
         self._transfers = transfers
 
     def send(self, session: Session, request: m.Send) -> m.Sent:
+        if before := self._journal.find(Step.SEND, session.former_id, request):
+            return m.Sent(f"{before[1]:x}" if before[1] else None)  # its call has lapsed since
         if done := self._journal.find(Step.SEND, session.id, request):
             handle, call = done[:2]
         else:
@@ -57,40 +62,66 @@ class Courier:
         if not call:
             return m.Sent()
         session.calls[call] = handle
-        self._journal.save("call", call, (session.id, handle))
+        self._facts.save("call", call, (session.id, handle))
         session.remember(request.id, lambda _: self.hang_up(session, call))
         return m.Sent(f"{call:x}")
 
     def receive(
         self, session: Session, request: m.Receive, trace: Trace, fetch: Fetch | None, now: float
-    ) -> tuple[m.Opened, Region]:
-        """The item is the caller's from here on, even if it has more pieces."""
+    ) -> tuple[m.Opened, Piece]:
+        """A receipt keeps the item until its last piece has gone out, or until its release."""
         store = self._store
         self._transfers.admit(session, request.reason)
-        if done := self._journal.find(Step.RECEIVE, session.id, request):
+        done = self._journal.find(Step.RECEIVE, session.id, request)
+        if done and (request.keep or store.is_ready(done[1])):
             handle, receipt, call = done[:3]
             fetch = Fetch.begin(store, store.ids.format(receipt), trace, 0, now)
             fetch.handle, fetch.ref_id = handle, store.ids.format(handle)
         else:
             fetch, receipt, call = self._claim_next(session, request, trace, fetch, now)
+        undo = self.note_kept(session, request.id, receipt, call)
         region = fetch.on_host(now)
         if request.call:
             self.hang_up(session, int(request.call, 16), answered=True)
         if fetch.item and fetch.item.is_failure:
             raise request_failed("failed", bytes(region).decode())
-        opened, piece = self._transfers.deliver(session, request, fetch, region, False, now)
+        closes = 0 if request.keep else receipt
+        opened, piece = self._transfers.deliver(session, request, fetch, region, closes, undo, now)
         if call and not request.serve:
             store.post.answer(call, session.id, 0, False)
         opened.call = f"{call:x}" if call and request.serve else None
-        opened.receipt = store.ids.format(receipt) if receipt else None
+        opened.receipt = store.ids.format(receipt) if request.keep else None
+        return opened, piece
+
+    def note_kept(
+        self, session: Session, request: int, receipt: int, call: int
+    ) -> Callable[[float], None]:
+        """Gives the way to undo the request."""
 
         def undo(now: float) -> None:
-            store.close(receipt, now)
+            self.give_back(session, receipt, now)
             if call:
-                store.post.answer(call, session.id, 0, False)
+                self._store.post.answer(call, session.id, 0, False)
 
-        session.remember(request.id, undo)
-        return opened, piece
+        if receipt:
+            session.receipts.add(receipt)
+        session.remember(request, undo)
+        return undo
+
+    def give_back(self, session: Session, receipt: int, now: float) -> None:
+        """The item is next in line for its group again. A request or a reply just ends."""
+        session.receipts.discard(receipt)
+        if not self._store.queues.give_back(receipt):
+            self._store.close(receipt, now)
+
+    def release(self, session: Session, request: m.Release, now: float) -> None:
+        session.receipts.discard(receipt := self._store.ids.parse(request.receipt))
+        # Unless the session has lapsed, only the first try can have taken it, however long ago.
+        is_repeat = request.retry and not session.former_id and not self._store.is_ready(receipt)
+        if request.take and not is_repeat:
+            self._transfers.take_once(session, request, request.receipt, now)
+        else:
+            self._store.close(receipt, now)
 
     def reply(self, session: Session, request: m.Answer, now: float) -> None:
         """Answering twice does no harm, so a retry needs no record."""
@@ -125,7 +156,7 @@ class Courier:
     def hang_up(self, session: Session, call: int, answered: bool = False) -> None:
         if handle := session.calls.pop(call, None):
             self._store.post.hang_up(call, 0 if answered else handle)
-            self._journal.save("call", call, None)
+            self._facts.save("call", call, None)
 
     def _run(self, step: Callable[..., T], *arguments: Any) -> T:
         while True:
@@ -170,7 +201,7 @@ class Courier:
             assert item is not None
             call = item.call if member and (request.serve or member.group is None) else 0
             receipt = 0
-            if request.keep and not item.is_failure:
+            if not item.is_failure:
                 receipt = self._seal_receipt(session, request, member, fetch, region, call, now)
             won = self._run(store.post.claim, item, bool(call), session.id, 0) is not None
             if receipt:
@@ -192,14 +223,19 @@ class Courier:
         now: float,
     ) -> int:
         """A second handle, which keeps the item until its receiver says that it has it all."""
-        assert fetch.item is not None
-        port = self._channels.port(member) if member else m.Port(0, 0, "block")
+        store, item = self._store, fetch.item
+        assert item is not None
+        in_ring = member and not item.is_returned
+        port = self._channels.port(member) if member and in_ring else m.Port(0, 0, "block")
         step = partial(self._journal.begin, Step.RECEIVE, session.id, request.id, fetch.handle)
-        proof = call, port.queue, port.group, fetch.item.cursor
+        proof = call, port.queue, port.group, item.cursor
         labels = Labels(fetch.details, encode(fetch.details), None, True)
-        return self._store.seal(
+        receipt = store.seal(
             region, fetch.layout, labels, session.id, now, lambda own: step(own, *proof)
         )
+        if member and not call:
+            store.post.keep(receipt, item)
+        return receipt
 
     def _peek(self, member: Member) -> Item:
         self._channels.join(member)

@@ -1,5 +1,6 @@
 """What each worker inherits from the supervisor, by being forked from it."""
 
+import mmap
 import socket
 from dataclasses import dataclass, field
 
@@ -7,7 +8,6 @@ from bridge._native import Segments
 from bridge.config import Settings
 from bridge.endpoint import Endpoint
 from bridge.keys import Keys
-from bridge.worker.journal import Facts
 
 
 @dataclass(slots=True)
@@ -17,10 +17,10 @@ class Estate:
     capacity_bytes: int
     segments: Segments
     journal_words: memoryview
+    facts: mmap.mmap
     # They keep listening between workers, so a client that connects just then only waits.
     requests: dict[str, socket.socket]  # by URL, the local one first
     events: dict[str, socket.socket]
     attach: socket.socket
     keys: Keys | None
-    facts: Facts = field(default_factory=dict)
-    seats: dict[int, socket.socket] = field(default_factory=dict)  # attach sockets, by board
+    seats: dict[int, socket.socket] = field(default_factory=dict)  # attach sockets, by session

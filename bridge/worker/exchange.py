@@ -10,6 +10,7 @@ from bridge.wire import messages as m
 from bridge.worker import reports
 from bridge.worker.channels import Channels, Member
 from bridge.worker.courier import Courier
+from bridge.worker.facts import Facts
 from bridge.worker.journal import Journal, Step
 from bridge.worker.names import Names
 from bridge.worker.sessions import Session
@@ -23,12 +24,14 @@ class Exchange:
         self,
         store: Store,
         journal: Journal,
+        facts: Facts,
         names: Names,
         transfers: Transfers,
         orphan_ttl_s: float | None,
     ) -> None:
-        self.channels = Channels(store.queues, journal, orphan_ttl_s)
-        self.courier = Courier(store, journal, self.channels, transfers)
+        self.channels = Channels(store.queues, facts, orphan_ttl_s)
+        self.courier = Courier(store, journal, facts, self.channels, transfers)
+        self._sweep_reason = "dropped"
         self._store = store
         self._journal = journal
         self._names = names
@@ -42,6 +45,7 @@ class Exchange:
             case m.Publish():
                 self._publish(session, request, now)
             case m.Open():
+                session.may_leave_strays = True
                 member_id = (member := channels.open(session.id, request, now)).id
                 session.remember(request.id, lambda now: self._leave(session, member_id, now))
                 return self._port(session, member)
@@ -65,25 +69,38 @@ class Exchange:
             case m.Answer():
                 self.courier.reply(session, request, now)
             case m.Release():
-                self._store.close(self._store.own_handle(request.receipt, session.id), now)
+                self.courier.release(session, request, now)
         return m.Done()
 
-    def release(self, session: Session, now: float) -> None:
+    def release(self, session: Session, may_be_alive: bool, now: float) -> None:
         """It has gone: end its part in every channel and call."""
+        if not session.may_leave_strays:
+            return
         for call in list(session.calls):
             self.courier.hang_up(session, call)
-        self.channels.leave_all(session.id, now)
+        for receipt in list(session.receipts):
+            self.courier.give_back(session, receipt, now)
+        self.channels.leave_all(session.id, may_be_alive, now)
         self._store.queues.after_death(session.id)
         self.sweep(now)
 
-    def expire(self, now: float) -> None:
+    def settle(self, now: float) -> None:
         if self.channels.expire(now):
             self.sweep(now, "orphaned")
+        elif self._store.queues.is_sweeping:
+            self._sweep_slice(now)
 
     def sweep(self, now: float, reason: str = "dropped") -> None:
+        """Close the items that nobody will get. In a large table, `settle` does the rest."""
+        self._sweep_reason = reason
+        self._store.queues.begin_sweep()
+        self._sweep_slice(now)
+
+    def _sweep_slice(self, now: float) -> None:
         self._store.catch_up(now)
         for handle in self._store.queues.strays():
-            self._transfers.close(handle, reason, NOBODY, now)
+            if not self._store.queues.give_back(handle):
+                self._transfers.close(handle, self._sweep_reason, NOBODY, now)
 
     def _port(self, session: Session, member: Member) -> m.Port:
         port = self.channels.port(member)

@@ -1,6 +1,5 @@
 """Binds the worker's sockets, and lets only the listed keys in over TCP."""
 
-import logging
 import os
 import socket
 
@@ -11,8 +10,7 @@ from bridge import keys
 from bridge.errors import BadRequest
 from bridge.wire.sockets import has_message, keep_alive
 from bridge.worker.estate import Estate
-
-log = logging.getLogger("bridge.worker")
+from bridge.worker.guard import log
 
 
 class Gate:
@@ -24,8 +22,10 @@ class Gate:
         zap.bind("inproc://zeromq.zap.01")
 
     def bind(self, target: zmq.Socket[bytes], listeners: dict[str, socket.socket]) -> None:
-        """Each bind takes the options as they are then, so the local one must come first."""
+        """Each bind takes the options as they are then."""
         for url, listener in listeners.items():
+            if target.getsockopt(zmq.MECHANISM) != zmq.NULL:
+                target.setsockopt(zmq.CURVE_SERVER, 0)
             if url.startswith("tcp://"):
                 target.setsockopt(zmq.IPV6, 1)
                 keep_alive(target, self._estate.settings.lease_s)

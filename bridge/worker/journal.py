@@ -1,21 +1,12 @@
-"""What a worker leaves for its successor, beside the table.
-
-Facts about clients and channels change seldom, and go to the supervisor as messages. Records of the
-requests that must not take effect twice go in a ring, in memory that the supervisor keeps.
-"""
+"""The requests that must not take effect twice, in a ring in memory that the supervisor keeps."""
 
 import mmap
-import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-import msgspec
-
 RECORDS = 8192
 _HEADER_WORDS, _RECORD_WORDS = 8, 10
-
-Facts = dict[str, dict[int, Any]]  # by topic, then by key, the oldest first
 
 
 class Counter(IntEnum):
@@ -25,6 +16,7 @@ class Counter(IntEnum):
     MARKS = 3
     SUBSCRIBED = 4
     ORPHANED = 5  # the process that started the supervisor has gone
+    UNSEATED = 6  # the session whose client may not have been sent its seat yet
 
 
 class Step(IntEnum):
@@ -49,27 +41,10 @@ def new_memory() -> memoryview:
 
 
 class Journal:
-    def __init__(self, words: memoryview, facts: Facts, supervisor: socket.socket) -> None:
+    def __init__(self, words: memoryview) -> None:
         self.counters = self._words = words
-        self._facts = facts
-        self._supervisor = supervisor
         self._inherited: dict[tuple[int, int], Record] = {}
         self._own: dict[tuple[int, int], Record] = {}
-
-    # Facts
-
-    def inherit(self, topic: str) -> dict[int, Any]:
-        return self._facts.pop(topic, {})
-
-    def save(self, topic: str, key: int, value: object, fds: Sequence[int] = ()) -> None:
-        """None forgets it."""
-        message = msgspec.msgpack.encode((topic, key, value))
-        if fds:
-            socket.send_fds(self._supervisor, [message], fds)
-        else:
-            self._supervisor.send(message)
-
-    # Records
 
     def recover(self, took_effect: Callable[[Record], bool]) -> None:
         """Only the record that was begun last can be in doubt, and the table can tell."""

@@ -22,16 +22,20 @@ _LAST_DESCRIPTORS = 16
 class Link:
     is_remote: bool
     is_up: bool = True
+    untracked_bytes: int = 0  # queued since the last frame that is tracked
     _unsent: deque[tuple[zmq.MessageTracker, int]] = field(default_factory=deque)
+    _unsent_bytes: int = 0
 
     def track(self, frame: zmq.Frame) -> None:
         assert frame.tracker is not None
-        self._unsent.append((frame.tracker, len(frame)))
+        self._unsent.append((frame.tracker, self.untracked_bytes))
+        self._unsent_bytes += self.untracked_bytes
+        self.untracked_bytes = 0
 
     def unsent_bytes(self) -> int:
         while self._unsent and self._unsent[0][0].done:
-            self._unsent.popleft()
-        return sum(size for _, size in self._unsent)
+            self._unsent_bytes -= self._unsent.popleft()[1]
+        return self._unsent_bytes
 
 
 class Links:
@@ -57,11 +61,21 @@ class Links:
                 link.is_up = False
                 self._on_close(link)
 
-    def link_of(self, frame: zmq.Frame) -> Link:
+    def link_of(self, frame: zmq.Frame) -> Link | None:
+        """None for a peer with ZeroMQ's old framing, whose frames do not say."""
         self.follow()
-        fd = frame.get(_SOURCE)
-        assert isinstance(fd, int)
-        return self._by_fd[fd]
+        try:
+            return self._by_fd.get(frame.get(_SOURCE))
+        except zmq.ZMQError:
+            return None
+
+
+def pid_of(frame: zmq.Frame) -> int:
+    """Of a local sender, as the kernel tells it. Zero if it is in another PID namespace."""
+    with suppress(zmq.ZMQError, ValueError):
+        _, _, _, pid = str(frame.get("Peer-Address")).split(":")  # after the host, user and group
+        return int(pid)
+    return 0
 
 
 def check_descriptors() -> None:

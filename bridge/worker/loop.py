@@ -9,21 +9,24 @@ from contextlib import ExitStack
 
 import zmq
 
-from bridge._native import Region
 from bridge.config import IDLE_EXIT_S
-from bridge.errors import BadRequest, BridgeError, CapacityExceeded
+from bridge.errors import BadRequest
 from bridge.telemetry.publisher import QUEUED_EVENTS, Publisher
 from bridge.wire import codec
 from bridge.wire.messages import MAX_HEADER_BYTES
 from bridge.wire.sockets import has_message
+from bridge.worker import guard
 from bridge.worker.attach import AttachListener
-from bridge.worker.backlog import Route
 from bridge.worker.estate import Estate
+from bridge.worker.facts import Facts
 from bridge.worker.gate import Gate
+from bridge.worker.guard import log
 from bridge.worker.host import HostMemory
 from bridge.worker.journal import Counter, Journal
+from bridge.worker.line import Line
 from bridge.worker.links import Link, Links
-from bridge.worker.service import Service, log
+from bridge.worker.replies import Replies
+from bridge.worker.service import Service
 from bridge.worker.store import Store
 
 _CHORES_S = 1.0
@@ -32,33 +35,32 @@ _BUSY_TICK_S = 0.005
 _BUSY_FOR_S = 0.05
 _MAX_FRAMES = 8
 _QUEUED_REQUESTS = 4  # that ZeroMQ takes in from one connection, before it stops reading
-_LEAST_UNSENT_BYTES = 128 << 20
-_TRACKED_BYTES = 16 << 10  # a larger reply counts towards that
+_TRIM_S = 0.01  # between slices, while idle pages are given back
 _CURVE_BYTES = 64  # more than encryption adds to a frame
 _NO_PIECE = memoryview(b"")
-_MORE, _NOBLOCK = int(zmq.SNDMORE), int(zmq.NOBLOCK)
+_NOBLOCK = int(zmq.NOBLOCK)
 
 
-def run(estate: Estate, supervisor: socket.socket, supervisor_pid: int) -> int:
+def run(estate: Estate, supervisor: Line, supervisor_pid: int) -> int:
     """Serve until stopped, and give the exit status."""
-    journal = Journal(estate.journal_words, estate.facts, supervisor)
     try:
         with ExitStack() as stack:
-            loop = _Loop(stack, estate, journal, supervisor_pid)
-            journal.save("ready", 0, True)
+            loop = _Loop(stack, estate, supervisor, supervisor_pid)
+            supervisor.send("ready")
             loop.run()
     except Exception as error:
         log.exception("the worker failed")
-        journal.save("failure", 0, f"it failed with {error!r}"[:1000])
+        supervisor.send("failure", f"it failed with {error!r}"[:1000])
         return 1
     return 0
 
 
 class _Loop:
     def __init__(
-        self, stack: ExitStack, estate: Estate, journal: Journal, supervisor_pid: int
+        self, stack: ExitStack, estate: Estate, supervisor: Line, supervisor_pid: int
     ) -> None:
         settings, now = estate.settings, time.monotonic()
+        journal, facts = Journal(estate.journal_words), Facts(estate.facts)
         self._store = store = Store(
             estate.segments,
             estate.capacity_bytes,
@@ -71,10 +73,7 @@ class _Loop:
         self._idle_exit_s = settings.idle_exit_s
         self._last_wanted = now
         frame_bytes = max(settings.max_frame_bytes, MAX_HEADER_BYTES)
-        self._most_unsent = max(2 * frame_bytes, _LEAST_UNSENT_BYTES)
 
-        # pyzmq starts a context for its first such frame, and would abort with no descriptors left.
-        zmq.Frame(bytes(_TRACKED_BYTES), track=True, copy=False)
         context = stack.enter_context(zmq.Context())
         context.setsockopt(zmq.LINGER, 200)
         zap = stack.enter_context(context.socket(zmq.REP))
@@ -85,15 +84,20 @@ class _Loop:
         self._router = stack.enter_context(context.socket(zmq.ROUTER))
         self._router.setsockopt(zmq.MAXMSGSIZE, frame_bytes + _CURVE_BYTES * bool(estate.keys))
         self._router.setsockopt(zmq.RCVHWM, _QUEUED_REQUESTS)
+        self._replies = replies = Replies(self._router, frame_bytes)
         self._links = Links(self._router, link_events, self._lose_link)
+        self._old_peers = Link(is_remote=True)  # they cannot be told apart
         stack.callback(self._router.disable_monitor)
 
         kept = journal.counters[Counter.EVENTS : Counter.SUBSCRIBED + 1]
         self._publisher = Publisher(self._events, store.ids, store.keeper.want_marks, kept)
         urls = list(estate.events), next(iter(list(estate.requests)[1:]), None)
-        self._service = Service(settings, store, journal, self._publisher, *urls, self._send, now)
+        self._service = Service(
+            settings, store, journal, facts, self._publisher, *urls, replies, now
+        )
 
-        gate = Gate(zap, estate)
+        self._gate = gate = Gate(zap, estate)
+        self._estate, self._supervisor = estate, supervisor
         self._selector = stack.enter_context(selectors.DefaultSelector())
         self._selector.register(self._router.fileno(), selectors.EVENT_READ)
         for source, read in (
@@ -103,10 +107,24 @@ class _Loop:
         ):
             self._selector.register(source.fileno(), selectors.EVENT_READ, read)
             read()  # its descriptor signals only once it has been found empty
-        AttachListener(estate, self._selector, self._service)
+        self._attach = AttachListener(estate, self._selector, self._service, supervisor)
+        self._selector.register(supervisor.socket, selectors.EVENT_READ, self._listen_again)
         self._catch_signals(stack)
         gate.bind(self._events, estate.events)
         gate.bind(self._router, estate.requests)
+
+    def _listen_again(self) -> None:
+        """The supervisor has made a new socket file in place of one that was removed."""
+        endpoint = self._estate.endpoint
+        for _, path, listeners in self._supervisor.receive():
+            for listener in listeners:
+                listener.setblocking(False)
+                if path == endpoint.attach_path:
+                    self._attach.listen(listener)
+                    continue
+                with listener:
+                    target = self._router if path == endpoint.path else self._events
+                    self._gate.bind(target, {f"ipc://{path}": listener})
 
     def _catch_signals(self, stack: ExitStack) -> None:
         reader, writer = (stack.enter_context(end) for end in socket.socketpair())
@@ -126,17 +144,17 @@ class _Loop:
         busy_until = next_chores = 0.0
         while not service.stopping:
             now = time.monotonic()
-            if service.settle(now):
+            if guard.for_upkeep("follow the table", service.settle, now):
                 busy_until = now + _BUSY_FOR_S
             if now >= next_chores:
-                next_chores = now + self._chores(now)
+                next_chores = now + (guard.for_upkeep("tidy up", self._chores, now) or _TRIM_S)
             due = min(next_chores, service.next_due(now))
             ticking = now < busy_until and not (service.backlog.for_room or service.backlog.on_gpu)
             if ticking:
                 due = min(due, now + _BUSY_TICK_S)
             elif not keeper.doze():
                 due = now
-            if self._serve(now, due, ticking):
+            if guard.for_peer("serve", self._serve, now, due, ticking):
                 self._last_wanted = now = time.monotonic()
                 busy_until = now + _BUSY_FOR_S
             keeper.wake()
@@ -150,14 +168,15 @@ class _Loop:
         is asked for its state after its last use and before any wait.
         """
         service, backlog = self._service, self._service.backlog
-        while has_message(self._events):
-            self._subscribe()
+        if has_message(self._events):
+            guard.for_peer("read a subscription", self._subscribe)
+            due = now  # there may be more
         served = False
         while True:
             pending = has_message(self._router)
             for key, _ in self._selector.select(0 if pending else due - now):
                 if key.data:
-                    key.data()
+                    guard.for_peer("read a socket", key.data)
                     whole_tick = False
                 else:
                     pending = True
@@ -187,7 +206,7 @@ class _Loop:
         elif self._idle_exit_s is not None and now - self._last_wanted > self._idle_exit_s:
             self._service.stopping = True
             return 0
-        return _BUSY_FOR_S if self._store.trim(now) else _CHORES_S
+        return _TRIM_S if self._store.trim(now) else min(_CHORES_S, self._service.sessions.tick_s)
 
     def _receive(self, now: float) -> bool:
         """Frames: the sender, a REQ socket's envelope up to an empty frame, a request, a piece."""
@@ -208,29 +227,18 @@ class _Loop:
                 del frames[:position]
                 break
         header, link = frames[0].bytes, self._links.link_of(frames[0])
-        error: BridgeError | None = None
+        if not self._replies.admit(link or self._old_peers, route, header):
+            return True
+        if link is None:
+            error = BadRequest("this peer's framing is too old: use ZMTP 3, as in ZeroMQ 4")
+            self._replies.refuse(self._old_peers, route, codec.request_id(header), error)
+            return True
         if len(frames) > 2 or count > _MAX_FRAMES:
             error = BadRequest("a message is one request frame and at most one piece of data")
-        elif link.unsent_bytes() > self._most_unsent:
-            error = CapacityExceeded(
-                f"a connection may leave {self._most_unsent} bytes of replies unread"
-            )
-        if error:
-            self._send(link, route, codec.encode_error(codec.request_id(header), error), None)
+            self._replies.refuse(link, route, codec.request_id(header), error)
         else:
             piece = frames[1].buffer if frames[1:] else _NO_PIECE
-            self._service.receive(route, header, piece, link, now)
+            self._service.receive(route, frames[0], header, piece, link, now)
         if not link.is_up:  # its messages were still queued when it closed
             self._lose_link(link)
         return True
-
-    def _send(self, link: Link, route: Route, reply: bytes, piece: Region | None) -> None:
-        """Copies the piece, so that a peer who does not read keeps nothing pinned."""
-        for part in route:
-            self._router.send(part, _MORE)
-        for part, flags in ((reply, 0),) if piece is None else ((reply, _MORE), (bytes(piece), 0)):
-            if len(part) < _TRACKED_BYTES:
-                self._router.send(part, flags)
-            else:
-                link.track(frame := zmq.Frame(part, track=True, copy=False))
-                self._router.send(frame, flags, copy=False)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from bridge.descriptor import decode_details
 from bridge.errors import CapacityExceeded
 from bridge.ref import is_id
 from bridge.worker.store import Store
@@ -19,7 +18,10 @@ class Names:
 
     def restore(self) -> None:
         for place, handle in self._store.queues.names():
-            self._places[self._name_of(handle) or ""] = place
+            if name := self._name_of(handle):
+                self._places[name] = place
+            else:
+                self._store.queues.remove_name(place)
 
     def place_of(self, name: str) -> int:
         return self._places.get(name, 0)
@@ -47,8 +49,8 @@ class Names:
         self.version += 1
 
     def _name_of(self, handle: int) -> str | None:
-        descriptor = self._store.keeper.descriptor(handle)
-        return decode_details(descriptor[1]).name if descriptor else None
+        described = self._store.describe(handle)
+        return described[1].name if described else None
 
     def _add(self, name: str) -> int:
         if len(self._places) >= self._sweep_at:

@@ -4,7 +4,8 @@ import math
 from collections import Counter
 
 from bridge._native import SEGMENT_BITS
-from bridge.descriptor import decode_details, decode_layout, make_ref
+from bridge.descriptor import make_ref
+from bridge.errors import HandleNotFound, handle_not_found
 from bridge.ref import Ref
 from bridge.sizes import exact_size, short_size
 from bridge.telemetry.tally import Tally
@@ -19,10 +20,10 @@ _HOLDERS_NAMED = 5
 
 def ref_of(store: Store, handle: int) -> tuple[Ref, str | None, int]:
     """A sealed handle's ref, its name, and the size of its labels."""
-    descriptor = store.keeper.descriptor(handle)
-    assert descriptor is not None
-    layout, details = decode_layout(descriptor[0]), decode_details(descriptor[1])
-    return make_ref(store.ids.format(handle), layout, details), details.name, len(descriptor[1])
+    if (described := store.describe(handle)) is None:
+        raise handle_not_found(store.ids.format(handle))
+    layout, details, label_bytes = described
+    return make_ref(store.ids.format(handle), layout, details), details.name, label_bytes
 
 
 def listing(store: Store, sessions: Sessions, request: List, now: float) -> Listing:
@@ -34,12 +35,16 @@ def listing(store: Store, sessions: Sessions, request: List, now: float) -> List
     for handle in handles:
         if len(entries) == request.limit or size > _LISTING_BYTES:
             return Listing(entries, more=True)
-        ref, name, label_bytes = ref_of(store, handle)
+        try:
+            ref, name, label_bytes = ref_of(store, handle)
+        except HandleNotFound:  # it was corrupt
+            store.table.reconcile(handle, now)
+            continue
         size += label_bytes
         due = store.table.due(handle)
         expires_in_s = None if math.isinf(due) else max(due - now, 0.0)
         entries.append(Entry(ref, pids.get(store.table.producer_of(handle)), expires_in_s, name))
-    return Listing(entries, more=False)
+    return Listing(entries, more=bool(entries) and len(handles) > request.limit)
 
 
 def activity(

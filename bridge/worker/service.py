@@ -1,14 +1,12 @@
 """Answers requests and keeps the table moving. The loop gives it frames and the time."""
 
-import logging
 import os
-from collections.abc import Callable
 
 import msgspec
+import zmq
 from msgspec.structs import replace
 
 from bridge import trace
-from bridge._native import Region
 from bridge.config import Settings, Switches
 from bridge.errors import (
     BadRequest,
@@ -23,22 +21,22 @@ from bridge.telemetry.publisher import Publisher
 from bridge.trace import Operation, Sink, Trace
 from bridge.wire import codec
 from bridge.wire import messages as m
-from bridge.worker import reports
-from bridge.worker.backlog import GPU_POLL_S, Backlog, Call, Route
+from bridge.worker import guard, reports
+from bridge.worker.backlog import GPU_POLL_S, Backlog, Call
 from bridge.worker.exchange import Exchange
+from bridge.worker.facts import Facts
 from bridge.worker.journal import Journal
-from bridge.worker.links import Link, check_descriptors
+from bridge.worker.links import Link, check_descriptors, pid_of
 from bridge.worker.loans import Loans
 from bridge.worker.names import Names
 from bridge.worker.recovery import recover
+from bridge.worker.replies import Piece, Replies, Route
 from bridge.worker.sessions import Session, Sessions
 from bridge.worker.store import Store
 from bridge.worker.transfers import Transfers
 from bridge.worker.waits import NoRoom, NotYet, Unmet
 
-log = logging.getLogger("bridge.worker")
-
-Send = Callable[[Link, Route, bytes, Region | None], None]
+_ROUNDS_FOR_STATS = 4  # a close, the release that follows it, and a few slices of either
 
 _SESSIONLESS = (
     m.Hello,
@@ -62,10 +60,11 @@ class Service:
         settings: Settings,
         store: Store,
         journal: Journal,
+        facts: Facts,
         publisher: Publisher,
         events: list[str],
         listen: str | None,
-        send: Send,
+        replies: Replies,
         now: float,
     ) -> None:
         """`events` has the URL for local subscribers, and then any for remote ones."""
@@ -73,7 +72,7 @@ class Service:
         self.stopping = False
         self._store = store
         self._publisher = publisher
-        self._send = send
+        self._replies = replies
         self._policy = Policy(
             settings.max_bytes or store.capacity_bytes,
             settings.max_bytes or settings.device_capacity,
@@ -83,8 +82,10 @@ class Service:
         self._transfers = Transfers(
             store, journal, names, self._policy, publisher, settings.max_frame_bytes
         )
-        self._exchange = Exchange(store, journal, names, self._transfers, settings.orphan_ttl_s)
-        self.sessions = Sessions(store, journal, settings.lease_s, self._exchange.release)
+        self._exchange = Exchange(
+            store, journal, facts, names, self._transfers, settings.orphan_ttl_s
+        )
+        self.sessions = Sessions(store, journal, facts, settings.lease_s, self._exchange.release)
         self._loans = Loans(store, self._policy)
         self.backlog = Backlog(store, self.sessions, self._attempt)
         self._marked = False  # whether the worker's own recorder may have something to drain
@@ -101,20 +102,26 @@ class Service:
             self._policy.device_max_bytes,
             listen,
         )
-        recover(store, journal, self.sessions, names, self._transfers, self._exchange, now)
+        recover(store, journal, facts, self.sessions, names, self._transfers, self._exchange, now)
 
     # From the loop
 
     def receive(
-        self, route: Route, header: bytes, piece: memoryview, link: Link, now: float
+        self,
+        route: Route,
+        frame: zmq.Frame,
+        header: bytes,
+        piece: memoryview,
+        link: Link,
+        now: float,
     ) -> None:
         try:
             request = codec.decode_request(header)
         except BadRequest as error:
-            self._send(link, route, codec.encode_error(codec.request_id(header), error), None)
+            self._replies.refuse(link, route, codec.request_id(header), error)
             return
-        self.settle(now)
-        self._attempt(Call(route, request, piece, link, len(header) + len(piece)), now)
+        guard.for_peer("follow the table", self.settle, now)
+        self._attempt(Call(route, request, piece, link, len(header) + len(piece)), now, frame)
         self.backlog.wake(now)
 
     def lose_link(self, link: Link, now: float) -> None:
@@ -123,14 +130,14 @@ class Service:
         self.sessions.lose_link(link, now)
         self.backlog.wake(now)
 
-    def attach(self, pid: int | None, peer_fd: int) -> Session:
+    def attach(self, pid: int | None) -> Session:
         if all(self._policy.obstacles.values()):
             raise ZeroCopyUnavailable(f"on the worker, {REASONS['disabled']}", "disabled")
         check_descriptors()
-        return self.sessions.attach(pid, peer_fd)
+        return self.sessions.attach(pid)
 
     def remove(self, session: Session, now: float) -> None:
-        self.settle(now)  # its last notes
+        guard.for_peer("follow the table", self.settle, now)  # its last notes
         store, caller = self._store, self.sessions.caller_of(session)
         self.sessions.remove(session, now)
         for handle in store.table.pending_from(session.id) if store.devices.in_use else ():
@@ -144,10 +151,11 @@ class Service:
         if notes := settled.notes:
             boards, sessions = {note[1] for note in notes}, self.sessions
             callers = {board: sessions.caller_of(sessions.on_board(board)) for board in boards}
-            self._publisher.publish_notes(notes, callers)
+            guard.for_peer("publish events", self._publisher.publish_notes, notes, callers)
         for session in filter(None, map(self.sessions.on_board, settled.left)):
             self.sessions.disconnect(session, now)
-        self._exchange.expire(now)
+        self.sessions.release_dead(now)
+        self._exchange.settle(now)
         for handle, reason in store.table.pop_due(now):
             self._transfers.close(handle, reason, NOBODY, now)
         self.backlog.retry(rescanned or bool(settled.freed), now)
@@ -171,17 +179,20 @@ class Service:
     def tidy(self, now: float) -> None:
         """End the leases that have lapsed, and the advance loans that lie unused."""
         self._store.advance.tidy(now)
-        self.backlog.wake(now, everyone=True)
+        self._store.queues.trim_returns()
+        for ref_id in map(self._store.ids.format, self._store.table.take_set_aside()):
+            guard.log.error("handle %s was corrupt, and has been set aside", ref_id)
+        self.backlog.wake(now, everyone=True)  # a client may have stopped before it could wake us
         waiting = self.backlog.sessions()
         for session in self.sessions.lapsed(now):
             if session in waiting:
-                self.sessions.renew(session.key, now)
+                self.sessions.renew(session.key)
             else:
-                self.sessions.remove(session, now)
+                self.sessions.lapse(session, now)
 
     def next_due(self, now: float) -> float:
         """When `settle` must next run, if no client does anything."""
-        if self._store.unsettled:
+        if self._store.unsettled or self._store.queues.is_sweeping:
             return now
         if self._marked:
             return now + GPU_POLL_S
@@ -191,6 +202,7 @@ class Service:
             store.table.next_due,
             store.devices.next_due,
             channels.next_due,
+            self.sessions.next_due,
         )
 
     def is_idle(self) -> bool:
@@ -202,31 +214,41 @@ class Service:
 
     # Requests
 
-    def _attempt(self, call: Call, now: float) -> None:
+    def _attempt(self, call: Call, now: float, frame: zmq.Frame | None = None) -> None:
+        """The request's `frame` comes with its first attempt."""
         request = call.request
         try:
-            if call.session is None:
-                call.session = self._session_of(call, now)
-                if call.session and call.session.board is None:
-                    self.sessions.note_link(call.session, call.link)
-                if call.session:
-                    call.session.rank = request.rank
-                if request.retry and call.session:
-                    self._forget(call.session, request.id)
+            if frame is not None:
+                self._admit(call, frame)
+            if self.backlog.hold_back(call, now):
+                return None
             try:
                 result, piece = self._answer(call, now)
             except (NoRoom, NotYet, Unmet) as cause:
                 return self.backlog.add(call, cause, now)
+            self.backlog.note_served(call)
             reply = codec.encode_result(request.id, result)
+            return self._replies.send(call.link, call.route, request.id, reply, piece)
         except BridgeError as error:
-            reply, piece = codec.encode_error(request.id, error), None
+            return self._replies.refuse(call.link, call.route, request.id, error)
         except Exception as error:
-            log.exception("could not answer a request of type %s", type(request).__name__)
-            failure = BridgeError(f"the worker failed with {error!r}; its log has the details")
-            reply, piece = codec.encode_error(request.id, failure), None
-        return self._send(call.link, call.route, reply, piece)
+            failure = guard.report(f"answer a request of type {type(request).__name__}", error)
+            return self._replies.refuse(call.link, call.route, request.id, failure)
 
-    def _session_of(self, call: Call, now: float) -> Session | None:
+    def _admit(self, call: Call, frame: zmq.Frame) -> None:
+        session = call.session = self._session_of(call)
+        if session is None:
+            return
+        if session.board is None and call.link not in session.links:
+            self.sessions.note_link(session, call.link, 0 if call.link.is_remote else pid_of(frame))
+        request = call.request
+        session.rank = request.rank
+        if session.is_overtaken(request.id, bool(request.retry), call.link):
+            raise BadRequest(f"id: request {request.id} has been retried on another connection")
+        if request.retry:
+            self._forget(session, request.id)
+
+    def _session_of(self, call: Call) -> Session | None:
         request = call.request
         if request.retry not in ("", "unknown", self._store.ids.arena):
             raise WorkerUnavailable(
@@ -237,12 +259,12 @@ class Service:
         if request.token:
             return self.sessions.with_token(request.token)
         key = request.session or call.route[0]
-        session = self.sessions.renew(key, now)
+        session = self.sessions.renew(key)
         if session is None and (request.session or not isinstance(request, _SESSIONLESS)):
-            return self.sessions.lease(key, request.pid or None, call.link, now)
+            return self.sessions.lease(key, request.pid or None, call.link)
         return session
 
-    def _answer(self, call: Call, now: float) -> tuple[msgspec.Struct, Region | None]:
+    def _answer(self, call: Call, now: float) -> tuple[msgspec.Struct, Piece | None]:
         store, session = self._store, call.session
         match request := call.request:
             case m.Loan():
@@ -274,17 +296,16 @@ class Service:
                     check_descriptors()
                 return replace(self._welcome, telemetry=self._events[-call.link.is_remote]), None
             case m.GetStats():
-                for _ in range(2):  # a close, and then the release that follows it
-                    if store.unsettled:
+                for _ in range(_ROUNDS_FOR_STATS):
+                    if store.unsettled or store.queues.is_sweeping:
                         self.settle(now)
                 totals = (len(store.table), store.used_bytes(now), store.capacity_bytes)
                 return m.Stats(*totals, self.sessions.count(), store.devices.stats()), None
             case m.List():
                 return reports.listing(store, self.sessions, request, now), None
             case m.GetActivity():
-                return reports.activity(
-                    store, self.sessions, self._publisher.tally, request, now
-                ), None
+                found = reports.activity(store, self.sessions, self._publisher.tally, request, now)
+                return replace(found, waiting=len(self.backlog.calls())), None
             case m.ListChannels():
                 return m.ChannelListing(self._exchange.channels.listing(now)), None
             case m.Close():
@@ -306,7 +327,9 @@ class Service:
     def _close(self, session: Session | None, request: m.Close, now: float) -> m.Closed:
         store, caller = self._store, self.sessions.caller_of(session)
         handle, closed = self._names.handle_of(request.ref), m.Closed()
-        if request.describe and store.keeper.descriptor(handle):
+        if request.unused and not (session and store.queues.is_unplaced(handle, session.id)):
+            return closed
+        if request.describe and store.describe(handle):
             closed = m.Closed(*reports.ref_of(store, handle)[:2])
         if request.take:
             self._transfers.take(session, request, caller, now)
@@ -328,7 +351,8 @@ class Service:
 
     def _cancel(self, session: Session, request: m.Cancel, now: float) -> None:
         self._forget(session, request.request)
-        session.transfers.pop(request.transfer or 0, None)
+        if (transfer := session.transfers.pop(request.transfer or 0, None)) and transfer.undo:
+            transfer.undo(now)
         if request.call:
             self._exchange.courier.hang_up(session, int(request.call, 16))
         if request.request is not None and (undo := session.undo.pop(request.request, None)):

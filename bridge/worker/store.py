@@ -1,9 +1,12 @@
 """The arenas, their allocators and the handle table as one thing. No sockets, and no clock."""
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from bridge import _native
 from bridge._native import (
@@ -18,7 +21,7 @@ from bridge._native import (
     Segments,
     Stock,
 )
-from bridge.descriptor import Labels, Layout, decode_layout, encode
+from bridge.descriptor import Details, Labels, Layout, decode_details, decode_layout, encode
 from bridge.errors import BadRequest, CapacityExceeded
 from bridge.ref import RefIds
 from bridge.sizes import exact_size
@@ -32,7 +35,7 @@ if TYPE_CHECKING:
 ENTRIES = 1 << 21
 BOARDS = 1024
 IDLE_PAGES_S = 10.0  # free pages go back to the system after this long
-_TRIM_BYTES = 128 << 20  # for each call, so that requests are not held up
+_TRIM_BYTES = 32 << 20  # for each call, so that requests are not held up
 _SPARE_BYTES = 16 << 20  # headroom left for everything else
 
 
@@ -67,7 +70,7 @@ class Store:
         self.advance = Advance(self.stock)
         self._unreported, self._with_notes = Settled(), False
         self.devices = Devices(self.keeper, device_capacity)
-        self._headroom = headroom
+        self._host_headroom = headroom
         # The worker's own access, on behalf of clients that are not attached.
         self._board = self.table.open_board()
         self._own = _native.attach(*segments.fds, -1, self._board, 0, "", b"")
@@ -87,10 +90,19 @@ class Store:
             self._release(math.inf, self.capacity_bytes)  # warm pages are a luxury now
             cold_bytes = allocator.cold_bytes(extent)
             if cold_bytes + _SPARE_BYTES > (headroom := self._headroom()):
-                cause = f"the host or its cgroup has only {exact_size(headroom)} to spare"
+                cause = (
+                    f"the host or its cgroup has only {exact_size(headroom)} to spare, "
+                    "once the blocks that are lent have been written"
+                )
                 raise NoRoom(size_bytes, cause, allocator)
         allocator.take(extent)
         return self._lend_block(board, allocator, extent, bool(cold_bytes), now)
+
+    def _headroom(self) -> int:
+        """Less what is lent but untouched, which the host does not count until it is written."""
+        touched = os.fstat(self.keeper.arena_fd).st_blocks * 512
+        promised = max(self.allocator.warm_bytes, self.allocator.used_bytes)
+        return max(self._host_headroom() - max(promised - touched, 0), 0)
 
     def lend_on_device(self, board: int, arena: Arena, size_bytes: int, now: float) -> int:
         extent = self.devices.take(arena, size_bytes, now)
@@ -228,10 +240,19 @@ class Store:
         """None while its producer's stream has yet to write it, and False once it is closed."""
         return self._own.await_ready(handle, 0)
 
+    def describe(self, handle: int) -> tuple[Layout, Details, int] | None:
+        """A sealed handle's description, and the size of its labels. Sets a corrupt one aside."""
+        if (descriptor := self.keeper.descriptor(handle)) is None:
+            return None
+        try:
+            return decode_layout(descriptor[0]), decode_details(descriptor[1]), len(descriptor[1])
+        except (msgspec.DecodeError, ValueError):
+            self.table.set_aside(handle)
+            return None
+
     def close(self, handle: int, now: float) -> Layout | None:
         """The handle's layout, if this call is the one that closed it."""
-        descriptor = self.keeper.descriptor(handle)
-        if descriptor is None or not self.discard(handle):
-            return None
+        described = self.describe(handle)
+        was_open = described and self.discard(handle)
         self.table.reconcile(handle, now)
-        return decode_layout(descriptor[0])
+        return described[0] if described and was_open else None

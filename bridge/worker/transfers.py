@@ -4,6 +4,7 @@ Everything here copies tensor data.
 """
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -12,14 +13,7 @@ from msgspec.structs import replace
 
 from bridge import dtypes
 from bridge._native import Region, Strided, now_ns
-from bridge.descriptor import (
-    Labels,
-    Layout,
-    decode_layout,
-    make_labels,
-    make_ref,
-    tensor_bytes,
-)
+from bridge.descriptor import Labels, Layout, make_labels, make_ref, tensor_bytes
 from bridge.errors import BadRequest, CapacityExceeded, handle_not_found, invalid_kind
 from bridge.policy import Policy
 from bridge.telemetry import events
@@ -35,12 +29,14 @@ from bridge.wire.messages import (
     Opened,
     Read,
     Receive,
+    Release,
     Write,
     Written,
 )
 from bridge.worker.fetches import Fetch
 from bridge.worker.journal import Journal, Step
 from bridge.worker.names import Names
+from bridge.worker.replies import Piece
 from bridge.worker.sessions import Session
 from bridge.worker.store import Store
 
@@ -56,6 +52,7 @@ class Transfer:
     trace: Trace
     span: int  # its start mark, if it has one
     offset: int
+    undo: Callable[[float], None] | None  # for when it is abandoned
 
 
 @dataclass(slots=True)
@@ -66,7 +63,7 @@ class _Upload(Transfer):
 @dataclass(slots=True)
 class _Download(Transfer):
     handle: int
-    take: bool
+    closes: int  # with its last piece: that handle, an item's receipt, or zero
     piece_bytes: int
 
 
@@ -112,7 +109,7 @@ class Transfers:
         self._check_piece(piece, 0, layout)
         _, region = self._store.borrow(layout.size_bytes, now)
         span = trace.start() if trace.sink else 0
-        upload = _Upload(request.id, region, layout, request.reason, trace, span, 0, labels)
+        upload = _Upload(request.id, region, layout, request.reason, trace, span, 0, None, labels)
         if written := self._accept(session, upload, request.id, piece, now):
             return written
         return Written(transfer=self._keep(session, upload))
@@ -127,7 +124,7 @@ class Transfers:
 
     def open(
         self, session: Session, request: Import, trace: Trace, fetch: Fetch | None, now: float
-    ) -> tuple[Opened, Region]:
+    ) -> tuple[Opened, Piece]:
         self._policy.check_fallback(request.reason)
         if fetch is None:
             handle = self._names.handle_of(request.ref)
@@ -135,7 +132,8 @@ class Transfers:
             fetch = Fetch.begin(self._store, ref_id, trace, request.wait_s, now)
         if request.kind not in (None, fetch.layout.kind):
             raise invalid_kind(request.ref, fetch.layout.kind)
-        return self.deliver(session, request, fetch, fetch.on_host(now), request.take, now)
+        closes = fetch.handle if request.take else 0
+        return self.deliver(session, request, fetch, fetch.on_host(now), closes, None, now)
 
     def admit(self, session: Session, reason: str) -> None:
         """Raise what `deliver` would, before an item is claimed."""
@@ -148,14 +146,15 @@ class Transfers:
         request: Import | Receive,
         fetch: Fetch,
         region: Region,
-        take: bool,
+        closes: int,
+        undo: Callable[[float], None] | None,
         now: float,
-    ) -> tuple[Opened, Region]:
+    ) -> tuple[Opened, Piece]:
         handle, layout, details, trace = fetch.handle, fetch.layout, fetch.details, fetch.trace
         span = trace.start() if trace.sink else 0
         size = min(request.piece_bytes or self._max_frame_bytes, self._max_frame_bytes)
         download = _Download(
-            request.id, region, layout, request.reason, trace, span, 0, handle, take, size
+            request.id, region, layout, request.reason, trace, span, 0, undo, handle, closes, size
         )
         transfer = self._keep(session, download) if layout.size_bytes > size else 0
         ref = make_ref(fetch.ref_id, layout, details)
@@ -164,7 +163,7 @@ class Transfers:
         described = (layout.form, details.fields, transfer, home, details.framework)
         return Opened(ref, *described, name=details.name), piece
 
-    def read(self, session: Session, request: Read, now: float) -> tuple[Done, Region]:
+    def read(self, session: Session, request: Read, now: float) -> tuple[Done, Piece]:
         download = _find(session, request, _Download)
         if download.offset + download.piece_bytes >= download.layout.size_bytes:
             del session.transfers[request.transfer]
@@ -179,18 +178,32 @@ class Transfers:
 
     def take(self, session: Session | None, request: Close, caller: Caller, now: float) -> None:
         """Close it, or raise if another has."""
-        journal, session_id = self._journal, session.id if session else 0
-        if session and journal.find(Step.TAKE, session_id, request):
-            return
-        handle, taken = self._names.handle_of(request.ref), False
-        if descriptor := self._store.keeper.descriptor(handle):
-            started_ns, layout = now_ns(), decode_layout(descriptor[0])
-            journal.begin(Step.TAKE, session_id, request.id, handle)
+        handle, started_ns = self._names.handle_of(request.ref), now_ns()
+        if layout := self.take_once(session, request, request.ref, now):
+            self._publisher.publish(
+                events.CLOSE, handle, layout, caller, started_ns, reason="taken"
+            )
+
+    def take_once(
+        self, session: Session | None, request: Close | Release, ref: str, now: float
+    ) -> Layout | None:
+        """None for a retry of a request that has taken it already."""
+        journal, own_ids = self._journal, (session.id, session.former_id) if session else (0,)
+        if any(own and journal.find(Step.TAKE, own, request) for own in own_ids):
+            return None
+        handle, taken = self._names.handle_of(ref), False
+        if described := self._store.describe(handle):
+            journal.begin(Step.TAKE, own_ids[0], request.id, handle)
             journal.end(taken := self._store.discard(handle))
-        if not taken:
-            raise handle_not_found(request.ref)
+        if not (described and taken):
+            raise handle_not_found(ref)
         self._store.table.reconcile(handle, now)
-        self._publisher.publish(events.CLOSE, handle, layout, caller, started_ns, reason="taken")
+        return described[0]
+
+    def undo_export(self, session: Session, handle: int, now: float) -> None:
+        """Unless it has been sent or named since."""
+        if not self._store.queues.is_placed(handle):
+            self.close(handle, "cancelled", session.caller, now)
 
     def give_name(self, caller: Caller, handle: int, now: float) -> None:
         self._names.publish(handle, lambda old, reason: self.close(old, reason, caller, now))
@@ -221,19 +234,16 @@ class Transfers:
             upload.region, upload.layout, upload.labels, session.id, now, begin
         )
         self._journal.end(True)
-
-        def undo(now: float) -> None:
-            self.close(handle, "cancelled", session.caller, now)
-
         self._publish(session, upload, handle)
         if upload.labels.details.name:
             self.give_name(session.caller, handle, now)  # for good, since it closes the old version
         else:
-            session.remember(request, undo)
+            for either in (upload.request, request):
+                session.remember(either, partial(self.undo_export, session, handle))
         ref_id = self._store.ids.format(handle)
         return Written(make_ref(ref_id, upload.layout, upload.labels.details))
 
-    def _next_piece(self, session: Session, download: _Download, now: float) -> Region:
+    def _next_piece(self, session: Session, download: _Download, now: float) -> Piece:
         layout, start = download.layout, download.offset
         size = min(download.piece_bytes, layout.size_bytes - start)
         if layout.strides is None:
@@ -244,17 +254,19 @@ class Transfers:
             source = Strided.of_region(download.region, layout.shape, layout.strides, item_bytes)
             source.copy_to(piece, start, False)
         download.offset += size
-        if download.offset == layout.size_bytes:
-            self._finish(session, download, now)
-        return piece
+        leave = partial(download.undo, now) if download.undo and download.closes else None
+        if download.offset < layout.size_bytes:
+            return Piece(piece, None, leave)
+        return Piece(piece, partial(self._finish, session, download, now), leave)
 
     def _finish(self, session: Session, download: _Download, now: float) -> None:
-        """A take closes only now, so a reader that dies half way loses nothing."""
-        handle, started_ns = download.handle, now_ns()
-        if download.take and self._store.close(handle, now) is None:
+        """A take closes only as its last reply is queued, so a reader that goes loses nothing."""
+        handle, closes, started_ns = download.handle, download.closes, now_ns()
+        if closes and self._store.close(closes, now) is None:
             raise handle_not_found(self._store.ids.format(handle))
+        session.receipts.discard(closes)
         self._publish(session, download, handle)
-        if download.take:
+        if closes == handle:
             self._publisher.publish(
                 events.CLOSE, handle, download.layout, session.caller, started_ns, reason="taken"
             )

@@ -27,5 +27,5 @@ if __name__ == "__main__":
         ref = client.put(make_model().state_dict())
         with ProcessPoolExecutor(4) as pool:
             answers = list(pool.map(predict, [worker.endpoint] * 4, [ref] * 4))
-        verdict = "agree" if len(set(answers)) == 1 else "differ"
+        verdict = "agree" if max(answers) - min(answers) < 1e-3 else "differ"
         print(f"{len(answers)} readers {verdict}, on one copy of {ref.bytes >> 20} MiB")

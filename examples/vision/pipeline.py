@@ -48,5 +48,6 @@ if __name__ == "__main__":
         spawn.Process(target=decode, args=(worker.endpoint, sys.argv[1:]), daemon=True).start()
         spawn.Process(target=infer, args=(worker.endpoint,), daemon=True).start()
         for path, logits in client.channel("results"):
-            agrees = torch.equal(logits, classify(weights, read(path)))
+            # Sums are rounded differently for weights that are aligned differently.
+            agrees = torch.allclose(logits, classify(weights, read(path)), rtol=1e-4, atol=1e-4)
             print(f"{path}: ImageNet class {int(logits.argmax())}; as in one process: {agrees}")

@@ -28,7 +28,7 @@ Received fetch(Connection& link, Fields fields, double wait_s) {
 }
 
 // Nothing if another receiver has won it.
-std::unique_ptr<View> take(Connection& link, const Item& item, bool answers, int flags) {
+std::unique_ptr<View> take(Connection& link, Item& item, bool answers, int flags) {
   const auto claim = [&](const Trace* trace) {
     return link.run([&] { return link.post->claim(item, answers, 0, trace); });
   };
@@ -80,6 +80,7 @@ Channel::Channel(std::shared_ptr<Connection> link, const std::string& name,
 }
 
 Channel::~Channel() {
+  for (const Received& item : unconfirmed_) drop(*connection, item.call);
   connection->transport.notify({"leave", Fields().number("channel", member_)});
 }
 
@@ -91,12 +92,20 @@ void Channel::open() {
 
 template <typename Step>
 auto Channel::as_member(Step step) {
+  const uint64_t member = member_;
   try {
-    return step(Fields().number("channel", member_));
+    return step(Fields().number("channel", member));
   } catch (const Error& error) {
-    if (error.status != BRIDGE_CHANNEL_CLOSED || error.reason != "left") throw;
+    const bool has_lost = error.reason == "lapsed";
+    if (error.status != BRIDGE_CHANNEL_CLOSED || (error.reason != "left" && !has_lost)) throw;
+    if (member == member_) {  // this process was stopped for longer than its lease
+      open();
+      connection->transport.notify({"leave", Fields().number("channel", member)});
+    }
+    if (has_lost)
+      throw Error(error.status, error.what() + std::string(". The channel is open again"),
+                  "lapsed");
   }
-  open();  // this process was stopped for longer than its lease
   return step(Fields().number("channel", member_));
 }
 
@@ -139,13 +148,35 @@ Received Channel::receive(bool serve, int flags, const Deadline& deadline) {
                         [&](double wait_s) { return try_receive(serve, flags, wait_s); });
 }
 
+Received Channel::receive_by_request(bool serve, double wait_s) {
+  Connection& link = *connection;
+  while (true) {
+    Received item;
+    if (const std::lock_guard lock(mutex_); !unconfirmed_.empty()) {
+      item = std::move(unconfirmed_.back());
+      unconfirmed_.pop_back();
+    }
+    if (!item)
+      item = as_member([&](Fields own) { return fetch(link, own.flag("serve", serve), wait_s); });
+    try {
+      if (item.release) link.transport.call(*item.release);
+      if (!serve) drop(link, std::exchange(item.call, 0));
+      return item;
+    } catch (const Error& error) {
+      if (error.status == BRIDGE_HANDLE_NOT_FOUND) continue;  // after a lapse, it went elsewhere
+      const std::lock_guard lock(mutex_);
+      unconfirmed_.push_back(std::move(item));
+      throw;
+    }
+  }
+}
+
 Received Channel::try_receive(bool serve, int flags, double wait_s) {
   Connection& link = *connection;
-  if (!link.post)
-    return as_member([&](Fields own) { return fetch(link, own.flag("serve", serve), wait_s); });
+  if (!link.post) return receive_by_request(serve, wait_s);
   if (!group_) group_ = ask("join").value()["group"].number();
   const Port port{queue_, group_};
-  while (const auto item = patiently(
+  while (auto item = patiently(
              link, std::exchange(wait_s, 0), [&] { return link.post->peek(port); },
              [&](uint64_t ns) { link.post->await_item(port, ns); })) {
     const uint64_t call = serve || !is_grouped_ ? item->call : 0;
@@ -168,7 +199,8 @@ Message::~Message() {
     if (!is_sent_) quietly([&] { link.close(link.id_of(handle_)); });
     if (call_) link.post->hang_up(call_, handle_);
   } else {
-    if (!is_sent_) link.transport.notify({"close", Fields().text("ref", link.id_of(handle_))});
+    const Fields unused = Fields().text("ref", link.id_of(handle_)).flag("unused", true);
+    if (!is_sent_) link.transport.notify({"close", unused});
     if (call_) link.transport.notify({"cancel", about(call_)});
   }
 }
@@ -199,10 +231,14 @@ std::unique_ptr<View> Message::await(int flags, const Deadline& deadline) {
 
 Received Message::try_await(int flags, double wait_s) {
   Connection& link = *connection_;
-  if (!link.post) return fetch(link, about(call_), wait_s);
-  const auto item = patiently(
+  if (!link.post) {
+    Received reply = fetch(link, about(call_), wait_s);
+    if (reply.release) link.transport.notify(*reply.release);
+    return reply;
+  }
+  auto item = patiently(
       link, wait_s, [&] { return link.post->peek_reply(call_, handle_); },
-      [&](uint64_t ns) { link.post->await_reply(call_, ns); });
+      [&](uint64_t ns) { link.post->await_reply(call_, handle_, ns); });
   if (item && item->is_failure) {
     const Region& text = std::get<Region>(item->opened.bytes);
     throw Error(BRIDGE_REQUEST_FAILED, {reinterpret_cast<char*>(text.data), text.size}, "failed");

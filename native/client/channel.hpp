@@ -26,11 +26,14 @@ class Channel {
   auto as_member(Step step);
   std::optional<uint64_t> try_send(Ticket handle, bool as_request, double wait_s);
   Received try_receive(bool serve, int flags, double wait_s);
+  Received receive_by_request(bool serve, double wait_s);
 
   const std::string name_;
   const bool is_grouped_;
   Fields options_;
   std::atomic<uint64_t> member_, queue_, group_;
+  std::mutex mutex_;
+  std::vector<Received> unconfirmed_;  // copies whose release got no answer, for the next receive
 };
 
 // An export that is yet to be sent, or a request that is yet to be answered.

@@ -57,7 +57,13 @@ Connection::Connection(const char* endpoint, const bridge_settings& settings)
   strict_ = settings.strict || switches["strict"];
   no_fallback_ = settings.no_fallback || !switches["allow_fallback"];
   try {
-    if (enabled_ && !transport.endpoint.path.empty()) attachment = transport.endpoint.attach();
+    const Deadline deadline = transport.patience();
+    if (enabled_ && !transport.endpoint.path.empty())
+      attachment = transport.endpoint.attach([&] { transport.check(deadline); });
+  } catch (const Error&) {  // a passing stall must not make this client copy for good
+    throw;
+  } catch (const OtherBuild&) {
+    unattached_ = "other_build";
   } catch (const std::exception& error) {
     attach_error_ = error.what();
   }
@@ -120,7 +126,7 @@ std::string Connection::obstacle(bridge_kind kind) const {
   if (!enabled_) return "disabled";
   if (kind == BRIDGE_ARROW && !arrow_) return "arrow_disabled";
   if (kind != BRIDGE_ARROW && kind != BRIDGE_ANY && !dlpack_) return "dlpack_disabled";
-  return attachment ? "" : "not_attached";
+  return attachment ? "" : unattached_;
 }
 
 std::string Connection::obstacle(const Opened& opened) const {

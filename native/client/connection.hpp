@@ -64,7 +64,7 @@ class Connection {
 
   uint64_t max_bytes_;
   bool enabled_, dlpack_, arrow_, strict_, no_fallback_;
-  std::string attach_error_ = "the worker is remote";
+  std::string unattached_ = "not_attached", attach_error_ = "the worker is remote";
   std::mutex mutex_;
   std::condition_variable ending_;
   bool ended_ = false;

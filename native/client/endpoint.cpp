@@ -102,20 +102,26 @@ std::string Endpoint::probe() const {
   throw absent(url, std::generic_category().message(errno));
 }
 
-std::shared_ptr<Attachment> Endpoint::attach() const {
+std::shared_ptr<Attachment> Endpoint::attach(const std::function<void()>& check_time) const {
   for (int tries = 0; tries < 4; ++tries) {  // the worker may crash just then
     UniqueFd peer = connected(path + ".att", true);
     char data[4096];
     alignas(cmsghdr) char control[CMSG_SPACE(2 * sizeof(int))];
     iovec part{data, sizeof data};
     msghdr message{nullptr, 0, &part, 1, control, sizeof control, 0};
-    const ssize_t size = peer ? recvmsg(peer.get(), &message, MSG_CMSG_CLOEXEC) : 0;
+    ssize_t size = 0;
+    while (peer && (size = recvmsg(peer.get(), &message, MSG_CMSG_CLOEXEC)) < 0 &&
+           (errno == EAGAIN || errno == EINTR)) {
+      check_time();
+    }
     if (size <= 0) continue;
     int fds[2] = {-1, -1};
     if (const cmsghdr* rights = CMSG_FIRSTHDR(&message))
       std::memcpy(fds, CMSG_DATA(rights), rights->cmsg_len - CMSG_LEN(0));
     const UniqueFd table(fds[0]), arena(fds[1]);
     const Packed seat({data, static_cast<size_t>(size)});
+    if (seat["error"]["timed_out"])
+      throw Error(BRIDGE_WORKER_UNAVAILABLE, seat["error"]["message"].text());
     if (!arena) throw std::runtime_error(seat["error"]["message"].text("no descriptors are left"));
     return Attachment::create(table.get(), arena.get(),
                               {std::move(peer), static_cast<uint32_t>(seat["board"].number()),

@@ -19,7 +19,7 @@ struct Endpoint {
   std::string probe() const;
 
   // Throws if the worker refuses, or has another layout of the table.
-  std::shared_ptr<Attachment> attach() const;
+  std::shared_ptr<Attachment> attach(const std::function<void()>& check_time) const;
 };
 
 }  // namespace bridge::client

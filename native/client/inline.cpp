@@ -15,9 +15,11 @@ auto whole(Transport& transport, Request& first, Transfer transfer) {
     try {
       return transfer();
     } catch (const Error& error) {
-      if (error.status != BRIDGE_BAD_REQUEST || changes == transport.changes) throw;
+      if (error.status == BRIDGE_BAD_REQUEST && changes != transport.changes) continue;
+      if (error.status == BRIDGE_WORKER_UNAVAILABLE) transport.abandon(first);
+      throw;
     } catch (const std::bad_alloc&) {
-      transport.notify({"cancel", Fields().number("request", first.id)});
+      transport.abandon(first);
       throw;
     }
   }
@@ -62,11 +64,13 @@ Received Inline::download(Request request, const std::string& reason, double wai
       std::memcpy(region.slice(offset, piece.size()).data, piece.data(), piece.size());
       if ((offset += piece.size()) == region.size) break;
     }
-    if (first["receipt"])
-      transport.notify({"release", Fields().text("receipt", first["receipt"].text())});
     auto view = std::make_unique<View>(region, std::move(ref), first["form"].text("table"));
     view->note_fallback(reason);
-    return Received{std::move(view), std::stoull(first["call"].text("0"), nullptr, 16)};
+    Received received{std::move(view), std::stoull(first["call"].text("0"), nullptr, 16)};
+    if (const Packed receipt = first["receipt"])
+      received.release.emplace("release",
+                               Fields().text("receipt", receipt.text()).flag("take", true));
+    return received;
   });
 }
 

@@ -8,7 +8,8 @@ namespace bridge::client {
 
 struct Received {
   std::unique_ptr<View> view;
-  uint64_t call = 0;  // that is now this client's to answer
+  uint64_t call = 0;                    // that is now this client's to answer
+  std::optional<Request> release = {};  // that makes a kept item this client's
 
   explicit operator bool() const { return bool(view); }
 };

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <system_error>
@@ -12,7 +13,8 @@ namespace {
 
 constexpr int kSliceMs = 100;  // how often a wait looks for a dead worker
 constexpr double kLeastWaitS = 2;
-constexpr int kHandshakes = 3;  // that fail, before the keys are blamed rather than a restart
+constexpr int kMostSockets = 8192;  // of one client: one for each call that overlaps another
+constexpr int kHandshakes = 3;      // that fail, before the keys are blamed rather than a restart
 
 double now_s() { return static_cast<double>(now_ns()) / 1e9; }
 
@@ -50,6 +52,7 @@ Error error_of(Packed failure) {
   const std::string code = failure["code"].text();
   while (status < BRIDGE_INTERNAL_ERROR && code != bridge_status_code(bridge_status(status)))
     ++status;
+  if (failure["lost"]) return {bridge_status(status), failure["message"].text(), "lapsed"};
   return {bridge_status(status), failure["message"].text(),
           failure["reason"].text(failure["stored_kind"].text())};
 }
@@ -89,6 +92,7 @@ Transport::Transport(Endpoint where, const bridge_settings& settings)
   }
   require_descriptors();
   if (!(context_ = zmq_ctx_new())) throw std::system_error(errno, std::generic_category());
+  zmq_ctx_set(context_, ZMQ_MAX_SOCKETS, kMostSockets);
 }
 
 Transport::~Transport() {
@@ -98,7 +102,31 @@ Transport::~Transport() {
 }
 
 Reply Transport::call(Request& request, std::optional<std::string_view> piece, double wait_s) {
-  return exchange(request, piece, Deadline(timeout_s_ + wait_s));
+  const Deadline deadline(timeout_s_ + wait_s);
+  cancel_abandoned(deadline);
+  return exchange(request, piece, deadline);
+}
+
+void Transport::abandon(const Request& request) noexcept {
+  quietly([&] {
+    const std::lock_guard lock(mutex_);
+    if (!request.id || is_inherited()) return;
+    abandoned_.push_back(request.id);
+    const Request cancel("cancel", Fields().number("request", request.id));
+    if (!idle_.empty()) send(idle_.back().get(), encode(cancel, false), 0);
+  });
+}
+
+void Transport::cancel_abandoned(const Deadline& deadline) {
+  if (is_inherited()) return;
+  for (std::unique_lock lock(mutex_); !abandoned_.empty();) {
+    const uint64_t id = abandoned_.back();
+    lock.unlock();
+    Request cancel("cancel", Fields().number("request", id));
+    exchange(cancel, {}, deadline);
+    lock.lock();
+    abandoned_.erase(std::remove(abandoned_.begin(), abandoned_.end(), id), abandoned_.end());
+  }
 }
 
 std::optional<Reply> Transport::poll(Request request, double wait_s) {
@@ -197,7 +225,12 @@ void Transport::give_back(Socket socket) {
 
 Transport::Socket Transport::open(int type) {
   Socket socket(zmq_socket(context_, type), zmq_close);
-  if (!socket) throw std::system_error(errno, std::generic_category(), "zmq_socket");
+  if (const int error = errno; !socket) {
+    require_descriptors();  // libzmq gives the same error for that limit as for its own
+    if (error != EMFILE) throw std::system_error(error, std::generic_category(), "zmq_socket");
+    throw Error(BRIDGE_CAPACITY_EXCEEDED, "this client is at its limit of " +
+                                              std::to_string(kMostSockets) + " ZeroMQ sockets");
+  }
   set(socket.get(), ZMQ_LINGER, 0);
   return socket;
 }

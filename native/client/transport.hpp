@@ -63,8 +63,13 @@ class Transport {
   // For a request that lets go of something. It waits only briefly, and never fails.
   void notify(Request request) noexcept;
 
+  // Has the worker undo a request. It does not wait, and says so again before the next request.
+  void abandon(const Request& request) noexcept;
+
   void close();
   void check_open() const;
+  void check(const Deadline& deadline) const;  // throws once the worker is overdue
+  Deadline patience() const { return Deadline(timeout_s_); }
   bool is_inherited() const;  // by a forked child
   Error gone(const std::string& what) const;
 
@@ -80,10 +85,10 @@ class Transport {
   Socket borrow(const Deadline& deadline);
   Socket shake_hands(const Deadline& deadline);
   Reply exchange(Request& request, std::optional<std::string_view> piece, const Deadline& deadline);
+  void cancel_abandoned(const Deadline& deadline);
   std::optional<Reply> receive(void* socket, uint64_t id, const Deadline& deadline);
   void give_back(Socket socket);
   std::string encode(const Request& request, bool is_retry) const;
-  void check(const Deadline& deadline) const;
 
   const double timeout_s_;
   const int pid_;
@@ -93,6 +98,7 @@ class Transport {
   std::atomic<bool> closed_{false};
   std::mutex mutex_;
   std::vector<Socket> idle_;
+  std::vector<uint64_t> abandoned_;
 };
 
 }  // namespace bridge::client

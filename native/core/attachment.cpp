@@ -34,6 +34,10 @@ Attachment::Tapped Attachment::take_tapped() { return std::exchange(tapped, {});
 
 std::mutex& Attachment::mutex() { return registry().mutex; }
 
+std::vector<Attachment*>& Attachment::registered() { return registry().attachments; }
+
+void Attachment::forget_thread_id() { this_thread_id = 0; }
+
 Attachment::Attachment(int control_fd, int arena_fd, Seat seat, std::string socket_path)
     : control_(control_fd),
       arena_fd_(UniqueFd::duplicate(arena_fd)),
@@ -70,7 +74,9 @@ Attachment::~Attachment() {
   auto& all = registry().attachments;
   all.erase(std::remove(all.begin(), all.end(), this), all.end());
   for (const Mapping* kept : {&readable_, &writable_}) registry().by_address.erase(kept->data());
-  seat_.socket.reset();  // under the mutex, or a fork just now would keep it open unseen
+  // Under the mutex, or a fork just now would keep them open unseen.
+  seat_.socket.reset();
+  to_parent_.reset();
 }
 
 uint64_t Attachment::offset_of(const std::byte* address) const {
@@ -331,14 +337,22 @@ State Attachment::await_ready(Ticket handle, uint64_t timeout_ns) const {
 }
 
 bool Attachment::swap_to_closed(Ticket handle) {
-  Word& word = control_.slot(handle).word;
-  for (uint64_t seen = word.load(); is_live(seen, handle);) {
-    if (word.compare_exchange_strong(seen, closed_word(handle, !seat_.socket))) {
-      if (state_of(seen) == State::kPending) wake_watchers(word);
-      return true;
-    }
+  Slot& slot = control_.slot(handle);
+  const uint64_t place = slot.place.load(), call = slot.request_call();  // while they are its own
+  control_.board(seat_.board).closing.store(handle, std::memory_order_relaxed);
+  uint64_t seen = slot.word.load();
+  do {
+    if (!is_live(seen, handle)) return false;
+  } while (!slot.word.compare_exchange_strong(seen, closed_word(handle, !seat_.socket)));
+  if (state_of(seen) == State::kPending) wake_watchers(slot.word);
+  if (kind_of(place) == Placed::kQueued) {
+    // An item that ends in its channel makes room, and a request that does gets no reply.
+    Queue& queue = control_.queue(make_ticket(where_of(place), 0));
+    if (queue.awaits(place)) ring(queue.departures);
+    if (call && control_.call(call).load() == make_call(call, CallState::kWaiting))
+      ring(control_.replies(call));
   }
-  return false;
+  return true;
 }
 
 bool Attachment::finish_import(Ticket handle, std::string_view layout, bool take,
@@ -374,13 +388,18 @@ bool Attachment::close(Ticket handle, const Trace& trace) {
   return true;
 }
 
-void Attachment::close_regardless(Ticket handle, const char* reason) {
-  if (!control_.in_range(handle) || !is_live(control_.slot(handle).word.load(), handle)) return;
+bool Attachment::close_regardless(Ticket handle, const char* reason) {
+  if (!control_.in_range(handle) || !is_live(control_.slot(handle).word.load(), handle))
+    return false;
   const auto content = control_.read(handle);
   const Lock lock(mutex());
-  if (severed_ || !content || !swap_to_closed(handle)) return;
-  if (!has_room()) return signal(Board::kUnnoted);
-  write_note(NoteType::kClosed, handle, {now_ns(), 0, reason}, content->descriptor.layout);
+  if (severed_ || !content || !swap_to_closed(handle)) return false;
+  if (has_room()) {
+    write_note(NoteType::kClosed, handle, {now_ns(), 0, reason}, content->descriptor.layout);
+  } else {
+    signal(Board::kUnnoted);
+  }
+  return true;
 }
 
 // Notes
@@ -430,64 +449,14 @@ void Attachment::ring_bell() {
   if (seat_.socket) send_byte(seat_.socket.get());
 }
 
+void Attachment::ring(Bell& bell) {
+  if (bell.ring()) ring_bell();
+}
+
 void Attachment::leave() {
   const Lock lock(mutex());
   left_ = true;
   if (!severed_) signal_left();
-}
-
-// Fork. The mutex is held from before the fork until after it, so the child's board is exactly the
-// set of pins that its memory shows, whatever other threads were doing.
-
-void Attachment::prepare_fork(std::optional<Seat> seat) {
-  const Lock lock(mutex());
-  heirs_[std::this_thread::get_id()] = std::move(seat);
-}
-
-void Attachment::before_fork() {
-  registry().mutex.lock();
-  for (Attachment* self : registry().attachments) {
-    const auto heir = self->heirs_.find(std::this_thread::get_id());
-    if (heir == self->heirs_.end()) continue;
-    for (auto& [offset, held] : self->held_) {
-      if (segment_of(offset)) break;
-      const uint32_t index = index_of(held.block);
-      if (heir->second) {
-        self->control_.block(held.block).forbid_renewal();
-        self->control_.pins(heir->second->board, index).fetch_or(Control::pin_bit(index));
-      } else {
-        ++held.count;
-      }
-    }
-  }
-}
-
-void Attachment::after_fork_in_parent() {
-  for (Attachment* self : registry().attachments) self->heirs_.erase(std::this_thread::get_id());
-  registry().mutex.unlock();
-}
-
-void Attachment::after_fork_in_child() {
-  for (Attachment* self : registry().attachments) {
-    const auto heir = self->heirs_.find(std::this_thread::get_id());
-    const bool prepared = heir != self->heirs_.end();
-    self->severed_ = !prepared || !heir->second;
-    if (!prepared) {
-      self->seat_.socket.reset();  // a fork on its way to exec must not hide the parent's death
-    } else if (heir->second) {
-      self->seat_ = std::move(*heir->second);
-      self->control_.board(self->seat_.board).pid.store(static_cast<uint64_t>(getpid()));
-      if (self->left_) self->signal_left();
-    }
-    self->heirs_.clear();
-    self->held_.erase(self->held_.lower_bound(segment_start(1)), self->held_.end());
-    self->recent_.clear();
-    self->slots_.clear();
-    self->ranked_ = false;
-    ++self->forks_;
-  }
-  this_thread_id = 0;
-  registry().mutex.unlock();
 }
 
 }  // namespace bridge

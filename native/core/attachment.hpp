@@ -82,6 +82,7 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   ~Attachment();
 
   uint64_t arena_id() const { return control_.geometry().arena_id; }
+  int arena_fd() const { return arena_fd_.get(); }
   const std::string& socket_path() const { return socket_path_; }
   const Seat& seat() const { return seat_; }
 
@@ -149,8 +150,13 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
 
   // Call just before fork(), on the forking thread. The child gets `seat` and a copy of the pins
   // on host memory; a GPU is unusable there.
-  // With no seat it shares this one's socket, and the parent keeps today's pins for good.
-  void prepare_fork(std::optional<Seat> seat);
+  void prepare_fork(Seat seat);
+
+  // Any other child is severed: its calls throw Detached until it takes a seat. It may do that, and
+  // its views stay valid meanwhile, only where `children_keep_views` was set.
+  static inline std::atomic<bool> children_keep_views{false};
+  bool is_severed() const { return severed_; }
+  void take_seat(Seat seat);
 
   // The same bytes through the writable kept mapping, or through a new Mapping, their `owner`.
   static Region writable(const Region& region);
@@ -172,17 +178,19 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   };
   using Lock = std::lock_guard<std::mutex>;
   static std::mutex& mutex();
+  static std::vector<Attachment*>& registered();  // under the mutex
 
   Attachment(int control_fd, int arena_fd, Seat seat, std::string socket_path);
 
   bool has_room() const;
   void ring_bell();  // wakes the worker even if it is only waiting for its next tick
+  void ring(Bell& bell);
   uint64_t offset_of(const std::byte* address) const;
   Ticket seal(const Pin* pin, uint64_t start, uint64_t span, const Sealing& sealing, State state);
   bool close(Ticket handle, const Trace& trace);
   void release(const Pin& pin);
   std::optional<Opened> open(Ticket handle, bool as_item);
-  void close_regardless(Ticket handle, const char* reason);  // even if the ring is full
+  bool close_regardless(Ticket handle, const char* reason);  // even if the ring is full
 
   // Whether nothing else holds the block of a closed item that only this client has received.
   bool take_over(const Opened& item);
@@ -205,6 +213,12 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   void signal_left();
   void wake_worker();  // if it is asleep
 
+  bool pins_host_memory() const;
+  bool keeps_pins_for_child() const;
+  void copy_pins_to(uint32_t board);
+  void sit_in(Seat seat);
+
+  static void forget_thread_id();
   static void before_fork();
   static void after_fork_in_parent();
   static void after_fork_in_child();
@@ -215,7 +229,8 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   Mapping writable_;
   std::string socket_path_;
   Seat seat_;
-  bool severed_ = false;  // a forked child with no board of its own
+  std::atomic<bool> severed_{false};  // a forked child with no board of its own
+  UniqueFd from_child_, to_parent_;   // see `fork.cpp`
   bool left_ = false;
   bool ranked_ = false;
   uint32_t forks_ = 0;             // between the process that attached and this one
@@ -223,7 +238,7 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   std::map<uint32_t, uint32_t> mappings_;  // by segment
   std::vector<Loan> recent_;               // oldest first
   std::vector<Ticket> slots_;
-  std::map<std::thread::id, std::optional<Seat>> heirs_;
+  std::map<std::thread::id, Seat> heirs_;
 };
 
 // One count on a pinned block.

@@ -7,11 +7,11 @@
 namespace bridge {
 namespace {
 
-constexpr uint64_t kMagic = 0x02'45'47'44'49'52'42;  // "BRIDGE", then the layout's version
-constexpr uint64_t kSectionAlignment = 64 << 10;     // whole pages at any page size in use
+constexpr uint64_t kLayout = BRIDGE_LAYOUT;       // from `layout.cmake`
+constexpr uint64_t kSectionAlignment = 64 << 10;  // whole pages at any page size in use
 
 struct Header {
-  uint64_t magic;
+  uint64_t layout;  // first in every build
   Geometry geometry;
   std::atomic<uint32_t> pulse;
   Word marks_wanted;
@@ -63,7 +63,7 @@ UniqueFd Control::create(const Geometry& geometry) {
   }
   UniqueFd fd = create_segment("bridge-control", Offsets(geometry).end);
   const Mapping mapping(fd.get(), 0, sizeof(Header), Access::kWrite);
-  header_of(mapping).magic = kMagic;
+  header_of(mapping).layout = kLayout;
   header_of(mapping).geometry = geometry;
   return fd;
 }
@@ -71,9 +71,7 @@ UniqueFd Control::create(const Geometry& geometry) {
 Control::Control(int fd)
     : mapping_(fd, 0, file_size(fd), Access::kWrite), geometry_(header_of(mapping_).geometry) {
   const Offsets offsets(geometry_);
-  if (header_of(mapping_).magic != kMagic || offsets.end > mapping_.size()) {
-    throw std::invalid_argument("the worker's table has a layout that this client does not know");
-  }
+  if (header_of(mapping_).layout != kLayout || offsets.end > mapping_.size()) throw OtherBuild();
   slots_ = reinterpret_cast<Slot*>(mapping_.data() + offsets.slots);
   blocks_ = reinterpret_cast<Block*>(mapping_.data() + offsets.blocks);
   names_ = reinterpret_cast<Word*>(mapping_.data() + offsets.names);
@@ -120,7 +118,9 @@ Ticket Control::find(uint32_t index, uint64_t place) const {
 }
 
 Ticket Control::queued(Ticket channel, uint64_t number) const {
-  const uint64_t cell = queue(channel).cell(number).load();
+  uint64_t cell = queue(channel).cell(number).load();
+  if (cell == Queue::make_cell(number + Queue::kCells, Queue::kEnd))
+    cell = queue(channel).under_end.load();
   if (!Queue::is_for(cell, number)) return 0;
   return find(Queue::slot_in(cell), make_place(Placed::kQueued, index_of(channel), number));
 }

@@ -25,6 +25,7 @@
 #include <atomic>
 #include <cstdint>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <utility>
 #include <vector>
@@ -199,6 +200,7 @@ struct Board {
   };
   alignas(64) Word written;  // ring position, moved by the client
   Word signals;
+  Word closing;           // the handle that it last set out to close, in case its note never comes
   Word left;              // stays set, unlike the signal
   Word lingering;         // exports that have sealed their staging block, and have yet to unpin it
   Word pid;               // set by a forked child, whose socket was opened by its parent
@@ -237,12 +239,16 @@ constexpr uint32_t kPulseStopped = 0x40000000;
 constexpr uint64_t kRingBytes = 256 << 10;
 constexpr uint64_t kMaxLayoutBytes = 4096;
 
+struct OtherBuild : std::invalid_argument {
+  OtherBuild() : std::invalid_argument("the worker is of another build of Bridge") {}
+};
+
 // One process's mapping of the segment. Safe to use from any thread.
 class Control {
  public:
   static UniqueFd create(const Geometry& geometry);
 
-  // Throws std::invalid_argument if the segment has another layout version.
+  // Throws OtherBuild if the segment has another layout.
   explicit Control(int fd);
 
   const Geometry& geometry() const { return geometry_; }

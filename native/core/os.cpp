@@ -37,7 +37,8 @@ namespace {
 
 std::byte* map(void* at, uint64_t size, int protection, int flags, int fd, off_t offset) {
   void* address = mmap(at, size, protection, flags, fd, offset);
-  if (address == MAP_FAILED) fail("mmap");
+  if (address == MAP_FAILED)
+    fail(errno == ENOMEM ? "this process has run out of address space (see ulimit -v)" : "mmap");
   return static_cast<std::byte*>(address);
 }
 
@@ -223,6 +224,11 @@ bool release_pages([[maybe_unused]] int fd, [[maybe_unused]] uint64_t offset,
 #endif
 }
 
+bool is_mapped(const std::byte* data, uint64_t size) {
+  const uint64_t lead = reinterpret_cast<uintptr_t>(data) % page_size();
+  return msync(const_cast<std::byte*>(data) - lead, size + lead, MS_ASYNC) == 0 || errno != ENOMEM;
+}
+
 bool populate([[maybe_unused]] std::byte* data, [[maybe_unused]] uint64_t size) {
 #ifdef __linux__
   prefer_huge_pages(data, size);
@@ -249,6 +255,13 @@ void wake_watchers([[maybe_unused]] const std::atomic<uint64_t>& word) {
 #ifdef __linux__
   syscall(SYS_futex, high_half(word), FUTEX_WAKE, INT_MAX);
 #endif
+}
+
+std::pair<UniqueFd, UniqueFd> make_pipe() {
+  int ends[2];
+  if (pipe(ends) != 0) return {};
+  for (const int end : ends) fcntl(end, F_SETFD, FD_CLOEXEC);
+  return {UniqueFd(ends[0]), UniqueFd(ends[1])};
 }
 
 void send_byte(int socket) {

@@ -85,6 +85,8 @@ bool release_pages(int fd, uint64_t offset, uint64_t size);
 // Each one's offset and size. None where the system does not tell.
 std::vector<std::pair<uint64_t, uint64_t>> ranges_with_pages(int fd);
 
+bool is_mapped(const std::byte* data, uint64_t size);  // all of it, in this process
+
 // Faults a writable range in, in bulk. False only when the system has no memory for it.
 bool populate(std::byte* data, uint64_t size);
 
@@ -92,6 +94,9 @@ bool populate(std::byte* data, uint64_t size);
 // that of `seen`, or for about that long. May return early.
 void watch_word(const std::atomic<uint64_t>& word, uint64_t seen, uint64_t timeout_ns);
 void wake_watchers(const std::atomic<uint64_t>& word);
+
+// The end to read and the end to write, which close on exec. Both are empty on failure.
+std::pair<UniqueFd, UniqueFd> make_pipe();
 
 // Neither blocks nor raises SIGPIPE.
 void send_byte(int socket);

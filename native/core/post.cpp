@@ -6,12 +6,6 @@ namespace {
 // Being put to sleep and woken costs about this much, so a wait that is likely to be shorter polls.
 constexpr uint64_t kSpinNs = 60'000;
 
-Queue::Group& group_of(Queue& queue, Port port) {
-  return queue.groups[(port.group & 0xffff) % Queue::kGroups];
-}
-
-bool is_current(uint64_t cursor, Port port) { return cursor && cursor >> 48 == port.group >> 16; }
-
 int64_t backlog(uint64_t number, uint64_t cursor) {
   return static_cast<int64_t>(number - Queue::number_of(cursor));
 }
@@ -36,10 +30,6 @@ void Post::require_room() const {
   if (!attachment_->has_room()) throw RingFull();
 }
 
-void Post::ring(Bell& bell) {
-  if (bell.ring()) attachment_->ring_bell();
-}
-
 void Post::close(Ticket handle, const char* reason) {
   if (handle) attachment_->close_regardless(handle, reason);
 }
@@ -49,12 +39,7 @@ void Post::close(Ticket handle, const char* reason) {
 void Post::retire(Ticket channel, uint64_t number, const char* reason) {
   // Of two that pass an item at once, this fence makes at least one see the other.
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  if (control_.queue(channel).awaits(number)) return;
-  const Ticket handle = control_.queued(channel, number);
-  const uint64_t call = handle ? control_.slot(handle).request_call() : 0;
-  close(handle, reason);
-  if (call && control_.call(call).load() == make_call(call, CallState::kWaiting))
-    ring(control_.replies(call));
+  if (!control_.queue(channel).awaits(number)) close(control_.queued(channel, number), reason);
 }
 
 bool Post::pass(Ticket channel, Queue::Group& group, uint64_t cursor, const char* reason) {
@@ -117,13 +102,39 @@ std::optional<Item> Post::open(Ticket handle) {
   return Item{handle, std::move(*opened), {}, 0, call, false, started_ns};
 }
 
+std::pair<Ticket, uint64_t> Post::oldest_returned(Port port) const {
+  Queue& queue = control_.queue(port.channel);
+  const uint64_t wanted = receipt_place(Receipt::kReturned, index_of(port.channel), port.group, 0);
+  std::pair<Ticket, uint64_t> oldest;
+  for (uint64_t i = 0, used = queue.returns_used.load(); i < used && i < Queue::kReturns; ++i) {
+    const Ticket receipt = queue.returns[i].load();
+    const uint64_t place = control_.slot(receipt).place.load();
+    if ((place & ~kReceiptNumberMask) != wanted ||
+        !is_live(control_.slot(receipt).word.load(), receipt)) {
+      continue;
+    }
+    const uint64_t next = Queue::number_of(queue.group(port.group).cursor.load());
+    const uint64_t number = next - ((next - place) & kReceiptNumberMask);
+    if (!oldest.first || number < oldest.second) oldest = {receipt, number};
+  }
+  return oldest;
+}
+
 std::optional<Item> Post::peek(Port port) {
   while (true) {
     require_room();
     Queue& queue = open_queue(port.channel);
-    Queue::Group& group = group_of(queue, port);
+    Queue::Group& group = queue.group(port.group);
     const uint64_t cursor = group.cursor.load(), number = Queue::number_of(cursor);
-    if (!is_current(cursor, port)) throw ChannelClosed("deleted");
+    if (!Queue::is_current(cursor, port.group)) throw ChannelClosed("deleted");
+    if (const auto [receipt, its_number] = oldest_returned(port); receipt) {
+      auto item = open(receipt);
+      if (!item) continue;  // another receiver has it
+      item->port = port;
+      item->cursor = its_number;
+      item->is_returned = true;
+      return item;
+    }
     const uint64_t head = queue.head.load(), cell = queue.cell(number).load();
     if (!Queue::is_for(cell, number) && head <= number) return std::nullopt;
     if (cell == Queue::make_cell(number, Queue::kEnd)) {
@@ -147,12 +158,15 @@ bool Post::is_unshared(const Item& item) const {
   return groups == 1 && Queue::number_of(item.cursor) >= queue.unshared.load();
 }
 
-Claim Post::claim(const Item& item, bool answers, uint64_t session, const Trace* trace) {
+Claim Post::claim(Item& item, bool answers, uint64_t session, const Trace* trace) {
+  if (item.claim != Claim::kLost) return item.claim;
   require_room();
   const Ticket channel = item.port.channel;
-  Queue::Group& group = group_of(control_.queue(channel), item.port);
+  Queue::Group& group = control_.queue(channel).group(item.port.group);
   const uint64_t cursor = item.cursor;
-  if (channel && item.call && answers) {
+  if (item.is_returned) {
+    if (!attachment_->close_regardless(item.handle, "taken")) return Claim::kLost;
+  } else if (channel && item.call && answers) {
     uint64_t waiting = make_call(item.call, CallState::kWaiting);
     if (!control_.call(item.call).compare_exchange_strong(waiting, claimed(item.call, session))) {
       pass(channel, group, cursor, "taken");
@@ -163,14 +177,33 @@ Claim Post::claim(const Item& item, bool answers, uint64_t session, const Trace*
     return Claim::kLost;
   }
   if (trace) attachment_->report_import(item.handle, item.opened.descriptor.layout, *trace);
-  if (channel) {
-    retire(channel, Queue::number_of(item.cursor), "taken");
-    ring(control_.queue(channel).departures);
-  } else {
+  if (!channel) {
     close(item.handle, "taken");
     hang_up(item.call, 0);
+  } else if (!item.is_returned) {
+    retire(channel, Queue::number_of(item.cursor), "taken");
+    ring(control_.queue(channel).departures);
   }
-  return is_unshared(item) && attachment_->take_over(item.opened) ? Claim::kOwn : Claim::kShared;
+  const bool is_own = is_unshared(item) && attachment_->take_over(item.opened);
+  return item.claim = is_own ? Claim::kOwn : Claim::kShared;
+}
+
+void Post::keep(Ticket receipt, const Item& item) {
+  SlotBody body = control_.slot(receipt).load();
+  body.holder = static_cast<uint16_t>(item.opened.holder);  // for its next receiver's `take_over`
+  control_.slot(receipt).store(body);
+  const uint32_t queue = index_of(item.port.channel);
+  control_.place(receipt, receipt_place(Receipt::kKept, queue, item.port.group, item.cursor), 0);
+}
+
+void Post::discard(Ticket handle) {
+  if (!control_.in_range(handle)) return;
+  const uint64_t place = control_.slot(handle).place.load();
+  const bool was_sent =
+      kind_of(place) == Placed::kQueued
+          ? control_.queued(make_ticket(where_of(place), 0), place & kSerialMask) == handle
+          : kind_of(place) != Placed::kNot;
+  if (!was_sent) close(handle, "closed");
 }
 
 // Calls
@@ -255,24 +288,29 @@ void Post::await_room(Ticket channel, uint64_t timeout_ns) {
     const auto tail = queue.tail();
     bool full = false;
     queue.each_group([&](Queue::Group& group, uint64_t cursor) {
-      full = full || holds_back(group, cursor, tail.first);
+      full = full || (holds_back(group, cursor, tail.first) &&
+                      control_.queued(channel, Queue::number_of(cursor)));
     });
-    return !full || Queue::is_for(tail.second, tail.first);
+    return !full || Queue::is_for(tail.second, tail.first) ||
+           queue.word.load() != make_word(channel, State::kOpen);
   });
 }
 
 void Post::await_item(Port port, uint64_t timeout_ns) {
   Queue& queue = control_.queue(port.channel);
   await(queue.arrivals, timeout_ns, [&] {
-    const uint64_t cursor = group_of(queue, port).cursor.load(), number = Queue::number_of(cursor);
-    return !is_current(cursor, port) || Queue::is_for(queue.cell(number).load(), number);
+    const uint64_t cursor = queue.group(port.group).cursor.load();
+    const uint64_t number = Queue::number_of(cursor);
+    return !Queue::is_current(cursor, port.group) || queue.head.load() > number ||
+           Queue::is_for(queue.cell(number).load(), number) || oldest_returned(port).first;
   });
 }
 
-void Post::await_reply(uint64_t call, uint64_t timeout_ns) {
+void Post::await_reply(uint64_t call, Ticket request, uint64_t timeout_ns) {
   await(control_.replies(call), timeout_ns, [&] {
+    const bool queued = is_live(control_.slot(request).word.load(), request);
     const CallState state = call_state(control_.call(call).load());
-    return state != CallState::kWaiting && state != CallState::kClaimed;
+    return state != CallState::kClaimed && !(state == CallState::kWaiting && queued);
   });
 }
 

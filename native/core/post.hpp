@@ -24,6 +24,8 @@ struct Port {
   uint64_t group = 0;
 };
 
+enum class Claim { kLost, kShared, kOwn };
+
 // Pinned, but not yet anyone's. Whoever claims it may write to it, so nobody may read it before.
 struct Item {
   Ticket handle;
@@ -33,9 +35,9 @@ struct Item {
   uint64_t call;    // a request's or a reply's, or else zero
   bool is_failure;
   uint64_t started_ns;
+  bool is_returned = false;    // it is a receipt, and `cursor` has only its number
+  Claim claim = Claim::kLost;  // once it is won
 };
-
-enum class Claim { kLost, kShared, kOwn };
 
 class Post {
  public:
@@ -47,8 +49,14 @@ class Post {
   std::optional<Item> peek(Port port);
 
   // `answers` also claims a request's call, for that session, or with zero for this seat's own.
-  // With a trace, the import is reported.
-  Claim claim(const Item& item, bool answers, uint64_t session, const Trace* trace);
+  // With a trace, the import is reported. Claiming an item again gives the same answer.
+  Claim claim(Item& item, bool answers, uint64_t session, const Trace* trace);
+
+  // Makes a new transient handle of the item's bytes its receipt. For the worker, before it claims.
+  void keep(Ticket receipt, const Item& item);
+
+  // Closes a transient handle unless it has been sent.
+  void discard(Ticket handle);
 
   uint64_t open_call();  // zero if this board has no more
   std::optional<Item> peek_reply(uint64_t call, Ticket request);
@@ -60,7 +68,7 @@ class Post {
   // Each returns when a new attempt is worthwhile, on a signal, or after that long.
   void await_room(Ticket channel, uint64_t timeout_ns);
   void await_item(Port port, uint64_t timeout_ns);
-  void await_reply(uint64_t call, uint64_t timeout_ns);
+  void await_reply(uint64_t call, Ticket request, uint64_t timeout_ns);
 
   // The handle that a name has now, given the place of an earlier one. Zero if that is out of date.
   Ticket resolve(uint64_t place) const;
@@ -75,7 +83,8 @@ class Post {
   bool is_unshared(const Item& item) const;
   std::optional<Item> open(Ticket handle);
   uint64_t claimed(uint64_t call, uint64_t session) const;
-  void ring(Bell& bell);
+  std::pair<Ticket, uint64_t> oldest_returned(Port port) const;  // and its number
+  void ring(Bell& bell) { attachment_->ring(bell); }
 
   template <typename Ready>
   void await(Bell& bell, uint64_t timeout_ns, Ready ready);

@@ -53,6 +53,24 @@ constexpr uint64_t unplaced(uint64_t handle) { return make_place(Placed::kNot, 1
 constexpr Placed kind_of(uint64_t place) { return static_cast<Placed>(place >> 62); }
 constexpr uint32_t where_of(uint64_t place) { return place >> kSerialBits & ((1 << 22) - 1); }
 
+// A receipt is a second handle of an item, which keeps it until a receiver that is not attached has
+// it whole. If that receiver gives up, the receipt is returned to its group, ahead of the ring. Its
+// place names the channel's entry, the group, and the low bits of the item's number.
+enum class Receipt : uint64_t { kNone, kKept, kReturned };
+constexpr uint64_t kReceiptNumberMask = 0xffffff;
+
+constexpr uint64_t receipt_place(Receipt state, uint64_t queue, uint64_t group, uint64_t number) {
+  return make_place(Placed::kNot, static_cast<uint64_t>(state) << 16 | queue << 6 | (group & 63),
+                    group >> 16 << 24 | (number & kReceiptNumberMask));
+}
+constexpr Receipt receipt_state(uint64_t place) {
+  return static_cast<Receipt>(kind_of(place) == Placed::kNot ? where_of(place) >> 16 : 0);
+}
+constexpr uint32_t receipt_queue(uint64_t place) { return (where_of(place) & 0xffff) >> 6; }
+constexpr uint64_t receipt_group(uint64_t place) {
+  return (place & kSerialMask) >> 24 << 16 | (where_of(place) & 63);
+}
+
 // A call's id is the place of its reply. Its word is a state (3 bits), the session that has claimed
 // it or the reply's slot (24), and the id's serial (37).
 enum class CallState : uint64_t { kNone, kWaiting, kClaimed, kReplied, kFailed, kDropped, kDied };
@@ -68,7 +86,7 @@ constexpr uint32_t call_who(uint64_t word) { return word >> 37 & 0xffffff; }
 // Items are numbered from 1, and the numbers go on when a channel's entry is reused. So a process
 // that was stopped in mid-step finds that the word which it meant to swap has moved on.
 struct Queue {
-  static constexpr uint32_t kCells = 1 << 16, kGroups = 64;
+  static constexpr uint32_t kCells = 1 << 16, kGroups = 64, kReturns = 4096;
   static constexpr uint32_t kEnd = 0xffffff;  // in a cell, in place of a slot: no more will come
   static constexpr uint64_t kDropsOldest = uint64_t{1} << 63, kByWorker = uint64_t{1} << 47;
 
@@ -91,11 +109,20 @@ struct Queue {
   Word word;              // as a slot's: Open, or Free
   Word groups_used;       // one more than the highest in use
   Word unshared;          // no group that has gone can hold an item from this number on
+  Word under_end;         // the cell that the end took the place of, which a full ring still needs
+  Word returns_used;      // one more than the highest in use
   alignas(64) Word head;  // the first empty cell, or the last full one: anyone may move it on
   Bell arrivals;
   alignas(64) Bell departures;
   Group groups[kGroups];
   Word cells[kCells];
+  Word returns[kReturns];  // receipts, which only the worker adds; closing one claims it
+
+  // A group's id is its index in the low 16 bits, under its generation.
+  Group& group(uint64_t id) { return groups[(id & 0xffff) % kGroups]; }
+  static constexpr bool is_current(uint64_t cursor, uint64_t id) {
+    return cursor && cursor >> 48 == id >> 16;
+  }
 
   Word& cell(uint64_t number) { return cells[number % kCells]; }
   static constexpr uint64_t make_cell(uint64_t number, uint32_t slot) {
@@ -137,5 +164,6 @@ struct Queue {
 };
 
 constexpr uint32_t kQueues = 1024, kNames = 1 << 16;
+static_assert(Queue::kGroups == 1 << 6 && kQueues == 1 << 10, "as in a receipt's place");
 
 }  // namespace bridge

@@ -38,10 +38,10 @@ class ArenaHandler {
 
   void* from_arena(size_t size) {
     if (size < least_bytes_) return nullptr;
-    const nb::gil_scoped_acquire gil;
+    const GilHeld gil;
     const nb::error_scope keep_pending_error;
     try {
-      const nb::object found = borrow_(size);
+      const nb::object found = call(borrow_, nb::int_(size));
       if (found.is_none()) return nullptr;
       const auto& region = nb::cast<const Region&>(found);
       return regions_.try_emplace(region.data, region).first->first;
@@ -66,7 +66,7 @@ class ArenaHandler {
   }
 
   void* reallocate(void* data, size_t size) {
-    const nb::gil_scoped_acquire gil;
+    const GilHeld gil;
     const auto found = regions_.find(data);
     if (found == regions_.end()) return other_->realloc(other_->context, data, size);
     const uint64_t kept = std::min<uint64_t>(size, found->second.size);
@@ -79,7 +79,7 @@ class ArenaHandler {
   }
 
   void free(void* data, size_t size) {
-    const nb::gil_scoped_acquire gil;
+    const GilHeld gil;
     if (!regions_.erase(data)) other_->free(other_->context, data, size);
   }
 

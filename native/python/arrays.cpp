@@ -130,7 +130,7 @@ class Packing {
   // Copies tensor data, and zeroes the gaps so that they show nothing of the block's last tenant.
   void copy_to(const Region& block, bool cold) const {
     if (!block.writable || block.size < size()) throw std::invalid_argument("the block is unfit");
-    std::optional<nb::gil_scoped_release> released;
+    std::optional<GilReleased> released;
     if (size() > kCopyWithGilBytes) released.emplace();
     if (cold && !populate(block.data, size())) throw std::bad_alloc();
     uint64_t end = 0;

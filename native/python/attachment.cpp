@@ -9,6 +9,8 @@ void bind_attachment(nb::module_& module) {
   nb::exception<RingFull>(module, "RingFull");
   nb::exception<NoSlots>(module, "NoSlots");
   nb::exception<Detached>(module, "Detached");
+  nb::exception<OtherBuild>(module, "OtherBuild");
+  Attachment::children_keep_views = true;
   module.def("slots_for", &slots_for);
   module.def("process_rank", &process_rank);
   module.def("set_tap", [](bool on) { Attachment::tap = on; });
@@ -31,6 +33,7 @@ void bind_attachment(nb::module_& module) {
 
   nb::class_<Attachment>(module, "Attachment")
       .def_prop_ro("arena_id", &Attachment::arena_id)
+      .def_prop_ro("arena_fd", &Attachment::arena_fd)
       .def_prop_ro("socket_path",
                    [](const Attachment& self) { return bytes_of(self.socket_path()); })
       .def_prop_ro("token", [](const Attachment& self) { return self.seat().token; })
@@ -80,7 +83,11 @@ void bind_attachment(nb::module_& module) {
           [](Attachment& self, int socket_fd, uint32_t board, uint64_t session, std::string token) {
             self.prepare_fork(Seat{UniqueFd::duplicate(socket_fd), board, session, token});
           })
-      .def("prepare_fork_without_seat", [](Attachment& self) { self.prepare_fork(std::nullopt); });
+      .def_prop_ro("is_severed", &Attachment::is_severed)
+      .def("take_seat", [](Attachment& self, int socket_fd, uint32_t board, uint64_t session,
+                           std::string token) {
+        self.take_seat(Seat{UniqueFd::duplicate(socket_fd), board, session, token});
+      });
 }
 
 nb::tuple tuple_of(const Note& note) {

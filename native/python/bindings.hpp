@@ -12,6 +12,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "copy.hpp"
+#include "gil.hpp"
 #include "memory.hpp"
 
 namespace bridge::python {
@@ -32,6 +33,21 @@ struct DeviceRegion {
 inline std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 inline nb::bytes bytes_of(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 
+template <typename... Arguments>
+nb::object call(nb::handle function, const Arguments&... arguments) {
+  PyObject* const pointers[] = {nb::handle(arguments).ptr()...};
+  nb::object result = nb::steal(into_python([&] {
+    return PyObject_Vectorcall(function.ptr(), pointers, sizeof...(arguments), nullptr);
+  }));
+  if (!result) throw nb::python_error();
+  return result;
+}
+
+// Raises what a signal handler does, such as KeyboardInterrupt.
+inline void check_signals() {
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 // Reads what Python gives `seal`: layout, details, ttl_s, producer, the trace's fields and
 // `transient`. The result borrows from the tuple.
 Sealing sealing_of(const nb::tuple& fields);
@@ -44,7 +60,7 @@ constexpr uint64_t kCopyWithGilBytes = 64 << 10;
 // Unique among processes, in practice, and within the 53 bits that JSON readers keep.
 uint64_t next_id();
 
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using WithoutGil = nb::call_guard<GilReleased>;
 
 void bind_memory(nb::module_& module);
 void bind_capsules(nb::module_& module);

@@ -62,7 +62,7 @@ std::shared_ptr<Managed> consume(nb::handle capsule) {
   PyCapsule_SetName(capsule.ptr(), Managed::kUsedName);
   return {managed, [](Managed* self) {
             const nb::error_scope keep_pending_error;  // the deleter may run Python code
-            if (self->deleter) self->deleter(self);
+            if (self->deleter) into_python([&] { self->deleter(self); });
           }};
 }
 
@@ -97,6 +97,8 @@ Region region_of(const Foreign& foreign, uint64_t below, uint64_t span) {
   if (span == 0) return Region::allocate(0);
   if (!foreign.tensor->data) throw std::invalid_argument("the capsule has no data");
   auto* first = static_cast<std::byte*>(foreign.tensor->data) + foreign.tensor->byte_offset;
+  if (!is_mapped(first - below, span))
+    throw std::invalid_argument("the capsule points to no memory, as for a freed tensor");
   return {first - below, span, !(foreign.flags & dlpack::kReadOnly), nullptr, foreign.owner};
 }
 

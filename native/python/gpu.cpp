@@ -48,7 +48,7 @@ FenceHandle copy_runs(Device& device, uintptr_t stream, const Runs& runs, nb::ha
   std::vector<Run> converted;
   for (const auto& [to, from, size] : runs) converted.push_back({to, from, size});
   Hold hold = keep(owners);
-  const nb::gil_scoped_release released;
+  const GilReleased released;
   return {copy(device, as_stream(stream), direction, converted, std::move(hold))};
 }
 
@@ -74,7 +74,7 @@ void bind_device(nb::module_& module) {
       .def("create_segment",
            [](Device& self, uint64_t size) {
              const auto [address, handle] = [&] {
-               const nb::gil_scoped_release released;
+               const GilReleased released;
                return gpu::create_segment(self, size);
              }();
              return nb::make_tuple(address, nb::bytes(handle.bytes, sizeof handle.bytes));
@@ -85,7 +85,7 @@ void bind_device(nb::module_& module) {
              IpcHandle handle;
              if (bytes.size() != sizeof handle) throw std::invalid_argument("not an IPC handle");
              std::memcpy(&handle, bytes.data(), sizeof handle);
-             const nb::gil_scoped_release released;
+             const GilReleased released;
              return region_of(map_block(block, self, handle, size));
            })
       .def("upload", &copy_runs<Direction::kUpload>)
@@ -95,7 +95,7 @@ void bind_device(nb::module_& module) {
                             nb::handle owner, const nb::tuple& fields) {
         Hold hold = keep(owner);
         const Sealing sealing = sealing_of(fields);
-        const nb::gil_scoped_release released;
+        const GilReleased released;
         return seal_after(self, as_stream(stream), block, sealing, std::move(hold));
       });
 }

@@ -20,15 +20,6 @@ void write_hex(uint64_t value, char* text) {
   for (size_t i = kHexDigits; i-- > 0; value >>= 4) text[i] = "0123456789abcdef"[value & 15];
 }
 
-template <typename... Arguments>
-nb::object call(nb::handle function, const Arguments&... arguments) {
-  PyObject* const pointers[] = {nb::handle(arguments).ptr()...};
-  nb::object result =
-      nb::steal(PyObject_Vectorcall(function.ptr(), pointers, sizeof...(arguments), nullptr));
-  if (!result) throw nb::python_error();
-  return result;
-}
-
 class Lane {
  public:
   Lane(std::shared_ptr<Attachment> attachment, nb::handle rules)
@@ -50,8 +41,9 @@ class Lane {
   }
 
   // `labels` is None for the defaults, or else owner, metadata, encoded details and ttl_s.
-  // A transient export gives only its handle.
-  nb::object export_array(nb::handle x, nb::handle labels, bool transient) {
+  // A transient export gives only its handle. Any export adds its handle to `made`, where the
+  // caller finds it even if a signal's exception takes the place of the result.
+  nb::object export_array(nb::handle x, nb::handle labels, nb::list made, bool transient) {
     numpy::Array* const array = numpy::as_array(x);
     const auto attachment = usable();
     if (!attachment || !array || !(array->flags & numpy::kRowMajor)) return nb::none();
@@ -77,13 +69,15 @@ class Lane {
         }
         if (!(region = attachment->borrow(size, true))) return nb::none();
         const StridedView source(array->data, size);
-        std::optional<nb::gil_scoped_release> released;
+        std::optional<GilReleased> released;
         if (size > kCopyWithGilBytes) released.emplace();
         source.copy_to(region->data, 0, size, region->pin->is_cold());
       }
+      if (size > kCopyWithGilBytes) check_signals();
       const double ttl_s = plain ? -1 : nb::cast<double>(labels[3]);
       const Ticket handle = attachment->seal(
           *region, {layout, details, ttl_s, 0, {started_ns, next_id(), {}}, transient});
+      made.append(handle);
       numpy::freeze(x, shared);
       if (transient) return nb::int_(handle);
       return call(ref_type_, dlpack_, cpu_, item(1), item(2),
@@ -147,7 +141,7 @@ class Lane {
   }
 
   // Claims an item that is a plain array, and gives that, or False if another client has won it.
-  nb::object accept(Post& post, const Item& item, bool answers) {
+  nb::object accept(Post& post, Item& item, bool answers) {
     const auto& [bytes, descriptor, holder] = item.opened;
     const Region* const region = std::get_if<Region>(&bytes);
     if (!usable() || !region || descriptor.details != kPlainDetails) return nb::none();
@@ -288,7 +282,8 @@ void bind_lane(nb::module_& module) {
   nb::class_<Lane>(module, "Lane")
       .def(nb::init<std::shared_ptr<Attachment>, nb::handle>(), "attachment"_a.none(), "rules"_a)
       .def("shut", &Lane::shut)
-      .def("export", &Lane::export_array, nb::arg().none(), nb::arg().none(), nb::arg() = false)
+      .def("export", &Lane::export_array, nb::arg().none(), nb::arg().none(), nb::arg(),
+           nb::arg() = false)
       .def("accept", &Lane::accept)
       .def("empty", &Lane::empty, nb::arg().none(), nb::arg().none())
       .def("open", &Lane::open, nb::arg().none(), nb::arg(), nb::arg())

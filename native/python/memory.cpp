@@ -50,7 +50,7 @@ Strided of_region(nb::handle_t<Region> owner, const std::vector<int64_t>& shape,
 
 void copy_to(const Strided& source, const Region& destination, uint64_t from, bool cold) {
   if (!destination.writable) throw std::invalid_argument("the destination is read-only");
-  std::optional<nb::gil_scoped_release> released;
+  std::optional<GilReleased> released;
   if (destination.size > kCopyWithGilBytes) released.emplace();
   source.view.copy_to(destination.data, from, destination.size, cold);
 }

@@ -11,10 +11,10 @@ auto patiently(double wait_s, Attempt attempt, Await await) {
   auto result = attempt();
   if (result || wait_s <= 0) return result;
   {
-    const nb::gil_scoped_release released;
+    const GilReleased released;
     await(static_cast<uint64_t>(wait_s * 1e9));
   }
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  check_signals();
   return attempt();
 }
 
@@ -30,6 +30,8 @@ void bind_post(nb::module_& module) {
       .def_ro("cursor", &Item::cursor)
       .def_ro("call", &Item::call)
       .def_ro("is_failure", &Item::is_failure)
+      .def_ro("is_returned", &Item::is_returned)
+      .def_prop_ro("is_claimed", [](const Item& self) { return self.claim != Claim::kLost; })
       .def_prop_ro("opened", [](const Item& self) {
         const auto& [bytes, descriptor, holder] = self.opened;
         return nb::make_tuple(decltype(self.opened.bytes)(bytes), bytes_of(descriptor.layout),
@@ -54,15 +56,17 @@ void bind_post(nb::module_& module) {
            [](Post& self, uint64_t call, Ticket request, double wait_s) {
              return patiently(
                  wait_s, [&] { return self.peek_reply(call, request); },
-                 [&](uint64_t ns) { self.await_reply(call, ns); });
+                 [&](uint64_t ns) { self.await_reply(call, request, ns); });
            })
       .def("claim",
-           [](Post& self, const Item& item, bool answers, uint64_t session,
+           [](Post& self, Item& item, bool answers, uint64_t session,
               uint64_t correlation) -> std::optional<bool> {
              const Trace trace{item.started_ns, correlation, {}};
              const Claim claim = self.claim(item, answers, session, correlation ? &trace : nullptr);
              return claim == Claim::kLost ? std::nullopt : std::optional(claim == Claim::kOwn);
            })
+      .def("keep", &Post::keep)
+      .def("discard", &Post::discard)
       .def("open_call", &Post::open_call)
       .def("hang_up", &Post::hang_up)
       .def("answer",

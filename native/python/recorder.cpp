@@ -150,7 +150,7 @@ struct GcPause {
 
 void write_off_failed(const Recorder& recorder) {
   if (recorder.counts().pending == 0) return;
-  const nb::gil_scoped_release released;
+  const GilReleased released;
   Recorder::write_off_failed();
 }
 
@@ -179,7 +179,7 @@ void bind_recorder(nb::module_& module) {
              nb::handle session, nb::handle texts, nb::handle integers) {
             const std::string bytes = pack(name, session, texts, integers);
             if (!device) return self.record(bytes);
-            const nb::gil_scoped_release released;
+            const GilReleased released;
             self.record(*device, gpu::as_stream(stream), bytes);
           },
           "device"_a.none(), "stream"_a, "name"_a.none(), "session"_a.none(), "texts"_a.none(),

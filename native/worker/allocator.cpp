@@ -56,12 +56,22 @@ uint64_t Allocator::cold_bytes(Extent block) const {
   return std::min(block.second, chunks << kChunkBits);
 }
 
+uint64_t Allocator::warm_bytes() const {
+  return std::min<uint64_t>(resident_.size() << kChunkBits, size_bytes);
+}
+
+bool Allocator::is_free(Extent block) const {
+  auto extent = size_at_.upper_bound(block.first);
+  if (extent == size_at_.begin() || block.second == 0 || block.second > size_bytes) return false;
+  --extent;
+  return block.first + block.second <= extent->first + extent->second;
+}
+
 void Allocator::take(Extent block) {
+  require(is_free(block), "the block is free");
   const auto [offset, size] = block;
-  auto extent = size_at_.upper_bound(offset);
-  require(extent != size_at_.begin(), "the block is free");
-  const auto [start, room] = *--extent;
-  require(offset + size <= start + room, "the block is free");
+  const auto extent = --size_at_.upper_bound(offset);
+  const auto [start, room] = *extent;
   remove(extent);
   if (offset > start) insert(start, offset - start);
   if (offset + size < start + room) insert(offset + size, start + room - offset - size);

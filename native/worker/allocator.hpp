@@ -25,7 +25,9 @@ class Allocator {
 
   uint64_t used_bytes() const { return used_; }
   uint64_t largest_free() const { return by_size_.empty() ? 0 : by_size_.rbegin()->first; }
+  uint64_t warm_bytes() const;  // that are taken to have pages, whether in use or free
   bool holds(Extent extent) const { return extent.first < size_bytes; }
+  bool is_free(Extent block) const;
 
   // Where a block of that many bytes would go. Changes nothing.
   std::optional<Extent> find(uint64_t bytes) const;

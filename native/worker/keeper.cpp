@@ -62,25 +62,19 @@ Ticket Keeper::slot_at(uint32_t index) const {
   return make_ticket(index, control_.slot(checked(make_ticket(index, 0))).word.load());
 }
 
-std::optional<Sealed> Keeper::inspect(Ticket slot, bool with_text) const {
-  if (!control_.in_range(slot)) return std::nullopt;
+bool Keeper::is_sealed(Ticket slot) const {
+  if (!control_.in_range(slot)) return false;
   const uint64_t word = control_.slot(slot).word.load();
-  const State state = state_of(word);
-  if (make_ticket(index_of(slot), word) != slot || state == State::kFree || state == State::kLent) {
-    return std::nullopt;
-  }
+  return make_ticket(index_of(slot), word) == slot && state_of(word) != State::kFree &&
+         state_of(word) != State::kLent;
+}
+
+std::optional<Sealed> Keeper::inspect(Ticket slot, bool with_text) const {
+  if (!is_sealed(slot)) return std::nullopt;
+  const State state = state_of(control_.slot(slot).word.load());
   auto content = control_.read(slot, with_text);  // stable: only this thread frees slots
   if (!content) return std::nullopt;
   return Sealed{state, std::move(*content)};
-}
-
-std::vector<Ticket> Keeper::slots_in(State state) const {
-  std::vector<Ticket> found;
-  for (uint32_t index = 0, end = slots_used(); index < end; ++index) {
-    const uint64_t word = control_.slot(make_ticket(index, 0)).word.load();
-    if (state_of(word) == state) found.push_back(make_ticket(index, word));
-  }
-  return found;
 }
 
 Ticket Keeper::lend_block(uint32_t index, uint32_t board, uint64_t offset, uint64_t size,
@@ -138,13 +132,11 @@ bool Keeper::free_block(uint32_t index, uint64_t word) {
 std::vector<Ticket> Keeper::pinned_by(uint32_t board) const {
   checked_board(board);
   std::vector<Ticket> held;
-  for (uint32_t index = 0, end = blocks_used(); index < end; ++index) {
-    const uint64_t word = control_.block(make_ticket(index, 0)).word.load();
-    const Ticket block = make_ticket(index, word);
-    if (word == make_word(block, State::kLent, board) ||
-        (state_of(word) == State::kOpen &&
-         control_.pins(board, index).load() & Control::pin_bit(index))) {
-      held.push_back(block);
+  for (uint32_t first = 0, end = blocks_used(); first < end; first += 64) {
+    for (uint64_t bits = control_.pins(board, first).load(); bits; bits &= bits - 1) {
+      const uint32_t index = first + static_cast<uint32_t>(__builtin_ctzll(bits));
+      const uint64_t word = index < end ? control_.block(make_ticket(index, 0)).word.load() : 0;
+      if (state_of(word) == State::kOpen) held.push_back(make_ticket(index, word));
     }
   }
   return held;

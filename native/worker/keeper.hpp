@@ -41,7 +41,7 @@ class Keeper {
   Ticket slot_at(uint32_t index) const;  // with its present generation
   std::optional<Sealed> inspect(Ticket slot,
                                 bool with_text) const;  // nothing unless it has been sealed
-  std::vector<Ticket> slots_in(State state) const;
+  bool is_sealed(Ticket slot) const;
 
   Ticket lend_block(uint32_t index, uint32_t board, uint64_t offset, uint64_t size, bool cold);
   bool revoke_block(Ticket block);               // unless it has been claimed
@@ -51,7 +51,7 @@ class Keeper {
   using Unpinned = std::pair<uint32_t, uint64_t>;  // index and word
   std::vector<Unpinned> unpinned(std::vector<uint32_t> indexes) const;
   bool free_block(uint32_t index, uint64_t word);
-  std::vector<Ticket> pinned_by(uint32_t board) const;  // with its unclaimed loans
+  std::vector<Ticket> pinned_by(uint32_t board) const;
 
   // GPU segments. A client opens one only while it pins a block in it.
   bool is_mapped(uint32_t segment) const;

@@ -5,15 +5,19 @@
 // means re-reading the slot, so notes may come late, twice or out of order.
 //
 // A block is held by an unclaimed loan, by each open handle on it, and by each board that pins it.
+//
+// Work that grows with the table is done a slice at a time, so that requests are not held up.
 #pragma once
 
 #include <bitset>
+#include <deque>
 #include <limits>
 #include <stdexcept>
 #include <tuple>
 #include <unordered_map>
 
 #include "allocator.hpp"
+#include "index_set.hpp"
 #include "keeper.hpp"
 
 namespace bridge {
@@ -56,8 +60,8 @@ class Ledger {
 
   uint32_t open_board();
   void close_board(uint32_t board, double now);  // its client is dead, perhaps in mid-step
-  void add_producer(uint64_t producer) { produced_[producer] = 0; }
-  void remove_producer(uint64_t producer, double now);
+  void add_producer(uint64_t producer) { produced_.try_emplace(producer); }
+  bool remove_producer(uint64_t producer, double now);  // true if it has left transient handles
 
   std::vector<Ticket> lend_slots(uint32_t board, uint64_t count);
   void revoke_slot(Ticket slot);  // only one that its client cannot write to
@@ -70,15 +74,19 @@ class Ledger {
   void reconcile(Ticket handle, double now);  // brings the indexes up to date with one slot
   void rescan(double now);  // looks for closes and releases whose notes have not come
 
+  // Closes a handle whose slot makes no sense, and never uses that slot again.
+  void set_aside(Ticket handle);
+  std::vector<Ticket> take_set_aside() { return std::exchange(set_aside_, {}); }
+
   // To reclaim: `scan`, and if it finds candidates, `drain` and then `reclaim`. A client may have
   // sealed a new handle on one and unpinned it just before the scan. Its note is then already in
   // its ring, and acting on that disqualifies the block. `reclaim` gives the extents that it freed.
   Drained drain(double now, bool to_publish);
-  bool unsettled() const { return !suspects_.empty(); }
+  bool unsettled() const { return !suspects_.empty() || !departed_.empty() || unchecked_; }
   bool scan();
   std::vector<Extent> reclaim(double now);
 
-  // Each handle whose time has come, and why: "expired", "orphaned" or "lost".
+  // A slice of the handles whose time has come, and why: "expired", "orphaned" or "lost".
   std::vector<std::pair<Ticket, std::string>> pop_due(double now);
   double next_due() const { return deadlines_.empty() ? kNever : deadlines_.front().first; }
   double due(Ticket handle) const { return slots_.at(index_of(handle)).due; }
@@ -86,8 +94,10 @@ class Ledger {
   uint64_t handles() const { return handles_; }
   uint64_t slots_left() const { return slot_pool_.left(); }
   uint64_t blocks_left() const { return block_pool_.left(); }
-  bool has_producer(uint64_t producer) const { return produced_.count(producer); }
-  std::vector<Ticket> transient() const;  // the handles that were sealed as such, never orphans
+  bool has_producer(uint64_t producer) const;
+
+  // The handles that were sealed as such, and so are never orphans, from that slot on.
+  std::vector<Ticket> transient(uint32_t first = 0, size_t most = SIZE_MAX) const;
   uint64_t producer_of(Ticket handle) const;
   std::vector<Ticket> handles_after(Ticket after, uint64_t limit) const;
   std::vector<Ticket> pending_from(uint64_t producer) const;
@@ -106,14 +116,22 @@ class Ledger {
   void recount() const;
 
  private:
-  enum class Use : uint8_t { kFree, kLent, kHandle, kExtension };
+  static constexpr uint32_t kNone = UINT32_MAX;
+  enum class Use : uint8_t { kFree, kLent, kHandle, kExtension, kSetAside };
   struct SlotEntry {
     double due = kNever;
     uint32_t block = 0;
+    uint32_t previous = kNone, next = kNone;  // in its producer's list
     uint16_t board = 0;
     Use use = Use::kFree;
     bool orphaned : 1;
     bool transient : 1;
+    bool listed : 1;
+  };
+  struct Producer {
+    uint32_t first = kNone;  // of its handles that have yet to become orphans
+    uint64_t transient = 0;
+    bool has_left = false;
   };
   struct BlockEntry {
     Extent extent;
@@ -121,6 +139,13 @@ class Ledger {
     bool live = false, suspect = false, cold = false;
   };
 
+  void note_lent(uint32_t index, uint32_t board);
+  void set_use(uint32_t index, Use use);
+  bool is_sound(const Sealed& sealed) const;
+  void forget(Ticket handle);
+  void unlist(uint32_t index, Producer& producer);
+  void make_orphans();
+  void check_slots(double now);
   void adopt(Ticket handle, const SlotContent& content, double now);
   void retire(Ticket handle, const SlotContent& content);
   void free_slot(Ticket slot);
@@ -141,8 +166,13 @@ class Ledger {
   std::vector<BlockEntry> blocks_;
   std::bitset<kSegments> lost_;
   uint64_t handles_ = 0, with_deadline_ = 0;
-  std::unordered_map<uint64_t, uint64_t> produced_;  // live producers, and their open handles
-  std::vector<uint32_t> suspects_;  // blocks with no handle, which may have lost their last hold
+  IndexSet lent_, transient_, once_pending_;  // slots
+  IndexSet without_handle_;                   // live blocks
+  std::unordered_map<uint64_t, Producer> produced_;
+  std::deque<std::pair<uint64_t, double>> departed_;  // producers, and when their orphans expire
+  uint32_t unchecked_ = 0;  // slots below this may have been closed with no note
+  std::vector<Ticket> set_aside_;
+  std::deque<uint32_t> suspects_;  // blocks with no handle, which may have lost their last hold
   std::vector<Keeper::Unpinned> candidates_;
   std::vector<std::pair<double, Ticket>> deadlines_;  // a heap, with some stale entries
 };

@@ -5,9 +5,7 @@
 namespace bridge {
 namespace {
 
-Queue::Group& group_in(Queue& queue, uint64_t group) {
-  return queue.groups[(group & 0xffff) % Queue::kGroups];
-}
+constexpr size_t kVisitedAtOnce = 16'384, kStraysAtOnce = 512;
 
 }  // namespace
 
@@ -32,6 +30,7 @@ void Queues::finish(Ticket channel) {
   Queue& queue = control_.queue(channel);
   while (!is_finished(channel)) {
     auto [number, found] = queue.tail();
+    queue.under_end.store(found);
     queue.cell(number).compare_exchange_strong(found, Queue::make_cell(number, Queue::kEnd));
   }
   wake(queue);
@@ -69,23 +68,27 @@ uint64_t Queues::add_group(Ticket channel, uint32_t depth, bool drops_oldest) {
 void Queues::set_limit(Ticket channel, uint64_t group, uint32_t depth, bool drops_oldest) {
   Queue& queue = control_.queue(channel);
   require(depth > 0 && depth <= Queue::kCells, "the depth fits the ring");
-  group_in(queue, group).limit.store(depth | drops_oldest * Queue::kDropsOldest);
+  queue.group(group).limit.store(depth | drops_oldest * Queue::kDropsOldest);
   wake(queue);
 }
 
 void Queues::remove_group(Ticket channel, uint64_t group) {
   Queue& queue = control_.queue(channel);
   queue.unshared.store(~uint64_t{0});
-  group_in(queue, group).cursor.store(0);
+  queue.group(group).cursor.store(0);
   queue.unshared.store(queue.tail().first);
   wake(queue);
 }
 
 uint64_t Queues::backlog(Ticket channel, uint64_t group) const {
   Queue& queue = control_.queue(channel);
-  uint64_t count = 0, number = Queue::number_of(group_in(queue, group).cursor.load());
+  uint64_t count = 0, number = Queue::number_of(queue.group(group).cursor.load());
   for (const uint64_t end = queue.tail().first; number && number < end; ++number) {
     count += control_.queued(channel, number) != 0;
+  }
+  for (uint64_t i = 0; i < queue.returns_used.load(); ++i) {
+    const Ticket receipt = queue.returns[i].load();
+    count += is_open(receipt) && receipt_group(control_.slot(receipt).place.load()) == group;
   }
   return count;
 }
@@ -127,16 +130,56 @@ bool Queues::is_wanted(Ticket handle) const {
       return state == CallState::kReplied || state == CallState::kFailed;
     }
     case Placed::kNamed: return named(place) == handle;
-    default: return producer_lives;
+    default: return receipt_state(place) == Receipt::kReturned ? has_group(place) : producer_lives;
   }
 }
 
-std::vector<Ticket> Queues::strays() const {
+std::vector<Ticket> Queues::strays() {
+  std::vector<Ticket> found;
+  if (!sweeps_) return found;
   std::atomic_thread_fence(std::memory_order_seq_cst);  // pairs with Post::retire
-  std::vector<Ticket> found = ledger_.transient();
-  const auto wanted = [&](Ticket handle) { return is_wanted(handle); };
-  found.erase(std::remove_if(found.begin(), found.end(), wanted), found.end());
+  const std::vector<Ticket> handles = ledger_.transient(sweep_from_, kVisitedAtOnce);
+  for (const Ticket handle : handles) {
+    if (!is_wanted(handle)) found.push_back(handle);
+    sweep_from_ = index_of(handle) + 1;
+    if (found.size() == kStraysAtOnce) return found;
+  }
+  if (handles.size() < kVisitedAtOnce) --sweeps_, sweep_from_ = 0;
   return found;
+}
+
+bool Queues::has_group(uint64_t place) const {
+  const uint64_t group = receipt_group(place);
+  Queue& queue = control_.queue(make_ticket(receipt_queue(place), 0));
+  return Queue::is_current(queue.group(group).cursor.load(), group);
+}
+
+bool Queues::give_back(Ticket receipt) {
+  if (!control_.in_range(receipt) || !is_open(receipt)) return false;
+  const uint64_t place = control_.slot(receipt).place.load();
+  if (receipt_state(place) == Receipt::kNone || !has_group(place)) return false;
+  if (receipt_state(place) == Receipt::kReturned) return true;
+  const uint32_t index = receipt_queue(place);
+  Queue& queue = control_.queue(make_ticket(index, 0));
+  const uint64_t used = queue.returns_used.load();
+  uint64_t at = 0;
+  while (at < used && queue.returns[at].load() != receipt && is_open(queue.returns[at].load()))
+    ++at;
+  if (at == Queue::kReturns) return false;
+  queue.returns[at].store(receipt);
+  queue.returns_used.store(std::max(used, at + 1));
+  // This is the step that returns it, so a worker that dies before it leaves it kept.
+  control_.place(receipt, receipt_place(Receipt::kReturned, index, receipt_group(place), place), 0);
+  wake(queue);
+  return true;
+}
+
+void Queues::trim_returns() {
+  for (const Ticket channel : open_) {
+    Queue& queue = control_.queue(channel);
+    for (uint64_t used; (used = queue.returns_used.load()) && !is_open(queue.returns[used - 1]);)
+      queue.returns_used.store(used - 1);
+  }
 }
 
 uint64_t Queues::add_name() { return make_place(Placed::kNamed, name_pool_.take(), ++last_name_); }
@@ -150,6 +193,15 @@ bool Queues::set_name(uint64_t place, Ticket handle) {
   if (!control_.place(handle, place, 0)) return false;
   control_.name(place).store(handle);
   return true;
+}
+
+bool Queues::is_placed(Ticket handle) const {
+  return control_.in_range(handle) && kind_of(control_.slot(handle).place.load()) != Placed::kNot;
+}
+
+bool Queues::is_open_call(uint64_t call) const {
+  const uint64_t word = control_.call(call).load();
+  return word && !((word ^ call) & kCallSerialMask);
 }
 
 bool Queues::is_unplaced(Ticket handle, uint64_t producer) const {

@@ -24,6 +24,7 @@ class Queues {
   void finish(Ticket channel);
   bool is_finished(Ticket channel) const;
   void remove(Ticket channel);
+  void wake_all(Ticket channel) { wake(control_.queue(channel)); }
 
   // It gets what is sent from now on.
   uint64_t add_group(Ticket channel, uint32_t depth, bool drops_oldest);
@@ -39,8 +40,15 @@ class Queues {
   // Fails the calls that a session had claimed. Also wakes everyone, as it may have been about to.
   void after_death(uint64_t session);
 
-  // The handles that were meant to be sent or named, and that nobody will ever get.
-  std::vector<Ticket> strays() const;
+  // A sweep finds the handles that were meant to be sent or named, and that nobody will ever get.
+  // Each call of `strays` gives a slice of them.
+  void begin_sweep() { sweeps_ = sweep_from_ ? 2 : 1; }
+  bool is_sweeping() const { return sweeps_; }
+  std::vector<Ticket> strays();
+
+  // Returns a receipt to its group. False if it has none any more, and so must be closed.
+  bool give_back(Ticket receipt);
+  void trim_returns();  // so that receivers need not look at them
 
   // A name's entry is known by the place that its handles have.
   uint64_t add_name();
@@ -49,9 +57,13 @@ class Queues {
   Ticket named(uint64_t place) const { return control_.name(place).load(); }
 
   bool is_unplaced(Ticket handle, uint64_t producer) const;  // and open, and that session's
+  bool is_placed(Ticket handle) const;                       // it has been sent or named
+  bool is_open_call(uint64_t call) const;                    // its sender has not hung up
 
  private:
   bool is_wanted(Ticket handle) const;
+  bool is_open(Ticket handle) const { return is_live(control_.slot(handle).word.load(), handle); }
+  bool has_group(uint64_t receipt_place) const;
   void wake(Queue& queue);
   static uint64_t count_of(Bell& bell) { return bell.listen(Bell::kWorker) / (2 * Bell::kWorker); }
 
@@ -61,6 +73,7 @@ class Queues {
   IndexPool queue_pool_{kQueues, "channels"}, name_pool_{kNames, "names"};
   std::vector<Ticket> open_;
   uint64_t last_group_ = 0, last_name_ = 0;
+  uint32_t sweeps_ = 0, sweep_from_ = 0;  // passes over the slots, and where the first has got to
 };
 
 }  // namespace bridge

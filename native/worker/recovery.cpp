@@ -49,7 +49,13 @@ void Ledger::recover(const std::vector<uint32_t>& boards, double now) {
     keeper_.revoke_block(make_ticket(index, block.word.load()));  // its client asks again
     if (state_of(block.word.load()) != State::kOpen) continue;
     const Extent extent{block.offset.load(), block.size.load()};
+    const uint64_t segment = extent.first >> kSegmentBits;
+    if (segment ? segment >= kSegments : !allocator_.is_free(extent)) {
+      block.word.store(make_word(block.word.load(), State::kFree));  // its handles are set aside
+      continue;
+    }
     blocks_[index] = {extent, 0, true, false, false};
+    without_handle_.set(index, true);
     if (allocator_.holds(extent)) {
       allocator_.take(extent);
     } else {
@@ -66,17 +72,16 @@ void Ledger::recover(const std::vector<uint32_t>& boards, double now) {
   slots_.resize(keeper_.slots_used());
   for (uint32_t index = 0; index < slots_.size(); ++index) {
     const uint64_t word = control_.slot(make_ticket(index, 0)).word.load();
-    if (state_of(word) == State::kFree) continue;
-    slots_[index] = {kNever,     0,     static_cast<uint16_t>(word >> kGenerationBits),
-                     Use::kLent, false, false};
+    if (state_of(word) != State::kFree)
+      note_lent(index, static_cast<uint16_t>(word >> kGenerationBits));
   }
   slot_pool_.restore(keeper_.slots_used(),
                      [&](uint32_t index) { return slots_[index].use != Use::kFree; });
   for (uint32_t index = 0; index < slots_.size(); ++index) reconcile(keeper_.slot_at(index), now);
   for (uint32_t index = 0; index < slots_.size(); ++index) {
     const uint32_t board = slots_[index].board;
-    if (slots_[index].use == Use::kLent && (board == boards[0] || !is_open.at(board)))
-      free_slot(keeper_.slot_at(index));
+    const bool has_client = board != boards[0] && board < is_open.size() && is_open[board];
+    if (slots_[index].use == Use::kLent && !has_client) free_slot(keeper_.slot_at(index));
   }
   suspect_all();
 }
@@ -94,7 +99,7 @@ void Queues::recover(const std::map<Ticket, std::vector<uint64_t>>& channels) {
       continue;
     }
     open_.push_back(channel);
-    for (uint64_t group = 0; group < queue.groups_used.load(); ++group) {
+    for (uint64_t group = 0; group < queue.groups_used.load() && group < Queue::kGroups; ++group) {
       const uint64_t id = queue.groups[group].cursor.load() >> 48 << 16 | group;
       const bool is_stray = id > group && !std::count(kept->second.begin(), kept->second.end(), id);
       if (is_stray) remove_group(channel, id);
@@ -146,7 +151,7 @@ bool Queues::was_sent(Ticket handle) const {
 }
 
 bool Queues::was_claimed(Ticket channel, uint64_t group, uint64_t cursor) const {
-  const Queue::Group& entry = control_.queue(channel).groups[(group & 0xffff) % Queue::kGroups];
+  const Queue::Group& entry = control_.queue(channel).group(group);
   const uint64_t claimed = Queue::next(cursor) | Queue::kByWorker;
   return entry.cursor.load() == claimed || entry.by_worker.load() == Queue::number_of(claimed);
 }

@@ -3,10 +3,15 @@ import os
 import pty
 import random
 import subprocess
+import zipfile
 from contextlib import suppress
+from decimal import Decimal
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pyarrow as pa
+import pyarrow.feather as feather
 import pyarrow.parquet as pq
 import pytest
 import safetensors.numpy
@@ -15,6 +20,7 @@ import torch
 
 import bridge
 from bridge import files
+from tests.formats.test_arrow import GOLD_FILES
 from tests.support import BRIDGE, ROOT, MiB, cli, is_empty, python, small_files
 
 TENSORS = {
@@ -122,6 +128,103 @@ def test_safetensors_keeps_pytorchs_dtypes_and_its_metadata(any_client, tmp_path
         for key, shared in any_client.get(ref, framework="torch").items():
             for found in (shared, file.get_tensor(key)):
                 assert (str(found.dtype), found.float().tolist()) == (key, [1, 2, 3])
+
+
+def test_safetensors_f4(any_client, tmp_path):
+    if not hasattr(torch, "float4_e2m1fn_x2"):
+        pytest.skip("this PyTorch has no 4-bit floats")
+    bits = torch.arange(6, dtype=torch.uint8).reshape(2, 3)
+    safetensors.torch.save_file(
+        {"x": bits.view(torch.float4_e2m1fn_x2)}, a := tmp_path / "a.safetensors"
+    )
+    found = any_client.get(ref := put(any_client, a), framework="torch")["x"]
+    assert found.dtype == torch.float4_e2m1fn_x2 and torch.equal(found.view(torch.uint8), bits)
+    for source in (ref, any_client.put({"x": found})):
+        get(any_client, source, b := tmp_path / "b.safetensors")
+        assert b.read_bytes() == a.read_bytes()
+    with pytest.raises(bridge.UnsupportedType, match="cannot hold float4"):
+        get(any_client, ref, tmp_path / "a.npz")
+
+
+def test_safetensors_with_long_metadata_and_big_endian_tensors(any_client, tmp_path):
+    metadata, a, b = {"tags": "x" * 2 * MiB}, tmp_path / "a.safetensors", tmp_path / "b.safetensors"
+    safetensors.numpy.save_file({"x": np.ones(2)}, a, metadata)
+    get(any_client, put(any_client, a), b)
+    with safetensors.safe_open(b, "np") as file:
+        assert (file.metadata(), file.keys()) == (metadata, ["x"])
+    get(any_client, any_client.put({"x": np.arange(3, dtype=">i4")}), b)
+    assert_same(safetensors.numpy.load_file(b), {"x": np.arange(3, dtype="i4")})
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 2.0")
+def test_what_else_numpy_loads(any_client, tmp_path):
+    wide = np.zeros(2, [(f"field number {n}", "u1") for n in range(3000)])
+    with open(tmp_path / "a.npz", "wb") as one, open(tmp_path / "b.npy", "wb") as many:
+        np.save(one, wide), np.savez(many, x=np.ones(2))
+    assert_same(any_client.get(put(any_client, tmp_path / "a.npz")), wide)
+    with zipfile.ZipFile(tmp_path / "b.npy", "a") as archive:
+        archive.writestr("notes.txt", "text"), archive.writestr("folder/", "")
+    expected = dict(np.load(tmp_path / "b.npy"))
+    assert_same(any_client.get(ref := put(any_client, tmp_path / "b.npy")), expected)
+    get(any_client, ref, tmp_path / "c.npz")
+    assert_same(dict(np.load(tmp_path / "c.npz")), expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_feathers_first_version(any_client, tmp_path):
+    feather.write_feather(TABLE.drop_columns("l"), path := tmp_path / "a.feather", version=1)
+    assert_same(any_client.get(put(any_client, path)), feather.read_table(path))
+
+
+def test_numbers_out_of_their_types_range_are_no_damage(any_client, tmp_path):
+    dates = pa.array([1, 86_400_001]).view(pa.date64())
+    money = pa.array([Decimal(12345)] * 2, pa.decimal128(9)).view(pa.decimal128(2))
+    nested = pa.ListArray.from_arrays([0, 1, 2], pa.StructArray.from_arrays([dates], ["d"]))
+    table = pa.table({"dates": dates, "money": money, "nested": nested})
+    FORMATS[".arrow"][0](path := tmp_path / "a.arrow", table)
+    assert any_client.get(put(any_client, path)).equals(table)
+
+
+@pytest.mark.parametrize("path", GOLD_FILES, ids=lambda path: path and path.stem)
+def test_arrows_own_files(any_client, tmp_path, path):
+    (link := tmp_path / "a.arrows").symlink_to(path)
+    get(any_client, put(any_client, link), copy := tmp_path / "b.arrows")
+    assert pa.ipc.open_stream(copy).read_all().equals(pa.ipc.open_stream(path).read_all(), True)
+
+
+def test_an_encrypted_file_is_not_called_damaged(attached, tmp_path):
+    (path := tmp_path / "a.parquet").write_bytes(b"PARE" + bytes(99) + b"PARE")
+    with pytest.raises(bridge.UnsupportedType, match="encrypted"):
+        put(attached, path)
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".arrow", ".arrows"])
+def test_a_frame_is_written_as_its_own_library_would(any_client, tmp_path, suffix):
+    words, path = ["b", "a", None], tmp_path / f"a{suffix}"
+    frame = pl.DataFrame(
+        {
+            "category": pl.Series(words, dtype=pl.Categorical),
+            "enum": pl.Series(words, dtype=pl.Enum(["b", "unused", "a"])),
+            "nested": pl.Series([words] * 3, dtype=pl.List(pl.Categorical)),
+            "array": pl.Series([[1, 2]] * 3, dtype=pl.Array(pl.Int8, 2)),
+            "text": words,
+        }
+    )
+    read = {".parquet": pl.read_parquet, ".arrow": pl.read_ipc, ".arrows": pl.read_ipc_stream}
+    for value in (frame, frame["enum"]):
+        get(any_client, any_client.put(value), path)
+        assert (found := read[suffix](path)).equals(pl.DataFrame(value))
+        assert found.schema == pl.DataFrame(value).schema
+    if suffix != ".arrows":
+        times = pd.date_range("2020", periods=3, tz="Asia/Tokyo")
+        frame = pd.DataFrame(
+            {"c": pd.Categorical(words), "t": times}, pd.Index([5, 6, 9], name="i")
+        )
+        get(any_client, any_client.put(frame), path)
+        read = pd.read_parquet if suffix == ".parquet" else pd.read_feather
+        pd.testing.assert_frame_equal(read(path), frame)
+        get(any_client, any_client.put(frame["t"].rename(None)), path)
+        pd.testing.assert_frame_equal(read(path), frame["t"].to_frame("values"))
 
 
 def test_a_nested_tree_is_written_by_its_paths(any_client, tmp_path):

@@ -9,10 +9,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
 import bridge
-from tests.support import MiB, churn, eventually, is_empty, kill, suspend
+from tests.support import MiB, await_waiters, churn, eventually, is_empty, kill, suspend
 
 # `child(code)` runs code in a forked child of the peer, and returns the value of `result`.
 FORK = """
@@ -122,18 +123,52 @@ def test_a_living_child_does_not_hide_its_parents_death(worker, peer, attached):
     eventually(lambda: is_empty(attached))
 
 
-def test_a_child_that_gets_no_seat_still_has_its_views(worker, peer, attached):
+CTRL_C_IN_THE_HOOK = """
+def interrupt(*_): raise KeyboardInterrupt
+usual, bridge.client.attach._ask_for_seat = bridge.client.attach._ask_for_seat, interrupt
+sys.unraisablehook = id
+os.register_at_fork(after_in_child=lambda: setattr(bridge.client.attach, "_ask_for_seat", usual))
+"""
+
+
+@pytest.mark.parametrize("then", ["calls", "exits", "outlives its parent"])
+@pytest.mark.parametrize("cause", ["a paused worker", "Ctrl-C"])
+def test_a_child_that_gets_no_seat_still_has_its_views(worker, peer, attached, cause, then):
     parent = peer(worker)
-    parent(TAKE_SEVENS)
-    os.unlink(worker.endpoint.removeprefix("ipc://") + ".att")
-    parent(FORK)
+    parent(f"linger = {then != 'exits'}; {TAKE_SEVENS}")
+    if cause == "Ctrl-C":
+        parent(CTRL_C_IN_THE_HOOK)
+        child_pid = parent(FORK)
+    else:
+        stopped = suspend(worker.pid)
+        child_pid = parent(FORK)
+        stopped.resume()
     parent("del x")
     churn(attached)
     assert parent("child('result = bool((x == 7).all())')")
-    refusal = "try: client.empty(1)\\nexcept bridge.WorkerUnavailable as e: result = str(e)"
-    assert "forked" in parent(f"child('{refusal}')")
-    parent.exit()
-    eventually(lambda: is_empty(attached))
+    if then == "calls":
+        assert parent("child('result = client.put(1).route')") == "staged"
+        churn(attached)
+        assert parent("child('result = bool((x == 7).all()); del x')")
+        eventually(lambda: attached.stats().used_bytes < MiB)
+    elif then == "outlives its parent":
+        parent.kill()
+        assert attached.stats().used_bytes == MiB
+    kill(child_pid)
+    eventually(lambda: attached.stats().used_bytes < MiB)
+
+
+def test_a_fork_waits_once_for_a_paused_worker_however_many_clients_it_has(worker, peer):
+    parent = peer(worker)
+    parent("""
+        clients, asked = [bridge.connect(client.endpoint) for _ in range(5)], []
+        usual = bridge.client.attach._ask_for_seat
+        bridge.client.attach._ask_for_seat = lambda *given: asked.append(given[1]) or usual(*given)
+    """)
+    stopped = suspend(worker.pid)
+    parent("os.fork() or os._exit(0)")
+    stopped.resume()
+    assert parent("asked") == [0.25]
 
 
 def test_a_subprocess_inherits_nothing(attached):
@@ -238,18 +273,19 @@ def test_ctrl_c_interrupts_a_wait_and_leaks_nothing(serve, peer, mode, connect):
         result
     """
 
-    def interrupt():
+    def interrupt(await_it):
         waiter(export)
-        time.sleep(0.3)
+        await_it()
         os.kill(waiter.pid, signal.SIGINT)
         assert waiter.receive() == "interrupted"
 
     filler = client.to_dlpack(np.zeros(MiB, np.uint8))
-    interrupt()  # while it waits for room
+    interrupt(lambda: await_waiters(worker))  # while it waits for room
     client.close(filler)
     eventually(lambda: is_empty(client))
     stopped = suspend(worker.pid)
-    interrupt()  # while it waits for a worker that goes on to grant the request
+    # While it waits for a worker that goes on to grant the request
+    interrupt(lambda: eventually(lambda: psutil.Process(waiter.pid).status() == "sleeping"))
     stopped.resume()
     assert waiter("client.stats().used_bytes") == 0
     waiter(export)

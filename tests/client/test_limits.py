@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import bridge
-from tests.support import MiB, is_empty, kill_service, suspend
+from tests.support import MiB, await_waiters, is_empty, kill_service, suspend
 
 
 def zeros(size):
@@ -78,7 +78,7 @@ def test_an_export_waits_for_room(serve, connect, peer, how):
     holder(f"out = client.empty({MiB}, 'uint8')")
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(client.to_dlpack, zeros(MiB))
-        time.sleep(0.2)
+        await_waiters(worker)
         assert not waiting.done()
         assert client.stats().handles == 0  # the waiting thread holds up no other
         if how == "kill":
@@ -92,6 +92,73 @@ def test_an_export_waits_for_room(serve, connect, peer, how):
             if how == "close":
                 client.close(ref)
         assert waiting.result(20).bytes == MiB
+
+
+CALLS = {
+    "put": lambda client, **limit: client.put(zeros(MiB), **limit),
+    "tree": lambda client, **limit: client.put([zeros(MiB)], name="n", **limit),
+    "to_dlpack": lambda client, **limit: client.to_dlpack(bytes(MiB), **limit),
+    "to_arrow": lambda client, **limit: client.to_arrow(pa.array(zeros(MiB)), **limit),
+    "send": lambda client, **limit: client.channel("c").send(zeros(MiB), **limit),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_calls_own_time_limit_covers_the_wait_for_room(serve, connect, call):
+    worker = serve(capacity="2MiB")
+    patient, hasty = connect(worker, timeout_s=None), connect(worker, timeout_s=0)
+    filler = hasty.put(zeros(2 * MiB - 4096))
+    with pytest.raises(bridge.CapacityExceeded, match=r"Waited 0\.05 s"):
+        CALLS[call](patient, timeout_s=0.05)
+    with pytest.raises(bridge.BadRequest, match=r"^timeout_s"):
+        CALLS[call](patient, timeout_s=-1)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(CALLS[call], hasty, timeout_s=None)
+        await_waiters(worker)
+        patient.close(filler)
+        waiting.result(20)
+    assert patient.stats().handles == 1
+
+
+def test_so_does_that_of_a_request_a_reply_and_empty(serve, stack):
+    client = stack.enter_context(bridge.connect(serve(capacity="2MiB").endpoint, timeout_s=None))
+    client.put(zeros(2 * MiB - 4096))
+    model = client.channel("m")
+    with ThreadPoolExecutor(1) as pool:
+        waiting, request = pool.submit(model.request, 1), next(model.requests())
+        for call, value in (
+            (model.request, zeros(MiB)),
+            (request.reply, zeros(MiB)),
+            (client.empty, MiB // 8),
+        ):
+            with pytest.raises(bridge.CapacityExceeded, match="no room"):
+                call(value, timeout_s=0)
+        request.reply(2)
+        assert waiting.result(20) == 2
+
+
+def test_a_large_export_is_not_starved_by_smaller_ones(serve, connect):
+    worker = serve(capacity="8MiB")
+    small, large = (connect(worker, timeout_s=60) for _ in range(2))
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(6):
+            small.put(zeros(MiB), ttl_s=0.3)
+        waiting = pool.submit(large.put, zeros(7 * MiB), ttl_s=0)
+        while not waiting.done():
+            small.put(zeros(MiB), ttl_s=0.3)
+        assert waiting.result().bytes == 7 * MiB
+
+
+def test_nor_does_it_stop_the_export_that_would_make_its_room(serve, connect):
+    worker = serve(capacity="8MiB")
+    holder, large = (connect(worker, timeout_s=None) for _ in range(2))
+    held = holder.put(zeros(4 * MiB))
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(large.put, zeros(7 * MiB))
+        await_waiters(worker)
+        holder.close(holder.put(zeros(MiB), timeout_s=0))
+        holder.close(holder.put(zeros(MiB))), holder.close(held)
+        assert waiting.result(20).bytes == 7 * MiB
 
 
 def test_own_holdings_fail_at_once(serve):
@@ -131,7 +198,7 @@ def test_blocks_lent_in_advance_never_stand_in_the_way(serve, connect, peer):
     whole = client.to_dlpack(np.full(MiB, 255, np.uint8))
     stopped.resume()
     steady.send(burst)  # must not write into the blocks that it was lent
-    time.sleep(0.2)
+    await_waiters(worker)
     assert (client.from_dlpack(whole, take=True).numpy() == 255).all()
     steady.receive()
     assert is_empty(client)
@@ -170,7 +237,7 @@ def test_a_wait_ends_with_its_worker_or_client(serve, connect, end):
     client.to_dlpack(zeros(MiB))
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(client.to_dlpack, zeros(MiB))
-        time.sleep(0.2)
+        await_waiters(worker)
         {
             "kill": lambda: kill_service(worker),
             "stop": worker.stop,

@@ -1,6 +1,7 @@
 """A model's weights, shared between processes."""
 
 import psutil
+import pytest
 import torch
 
 from tests.support import MiB
@@ -49,7 +50,7 @@ def test_a_state_dict_loads_in_place_and_stays_tied(attached, worker, peer, mode
         model.load_state_dict(state, assign=True)
         None
     """)
-    assert reader("answer(model)") == answer(model)
+    assert reader("answer(model)") == pytest.approx(answer(model), abs=1e-4)
     assert reader("state._metadata['norm']['version']") == model.norm._version
     pointers = "model.head.weight, model.embed.weight, state['embed.weight']"
     assert reader(f"len({{t.data_ptr() for t in ({pointers})}})") == 1

@@ -24,7 +24,8 @@ from bridge.descriptor import Details, Layout, decode_details, decode_layout
 from bridge.formats.arrow import ArrowPayload
 from bridge.formats.trees import TreePayload
 from bridge.telemetry.publisher import Publisher
-from bridge.worker import journal
+from bridge.wire import codec
+from bridge.worker import facts, journal
 from bridge.worker.links import Link
 from bridge.worker.service import Service
 from bridge.worker.store import Store
@@ -54,20 +55,14 @@ def _service():
     store = Store(_native.Segments(1, 1 << 16, 2, 1 << 20), 1 << 20, 0, lambda: 1 << 40)
     events = _forever.enter_context(zmq.Context.instance().socket(zmq.XPUB))
     words, replies = journal.new_memory(), []
-    nobody = types.SimpleNamespace(send=lambda _: None)
+    outbox = types.SimpleNamespace(
+        send=lambda _link, _route, _id, reply, piece: replies.append(reply),
+        refuse=lambda _link, _route, id_, error: replies.append(codec.encode_error(id_, error)),
+    )
     publisher = Publisher(events, store.ids, store.keeper.want_marks, words[2:5])
     publisher._topics.add(b"")
-    own = journal.Journal(words, {}, nobody)
-    service = Service(
-        config.Settings(),
-        store,
-        own,
-        publisher,
-        [""],
-        None,
-        lambda *sent: replies.append(sent[2]),
-        0,
-    )
+    kept = journal.Journal(words), facts.Facts(facts.new_memory())
+    service = Service(config.Settings(), store, *kept, publisher, [""], None, outbox, 0)
     return store, service, replies
 
 
@@ -77,12 +72,12 @@ def request(data):
     link = Link(True)
     for message in data.split(b"\n\n")[:6]:
         header, _, piece = message.partition(b"\n")
-        service.receive([b"peer"], header, memoryview(piece), link, 0)
+        service.receive([b"peer"], zmq.Frame(), header, memoryview(piece), link, 0)
     for handle in store.table.handles_after(0, 99):
         if opened := store.open(handle):
             _open(opened[0], decode_layout(opened[1]), decode_details(opened[2]))
     opened = None
-    service.receive([b"peer"], msgpack.packb({"op": "list"}), memoryview(b""), link, 0)
+    service.receive([b"peer"], zmq.Frame(), msgpack.packb({"op": "list"}), memoryview(b""), link, 0)
     service.lose_link(link, 0)
     for session in list(service.sessions):
         service.remove(session, 0)

@@ -199,6 +199,63 @@ def test_a_peer_that_reads_no_reply_cannot_grow_the_worker(worker, attached, dea
     assert len(stuck.recv_multipart()[1]) == 8 * MiB
 
 
+def test_pipelined_takes_all_get_their_data(worker, attached, dealer):
+    refs = [attached.put(np.full(64, number)).ref for number in range(6000)]
+    slow = dealer(worker, sndhwm=0, rcvhwm=1)
+    for number, ref in enumerate(refs):
+        slow.send(msgpack.packb({"op": "import", "id": number, "ref": ref, "take": True}))
+    eventually(lambda: is_empty(attached))
+    replies = [slow.recv_multipart() for _ in refs]
+    assert [np.frombuffer(data, int)[0] for _, data in replies] == list(range(6000))
+
+
+@pytest.mark.parametrize("op", ["import", "receive"])
+def test_nothing_is_taken_for_a_reply_that_cannot_be_queued(worker, attached, dealer, op):
+    (channel := attached.channel("c")).send(1)
+    ref, first = attached.put(2), dealer(worker)
+    first.send(msgpack.packb({"op": "open", "name": "c", "session": "s"}))
+    opened = msgpack.unpackb(first.recv())["result"]["channel"]
+    request = {"op": op, "ref": ref.ref, "take": True, "channel": opened, "session": "s"}
+    with zmq.Context() as context, context.socket(zmq.DEALER) as last:
+        last.connect(worker.endpoint), last.send(msgpack.packb({"op": "ping"})), last.recv()
+        stopped = suspend(worker.pid)
+        for message in [{"op": "activity"}] * 300 + [request, {"op": "export", "name": "end"}]:
+            last.send(msgpack.packb(message))
+    stopped.resume()
+    attached.lookup("end")
+    assert (attached.get(ref), channel.receive(0)) == (2, 1)
+
+
+def test_more_clients_than_zeromq_allows_by_default(worker, peer):
+    assert "ZeroMQ's limit of 1 sockets" in peer(worker)("""
+        import resource, zmq
+        from bridge.wire import sockets
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        many = [sockets.open_socket(zmq.PAIR) for _ in range(1100)]
+        bridge.connect(client.endpoint).put(1)
+        (small := zmq.Context()).set(zmq.MAX_SOCKETS, 1)
+        sockets._contexts[os.getpid()] = small
+        try:
+            bridge.connect(client.endpoint)
+        except bridge.CapacityExceeded as error:
+            message = str(error)
+        message
+    """)
+
+
+@pytest.mark.parametrize("spare", [4 * MiB, 200 * MiB])
+def test_a_client_that_runs_out_of_address_space_is_told_so(worker, spare):
+    result = python(f"""
+        import psutil, resource, bridge
+        bridge.Client
+        limit = psutil.Process().memory_info().vms + {spare}
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        bridge.connect({worker.endpoint!r}).put(1)
+    """)
+    assert "run out of address space" in result.stderr
+
+
 def test_nor_can_one_whose_exports_wait(serve, dealer):
     worker = serve(capacity="8MiB")
     flooder, message = (

@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -14,10 +15,12 @@ import pytest
 import bridge
 from bridge.formats.tensors import TensorPayload
 from bridge.wire import transport
+from protocol import conformance
 from tests.support import (
     BRIDGE,
     ROOT,
     MiB,
+    await_waiters,
     churn,
     crash,
     eventually,
@@ -77,7 +80,7 @@ def test_waits_go_on_across_a_restart(serve, connect):
         request = next(model.requests())
         waits = [pool.submit(channel.receive), pool.submit(client.lookup, "n")]
         export = pool.submit(client.put, np.zeros(MiB, "u1"))
-        time.sleep(0.2)
+        await_waiters(worker, 4)
         crash(worker)
         client.close(filler), request.reply(2), channel.send(3)
         ref = client.put(4, name="n")
@@ -174,8 +177,8 @@ from bridge import config
 from bridge.endpoint import Endpoint
 from bridge.supervisor import watch
 from bridge.worker import loop
-FILES = "courier transfers exchange channels names journal sessions recovery attach loans".split()
-FILES = tuple(f"worker/{name}.py" for name in FILES)
+FILES = "courier transfers exchange channels names journal facts sessions recovery attach loans"
+FILES = tuple(f"worker/{name}.py" for name in FILES.split())
 path, run = sys.argv[1], loop.run
 
 def dying(*arguments):
@@ -241,8 +244,37 @@ def test_a_request_takes_effect_once_whatever_line_the_worker_dies_at(
     assert deaths > 300 and local.stats().clients == 2
 
 
+# One whose worker dies just after it has queued a request
+DYING_AFTER_A_SEND = """
+import os, sys
+from bridge import config
+from bridge.endpoint import Endpoint
+from bridge.supervisor import watch
+from bridge.worker.courier import Courier
+usual = Courier._try_send
+Courier._try_send = lambda *arguments: usual(*arguments) and os._exit(9)
+settings = config.Settings(capacity=1 << 20, lease_s=1)
+watch.run(Endpoint.parse(sys.argv[1]), settings, lambda _: print(flush=True))
+"""
+
+
+def test_a_request_that_was_queued_just_before_a_crash_leaks_no_reply(short_dir, stack):
+    command = [sys.executable, "-c", DYING_AFTER_A_SEND, path := f"{short_dir}/b"]
+    service = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    stack.enter_context(service), stack.callback(service.kill)
+    service.stdout.readline()
+    server = stack.enter_context(bridge.connect(path))
+    requests = server.channel("model").requests()
+    caller = conformance.Peer(SimpleNamespace(endpoint=f"ipc://{path}", client_key=None))
+    with caller.socket:
+        channel = caller.ask("open", name="model")["channel"]
+        caller.send("send", channel=channel, ref=caller.export(b"?", transient=True), request=True)
+        next(requests).reply(np.ones(9))
+    eventually(lambda: is_empty(server))
+
+
 def test_a_short_chaos_run():
-    command = [sys.executable, "-m", "tests.faults.chaos", "--faults", "120"]
+    command = [sys.executable, "-m", "tests.faults.chaos", "--faults", "150"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert (result.returncode, result.stderr) == (0, ""), result.stderr
     assert "the worker killed" in result.stdout

@@ -203,3 +203,23 @@ def test_a_clean_exit_with_tensors_alive(worker, mode):
 def test_a_framework_that_is_half_imported_is_no_obstacle(any_client, monkeypatch, name):
     monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
     assert any_client.to_dlpack(b"abc").shape == (3,)
+
+
+def test_a_tensor_with_no_memory_of_its_own_is_refused(module_worker, peer):
+    assert peer(module_worker)("""
+        import torch
+        from torch.testing._internal.two_tensor import TwoTensor
+        whole, short = torch.ones(4096), torch.ones(1 << 20)
+        wrapped = TwoTensor(torch.ones(64), torch.ones(64))
+        tensors = [wrapped, wrapped[4:], whole[1024:], whole[5::2], short[-9:]]
+        whole.untyped_storage().resize_(0), short.untyped_storage().resize_(64)
+        calls = [(client.put, x) for x in tensors] + [(client.put, [x]) for x in tensors]
+        calls.append((client.to_dlpack, torch.to_dlpack(tensors[2])))
+        refused = 0
+        for call, x in calls:
+            try:
+                call(x)
+            except bridge.UnsupportedType as error:
+                refused += "no memory" in str(error)
+        refused == len(calls)
+    """)

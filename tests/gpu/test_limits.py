@@ -6,7 +6,7 @@ import pytest
 
 from bridge.worker import devices
 from tests.gpu.support import becomes_empty, device_bytes, export
-from tests.support import MiB, eventually, is_running
+from tests.support import MiB, await_waiters, eventually, is_running
 
 EMPTY = "client.empty({} << 20, 'uint8', device=kit.name)"
 
@@ -24,7 +24,7 @@ def test_the_limits_are_those_of_the_host(rig):
     assert f"views and arrays in pid {holder.pid}: 6 MiB" in text
     patient = rig.peer(worker)
     patient.send(f"{EMPTY.format(4)}.shape")
-    time.sleep(0.2)
+    await_waiters(worker)
     holder("del x")
     assert patient.receive() == (4 * MiB,)
 
@@ -98,7 +98,7 @@ def test_a_failed_context_abandons_its_pending_exports(standin):
     producer, reader = standin.peer(worker), standin.peer(worker)
     producer("x = kit.array(np.zeros(100)); kit.hold()")
     reader.send(f"attempt(client.from_dlpack, {export(producer, 'x')})")
-    time.sleep(0.2)
+    await_waiters(worker, 1, reader)
     producer("kit.driver.standin_fail_context(0); None")
     assert "its GPU failed" in reader.receive()[1]
     name, text = producer("attempt(kit.export, client, x)")

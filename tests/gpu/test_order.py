@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.gpu.support import becomes_empty, device_bytes, export
-from tests.support import MiB, eventually, kill_service
+from tests.support import MiB, await_waiters, eventually, kill_service
 
 
 @pytest.fixture
@@ -49,10 +49,10 @@ def export_half_written(producer, route):
 
 
 @pytest.mark.parametrize("route", SOURCES)
-def test_a_reader_never_sees_a_half_written_tensor(producer, reader, route):
+def test_a_reader_never_sees_a_half_written_tensor(worker, producer, reader, route):
     ref = export_half_written(producer, route)
     reader.send(f"kit.bytes_in(kit.open(client.from_dlpack({ref})))")
-    time.sleep(0.3)
+    await_waiters(worker, 1, reader)
     producer("kit.release()")
     assert reader.receive() == [7]
 
@@ -62,7 +62,7 @@ def test_nor_does_one_that_reads_through_the_worker(rig, worker, producer):
     readers = [rig.peer(worker, kit=False, enabled=enabled) for enabled in (True, False)]
     for reader in readers:
         reader.send(f"np.unique(client.from_dlpack({ref}, device='cpu').numpy()).tolist()")
-    time.sleep(0.3)
+    await_waiters(worker, 2, *readers)
     assert rig.connect(worker).stats().handles == 1, "the worker still answers"
     producer("kit.release()")
     assert [reader.receive() for reader in readers] == [[7], [7]]
@@ -129,7 +129,7 @@ def test_a_producer_that_dies_with_its_copy_queued_gives_a_clear_error(rig, work
     ref = export_half_written(producer, "staged")
     events = rig.subscribe(worker)
     reader.send(f"attempt(client.from_dlpack, {ref})")
-    time.sleep(0.5)
+    await_waiters(worker, 1, reader)
     producer.kill()
     name, text = reader.receive()
     assert name == "HandleNotFound" and "its producer died" in text
@@ -194,7 +194,7 @@ def test_a_killed_readers_memory_comes_back(rig, worker, producer, reader):
 
 def test_the_workers_death_ends_a_wait(worker, producer, reader):
     reader.send(f"attempt(client.from_dlpack, {export_half_written(producer, 'staged')})")
-    time.sleep(0.2)
+    await_waiters(worker, 1, reader)
     kill_service(worker)
     assert reader.receive()[0] == "WorkerUnavailable"
 

@@ -1,11 +1,9 @@
 """GPU tensors under names and through channels."""
 
-import time
-
 import pytest
 
 from tests.gpu.support import becomes_empty
-from tests.support import crash
+from tests.support import await_waiters, crash
 
 
 @pytest.mark.parametrize("enabled", [True, False])
@@ -24,7 +22,7 @@ def test_a_name_keeps_its_old_version_until_the_new_one_is_written(cupy_rig):
     producer, reader = cupy_rig.peer(worker), cupy_rig.peer(worker)
     producer("x = kit.array(np.ones(9, 'u1')); client.put(x, name='w'); kit.hold()")
     producer.send("kit.fill(x, 2); client.put(x, name='w')")
-    time.sleep(0.3)
+    await_waiters(worker, 1, producer)
     producer.kill()
     assert reader("int(kit.read(client.get('w')).sum())") == 9
 

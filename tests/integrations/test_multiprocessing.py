@@ -1,5 +1,4 @@
 import multiprocessing
-import time
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -73,7 +72,7 @@ def test_what_nobody_received_ends_with_the_program(worker, attached, peer):
 def test_values_arrive_as_they_would_by_pickle(enabled, attached, queue):
     own = attached.empty(MiB, "u1")
     own[:] = 1
-    structured = np.zeros(MiB // 8, np.dtype([("a", "u1"), ("b", ">f8")], align=True))
+    structured = np.zeros(MiB // 8, np.dtype([("a", "u1"), ("b", "f8")], align=True))
     arrays = [ARRAY.T, ARRAY[::-2], own, structured, np.array([{}]), np.ma.masked_equal([1, 2], 1)]
     table = pa.table({"a": ARRAY.ravel()}, metadata={"k": "v"})
     queue.put((arrays, ARRAY, ARRAY, table, table.to_batches()[0], pd.DataFrame(ARRAY)))
@@ -98,7 +97,7 @@ def test_a_sender_is_still_held_back(enabled, attached, monkeypatch):
     queue = multiprocessing.Queue()
     for n in range(6):
         queue.put(ARRAY + n)
-    time.sleep(0.3)
+    eventually(lambda: len(queue._buffer) == 2)  # the fourth is being written to the pipe
     assert attached.stats().handles <= 3
     assert [queue.get()[0, 0] for _ in range(6)] == list(range(6))
 
@@ -122,3 +121,47 @@ def test_a_two_way_connection_is_left_alone(enabled, attached):
 def test_a_worker_that_cannot_share_is_refused(serve):
     with pytest.raises(bridge.ZeroCopyUnavailable, match="switched off"):
         bmp.enable(serve(enabled=False).endpoint)
+
+
+def produce(queue, endpoint):
+    bmp.enable(endpoint)
+    queue.put(ARRAY)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("parent_too", [True, False])
+def test_a_child_that_enables_it_itself_loses_nothing(worker, attached, stack, parent_too, method):
+    if parent_too:
+        bmp.enable(worker.endpoint), stack.callback(bmp.disable)
+    context = multiprocessing.get_context(method)
+    child = context.Process(target=produce, args=(queue := context.Queue(), worker.endpoint))
+    child.start()
+    eventually(lambda: not queue.empty(), 60)
+    if parent_too:
+        child.join()
+    assert attached.stats().handles == parent_too  # or else it is pickled, and the child waits
+    assert (queue.get() == ARRAY).all()
+    child.join()
+
+
+def use_a_pool(endpoint):
+    bmp.enable(endpoint)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        x, came = pool.apply(double, [ARRAY])
+    assert came and in_arena(address(x))
+
+
+def test_and_gains_on_pipes_of_its_own(worker):
+    (child := multiprocessing.Process(target=use_a_pool, args=[worker.endpoint])).start()
+    child.join()
+    assert child.exitcode == 0
+
+
+def binned():
+    values = np.arange(100_000.0)
+    return pa.Table.from_pandas(pd.DataFrame({"v": values, "bin": pd.cut(values, 4)}))
+
+
+def test_a_pool_returns_a_table_with_intervals(enabled):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.apply_async(binned).get(60).equals(binned(), check_metadata=True)

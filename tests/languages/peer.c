@@ -97,6 +97,18 @@ static bridge_status relay(const char* name) {
   return status;
 }
 
+/* Receives in a group that stays open, and prints the first byte. */
+static bridge_status in_a_group(const char* name) {
+  static bridge_channel* channel;
+  const bridge_channel_options options = {.group = "g"};
+  bridge_view* item;
+  if (!channel) TRY(bridge_channel_open(client, name, &options, &channel));
+  TRY(bridge_receive(channel, 0, 0, &item));
+  printf("%d ", *(const char*)item->data);
+  bridge_view_free(item);
+  return BRIDGE_OK;
+}
+
 static bridge_status look_up(const char* name) {
   bridge_ref* ref;
   TRY(bridge_lookup(client, name, NULL, 20, &ref));
@@ -125,6 +137,7 @@ static bridge_status run(char command, const char* name) {
     case 'a': return pass_copy(name, BRIDGE_ARROW);
     case 'b': return reversed(name);
     case 'r': return relay(name);
+    case 'g': return in_a_group(name);
     case 'l': return look_up(name);
     case 'f': return in_a_child();
     default: return bridge_export(client, NULL, 0, NULL);

@@ -14,7 +14,7 @@ from bridge import dtypes
 from tests.formats.test_trees import assert_same
 from tests.languages.conftest import build
 from tests.languages.samples import OWN, TABLE, TENSORS, assert_equal
-from tests.support import ROOT, crash, eventually, is_empty, kill_service
+from tests.support import ROOT, crash, eventually, groups_of, is_empty, kill_service, suspend
 
 STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Wconversion", "-Werror"]
 
@@ -197,3 +197,15 @@ def test_the_example_built_through_cmakes_package(prefix, client, worker, tmp_pa
         finally:
             channel.finish()
     assert server.returncode == 0 and (kept == OWN).all()
+
+
+def test_a_receiver_whose_lease_lapsed_is_told_what_it_lost(start, worker, attached):
+    peer, sender = start(worker.endpoint, "plain"), attached.channel("c")
+    assert peer("g c").startswith("timed_out")
+    sender.send(np.ones(1, "u1"))
+    stopped = suspend(peer.process.pid)
+    eventually(lambda: "g" not in groups_of(worker, "c"))
+    stopped.resume()
+    assert (told := peer("g c")).startswith("channel_closed (lapsed)") and "the 1 items" in told
+    sender.send(np.full(1, 2, "u1"))
+    assert peer("g c") == "2 ok"

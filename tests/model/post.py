@@ -27,6 +27,11 @@ class Post:
 
     def queued(self, number):
         cell_number, slot = yield load(("cell", number % CELLS))
+        if (cell_number, slot) == (
+            number + CELLS,
+            END,
+        ) and self.without != "the cell under the end":
+            cell_number, slot = yield load("under end")
         if cell_number != number or slot == END or (yield load(("slot", slot))) != OPEN:
             return None
         return slot if (yield load(("place", slot))) == number else None
@@ -97,6 +102,7 @@ class Post:
         if (tail := (yield from self.tail())) == RETRY:
             return RETRY
         number, found = tail
+        yield store("under end", found)
         done = (yield swap(("cell", number % CELLS), found, (number, END))) == found
         return "finished" if done else RETRY
 
@@ -131,6 +137,19 @@ class Post:
             return True
         cursor = yield load(("cursor", group))
         return (yield load(("cell", cursor % CELLS)))[0] != cursor
+
+    def await_room(self):
+        """True if it goes to sleep."""
+        yield update("bell", lambda _: "listening")
+        yield from self.fence("the fence after listening")
+        cursor = yield load(("cursor", "group"))
+        return self.without == "the look at the oldest item" or (yield from self.queued(cursor))
+
+    def withdraw(self, slot):
+        """Closes an item that is still queued."""
+        yield from self.close(slot)
+        if self.without != "the ring after a withdrawal":
+            yield from self.ring()
 
     def answer(self, slot):
         yield store(("place", slot), "call")

@@ -24,6 +24,15 @@ def sleep(me):
     return "asleep" if (yield from me.await_item("group")) else "awake"
 
 
+def sleep_for_room(me):
+    return "asleep" if (yield from me.await_room()) else "awake"
+
+
+def withdraw(me):
+    yield from me.withdraw("old")
+    return "withdrew"
+
+
 def serve(me):
     if (result := (yield from me.receive("group", serves=True))) == "old":
         yield store(("slot", me.name), OPEN)
@@ -56,6 +65,15 @@ STORIES = {
     "groups": Story({"a": receive, "b": receive}, {("old", "old")}, ("old",), ("a", "b")),
     "finish": Story({"a": send, "b": Post.finish}, {("sent", "finished"), ("finished",) * 2}),
     "sleep": Story({"a": send, "b": sleep}, {("sent", "asleep"), ("sent", "awake")}),
+    "finish when full": Story(
+        {"a": receive, "b": Post.finish}, {("older", "finished")}, ("older", "old")
+    ),
+    "withdraw": Story(
+        {"a": withdraw, "b": sleep_for_room},
+        {("withdrew", "asleep"), ("withdrew", "awake")},
+        ("old",),
+        depth=1,
+    ),
     "servers": Story({"a": serve, "b": serve}, {("old", "empty"), ("empty", "old")}, ("old",)),
     "time out": Story({"a": serve, "caller": give_up}, {("old", "gave up")}, ("old",)),
 }
@@ -68,7 +86,7 @@ def explorer_of(story, without=None):
     producers = {name: name for name, does in programs.items() if does in (send, serve)}
     producers |= dict.fromkeys(backlog, "caller" if is_call else None)
     memory = {"head": 1 + len(backlog), "bell": None, "call": WAITING if is_call else None}
-    memory |= {("cursor", group): 1 for group in groups}
+    memory |= {("cursor", group): 1 for group in groups} | {"under end": (0, None)}
     memory |= {("cell", cell): (0, None) for cell in range(CELLS)}
     memory |= {("got", name): () for name in (*programs, "audit")}
     for slot in (*producers, "audit"):
@@ -110,8 +128,9 @@ def explorer_of(story, without=None):
         assert len(set(got)) == len(got), "an item was delivered twice"
         sent = [*backlog, *(name for name, result in outcomes.items() if result == "sent")]
         lost = {(group, slot) for group in groups for slot in sent} - {*got}
-        assert is_call or len(lost) <= drops + (programs.get(dead) is receive), "an item was lost"
-        if story != "finish" and not is_call:
+        may_lose = drops + (programs.get(dead) is receive) + (story == "withdraw")
+        assert is_call or len(lost) <= may_lose, "an item was lost"
+        if not story.startswith("finish") and not is_call:
             assert (yield from alone(partial(me.send, "audit"))) == "sent", "the channel is wedged"
         if dead and not repaired:
             yield from me.after_death(dead, producers)
@@ -145,6 +164,9 @@ def test_every_order_is_safe(story):
         ("the fence before ringing", "sleep", "not woken"),
         ("the fence after listening", "sleep", "not woken"),
         ("the look after listening", "sleep", "not woken"),
+        ("the cell under the end", "finish when full", "an item was lost|leaked"),
+        ("the ring after a withdrawal", "withdraw", "not woken"),
+        ("the look at the oldest item", "withdraw", "not woken"),
     ],
 )
 def test_each_safeguard_is_needed(without, story, harm):

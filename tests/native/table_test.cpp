@@ -182,7 +182,7 @@ void test_each_group_gets_each_item_once_and_only_its_owner_writes_to_it() {
       const size_t group = static_cast<size_t>(thread) % group_count;
       const Port port{rig.channel, rig.groups[group]};
       while (thread >= 2 && received[group].load(std::memory_order_relaxed) < 2 * kEach) {
-        const auto item = patiently([&] { return post.peek(port); });
+        auto item = patiently([&] { return post.peek(port); });
         if (!item) post.await_item(port, 1'000'000);
         const Claim claim =
             item ? patiently([&] { return post.claim(*item, false, 0, nullptr); }) : Claim::kLost;

@@ -41,7 +41,7 @@ def assert_passes(program, **environ):
 
 @pytest.mark.parametrize("sanitizer", SANITIZERS)
 def test_the_native_tests_pass(sanitizer, tmp_path):
-    flags = ["-O1", "-g1", "-pthread", *SANITIZERS[sanitizer]]
+    flags = ["-O1", "-g1", "-pthread", "-DBRIDGE_LAYOUT=1", *SANITIZERS[sanitizer]]
 
     def compiled(source):
         target = tmp_path / f"{source.parent.name}-{source.stem}.o"

@@ -2,6 +2,27 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from bridge.client import ends
+
+NO_TIMER_S = 3600
+
+
+@pytest.fixture(autouse=True)
+def _no_timer(request, monkeypatch):
+    """A sleeper looks again now and then, which would hide a wake-up that never came."""
+    if not request.node.get_closest_marker("timer"):
+        monkeypatch.setattr(ends, "RECHECK_S", NO_TIMER_S)
+
+
+@pytest.fixture
+def peer(peer):
+    def start(*arguments, **settings):
+        process = peer(*arguments, **settings)
+        process(f"bridge.client.ends.RECHECK_S = {ends.RECHECK_S}")
+        return process
+
+    return start
+
 
 @pytest.fixture
 def worker(serve, request):

@@ -1,11 +1,9 @@
-import time
-
 import numpy as np
 import pytest
 
 import bridge
 from tests.pipelines.test_channels import drain
-from tests.support import MiB, address, eventually, is_empty
+from tests.support import MiB, address, await_waiters, eventually, is_empty
 
 
 def test_each_group_gets_every_item_from_one_block(client, mode):
@@ -47,25 +45,25 @@ def test_the_first_group_gets_the_backlog_and_later_ones_what_follows(client):
     assert [list(c) for c in (first, second, camera, late)] == [[0, 1, 2], [2], [2], []]
 
 
-def test_a_sender_waits_for_its_groups(client, other, pool):
+def test_a_sender_waits_for_its_groups(worker, client, other, pool):
     camera = client.channel("camera")
     with pytest.raises(TimeoutError, match="under 1 groups"):
         camera.wait_for_groups(1, timeout_s=0)
     waiting = pool.submit(camera.wait_for_groups, 2)
     other("a, twin = (client.channel('camera', group='a') for _ in range(2))")
-    time.sleep(0.2)
+    await_waiters(worker)
     assert not waiting.done()
     other("b = client.channel('camera', group='b')")
     waiting.result(10)
 
 
 @pytest.mark.parametrize("alone", [False, True])
-def test_a_dead_group_does_not_hold_the_sender_up(client, other, pool, alone):
+def test_a_dead_group_does_not_hold_the_sender_up(worker, client, other, pool, alone):
     camera = client.channel("camera", depth=2)
     other("log = client.channel('camera', group='log')")
     model = None if alone else pool.submit(list, client.channel("camera", group="model"))
     sending = pool.submit(lambda: [camera.send(number) for number in range(20)])
-    time.sleep(0.2)
+    await_waiters(worker, 1 if alone else 2)
     assert not sending.done()
     other.kill()
     sending.result(10)

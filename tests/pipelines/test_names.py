@@ -1,11 +1,9 @@
-import time
-
 import numpy as np
 import pyarrow as pa
 import pytest
 
 import bridge
-from tests.support import churn, eventually, is_empty
+from tests.support import await_waiters, churn, eventually, is_empty
 
 
 def test_an_export_replaces_the_name_and_old_views_stay_valid(client):
@@ -50,9 +48,9 @@ def test_a_named_handle_is_no_orphan(serve, connect, peer, mode):
     assert client.get("kept") == 1
 
 
-def test_lookup_sleeps_until_there_is_a_newer_version(client, other, pool):
+def test_lookup_sleeps_until_there_is_a_newer_version(worker, client, other, pool):
     waiting = pool.submit(client.lookup, "w", timeout_s=None)
-    time.sleep(0.2)
+    await_waiters(worker)
     assert not waiting.done()
     assert other("client.put(1, name='w').ref") == waiting.result(10).ref
     first = waiting.result()

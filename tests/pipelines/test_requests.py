@@ -1,12 +1,13 @@
-import time
+import signal
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
 import bridge
 from bridge.wire.messages import ChannelListing, ListChannels
-from tests.support import MiB, eventually, is_empty, suspend
+from tests.support import MiB, ask_worker, await_waiters, eventually, groups_of, is_empty, suspend
 
 DOUBLE = """
     for r in client.channel("model").requests():
@@ -54,10 +55,10 @@ def test_a_request_that_will_get_no_reply_fails_promptly(client, other, pool, th
     ("then", "reason"),
     [("c.receive()", "dropped"), ("c.delete()", "discarded"), ("c.send(2)", "discarded")],
 )
-def test_so_does_one_that_is_never_served(client, other, pool, then, reason):
+def test_so_does_one_that_is_never_served(worker, client, other, pool, then, reason):
     other("c = client.channel('model', depth=1, overflow='drop_oldest')")
     waiting = pool.submit(client.channel("model").request, 1, timeout_s=None)
-    eventually(lambda: client.stats().handles == 1)
+    await_waiters(worker)
     other(then)
     assert waiting.exception(10).reason == reason
 
@@ -76,31 +77,33 @@ def test_requests_that_time_out_are_freed_and_never_served(client, other):
 @pytest.mark.parametrize(
     ("when", "worker"), [("queued", 600), ("claimed", 600), ("replied", 2)], indirect=["worker"]
 )
-def test_a_dead_callers_request_and_reply_are_freed(client, other, when):
+def test_a_dead_callers_request_and_reply_are_freed(worker, client, other, when):
     model = client.channel("model")
     with pytest.raises(TimeoutError):
         model.receive(0)  # makes the group, whose backlog shows when the request has been sent
     other.send("client.channel('model').request(np.ones(9), timeout_s=None)")
-    ask = client._connection.transport.call
-    eventually(lambda: ask(ListChannels(), ChannelListing).channels[0].groups[0].queued == 1)
+    eventually(lambda: groups_of(worker, "model")[None].queued == 1)
     request = None if when == "queued" else next(model.requests())
     if when == "replied":
         suspend(other.pid)
         request.reply(np.ones(9))
     other.kill()
     if when == "claimed":
-        time.sleep(0.1)
+        eventually(
+            lambda: ask_worker(worker, ListChannels(), ChannelListing).channels[0].opened == 1
+        )
         request.reply(np.ones(9))
     del request
     eventually(lambda: is_empty(client))
 
 
-def test_a_late_reply_is_freed_and_reaches_no_later_call(client, other, pool):
+def test_a_late_reply_is_freed_and_reaches_no_later_call(worker, client, other, pool):
     model = client.channel("model")
     other("requests = client.channel('model').requests()")
     other.send("late = next(requests)")
+    await_waiters(worker, 1, other)
     with pytest.raises(TimeoutError):
-        model.request(1, timeout_s=0.5)
+        model.request(1, timeout_s=1)
     other.receive()
     waiting = pool.submit(model.request, 2)
     other("r = next(requests); late.reply('late'); r.reply('right')")
@@ -128,3 +131,37 @@ def test_a_group_can_watch_requests_that_another_serves(client, pool):
     assert log.receive() == 1
     next(server.requests()).reply(2)
     assert waiting.result(10) == 2 and is_empty(client)
+
+
+@pytest.mark.parametrize("how", ["interrupt", "kill"])
+def test_withdrawing_a_request_wakes_the_sender_behind_it(worker, client, other, pool, how):
+    model = client.channel("model", depth=1)
+    other.send("try: client.channel('model').request(1)\nexcept KeyboardInterrupt: pass")
+    await_waiters(worker, 1, other)
+    sending = pool.submit(model.send, 2, timeout_s=None)
+    await_waiters(worker, 2, other, psutil.Process())
+    other.kill() if how == "kill" else other.process.send_signal(signal.SIGINT)
+    sending.result(10)
+    assert model.receive(0) == 2
+
+
+def test_a_forked_child_cannot_answer_its_parents_request(client, other, pool):
+    waiting = pool.submit(client.channel("model").request, 1)
+    assert (
+        other("""
+        r = next(client.channel("model").requests())
+        if not (pid := os.fork()):
+            refusals = 0
+            for answer in (r.reply, r.fail):
+                try:
+                    answer("child")
+                except bridge.BadRequest as error:
+                    refusals += "forked child" in str(error)
+            del r, answer
+            os._exit(refusals != 2)
+        os.waitpid(pid, 0)[1]
+    """)
+        == 0
+    )
+    other("r.reply('parent')")
+    assert waiting.result(10) == "parent"

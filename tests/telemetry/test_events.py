@@ -10,7 +10,7 @@ import zmq
 
 import bridge
 from bridge.telemetry import publisher, subscriber
-from tests.support import kill_service
+from tests.support import await_call, kill_service
 
 
 @pytest.fixture
@@ -144,7 +144,7 @@ def test_iteration_ends_when_the_worker_stops(attached, worker, events):
 def test_closing_ends_another_threads_iteration(events):
     with ThreadPoolExecutor(1) as pool:
         listening = pool.submit(list, events)
-        time.sleep(0.1)
+        await_call("Subscriber.receive")
         events.close()
         assert listening.result(20) == []
 
@@ -154,7 +154,6 @@ def test_a_workers_death_is_an_error_after_its_last_event(attached, worker, even
         attached.to_dlpack(b"x")
         take(witness, 1)
     kill_service(worker)
-    time.sleep(0.1)
     assert brief(events.receive()) == "export staged"
     with pytest.raises(bridge.WorkerUnavailable):
         list(events)

@@ -104,8 +104,7 @@ def test_it_flushes_as_it_goes_appends_and_ends_with_the_worker(trace, worker, a
 def test_a_dead_worker_loses_no_row(trace, worker, attached, tmp_path):
     tracer = trace()
     attached.put(np.ones(3))
-    attached.stats()
-    time.sleep(0.3)
+    eventually(lambda: any(path.stat().st_size for path in tmp_path.iterdir()))
     kill_service(worker)
     assert tracer.wait(30) == 1 and len(rows(tmp_path, "api")) == 1
 

@@ -55,6 +55,15 @@ def test_new_pages_need_headroom_and_warm_ones_do_not():
     assert store.borrow(32 * MiB, 0)[1].size == 32 * MiB
 
 
+def test_blocks_that_are_lent_count_before_they_are_written():
+    store = Store(Segments(1, 16, 1, 256 * MiB), 256 * MiB, None, lambda: 64 * MiB)
+    _, untouched = store.borrow(32 * MiB, 0)
+    with pytest.raises(NoRoom, match="only 33554432 bytes"):
+        store.borrow(32 * MiB, 0)
+    untouched.populate()  # from here on the host's own figure has it
+    assert store.borrow(32 * MiB, 0)[1].size == 32 * MiB
+
+
 @pytest.mark.parametrize(
     "files",
     [

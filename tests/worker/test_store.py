@@ -166,7 +166,8 @@ class Lifetimes(RuleBasedStateMachine):
         self.store.settle(self.now, False)
         self.now += seconds
         for handle, _ in self.store.table.pop_due(self.now):
-            assert self.store.close(handle, self.now)
+            assert self.store.discard(handle)
+            self.store.table.reconcile(handle, self.now)
         self.handles = {h: entry for h, entry in self.handles.items() if entry[3] > self.now}
         self.store.settle(self.now, False)
         self.store.trim(self.now + 100)
@@ -324,3 +325,30 @@ def test_deadlines_keep_the_earliest_and_do_not_pile_up():
         [],
         [(soon, "expired"), (late, "orphaned")],
     )
+
+
+def test_work_that_grows_with_the_table_comes_in_slices():
+    store, count = new_store(entries=1 << 16), 40_000
+    client = Local(store, 1)
+    region, handles = client.borrow(64), []
+    for _ in range(count // 1000):
+        handles += [client.seal(region) for _ in range(1000)]
+        store.settle(0, False)
+    store.table.remove_producer(1, 0)
+    assert 0 < sum(store.table.due(handle) == ORPHAN_TTL_S for handle in handles) < count / 2
+    while store.unsettled:
+        store.settle(5, False)
+    assert {store.table.due(handle) for handle in handles} == {ORPHAN_TTL_S}
+    slices = list(iter(lambda: store.table.pop_due(ORPHAN_TTL_S), []))
+    assert max(map(len, slices)) <= 256 and sum(map(len, slices)) == count
+
+
+def test_a_death_between_a_close_and_its_note_needs_no_search():
+    store = new_store()
+    client = Local(store, 1)
+    handle = client.seal(client.borrow(64))
+    store.settle(0, False)
+    client.table.close(handle, 0)
+    store.keeper.discard_notes()
+    store.table.close_board(client.board, 0)
+    assert len(store.table) == 0 and store.settle(0, False).freed == [(0, 64)]

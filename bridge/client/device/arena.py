@@ -1,11 +1,11 @@
 """An attached client's access to the worker's GPU memory."""
 
-import math
 import time
 
 from bridge import _native
 from bridge._native import DeviceBlock, DeviceRegion
 from bridge.client.direct import Direct
+from bridge.client.pending import Outgoing
 from bridge.errors import CapacityExceeded, DeviceError, DeviceMemoryError, ZeroCopyUnavailable
 from bridge.gpu.devices import Gpu
 from bridge.wire.messages import GetSegment, Lent, Loan, Segment
@@ -23,13 +23,15 @@ class Unreachable(Exception):
 
 
 def borrow(
-    direct: Direct, gpu: Gpu, size_bytes: int, staged: bool
+    direct: Direct, gpu: Gpu, size_bytes: int, staged: bool, outgoing: Outgoing
 ) -> tuple[DeviceBlock, DeviceRegion]:
     """A block to fill."""
     _check_ipc(gpu)
     _native.release_kept()
     renewal = (direct.attachment, gpu.native, size_bytes, staged)
-    block = direct.run(_native.renew_on_device, *renewal) or _ask(direct, gpu, size_bytes, staged)
+    block = direct.run(_native.renew_on_device, *renewal) or _ask(
+        direct, gpu, size_bytes, staged, outgoing
+    )
     try:
         return block, map_block(direct, gpu, block)
     except BaseException:
@@ -37,17 +39,16 @@ def borrow(
         raise
 
 
-def _ask(direct: Direct, gpu: Gpu, size_bytes: int, staged: bool) -> DeviceBlock:
+def _ask(
+    direct: Direct, gpu: Gpu, size_bytes: int, staged: bool, outgoing: Outgoing
+) -> DeviceBlock:
     transport = direct.transport
-    timeout_s = transport.timeout_s
-    deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
-    deadline = max(deadline, time.monotonic() + _LEAST_RELEASE_WAIT_S)
+    deadline = time.monotonic() + max(outgoing.limit_s, _LEAST_RELEASE_WAIT_S)
     while True:
         releasing = _native.actions_pending()
         _native.release_kept()
         releasing = max(releasing, _native.actions_pending())
-        wait_s = None if timeout_s is None else min(max(deadline - time.monotonic(), 0), timeout_s)
-        request = Loan("dlpack", size_bytes, staged, wait_s, gpu=gpu.uuid)
+        request = outgoing.note(Loan("dlpack", size_bytes, staged, outgoing.wait_s(), gpu=gpu.uuid))
         try:
             lent = transport.call(request, Lent)
             break

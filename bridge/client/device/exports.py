@@ -14,6 +14,7 @@ from bridge.client.device.arena import Unreachable
 from bridge.client.device.source import DeviceSource
 from bridge.client.device.view import DeviceView, check_dtype
 from bridge.client.direct import Direct
+from bridge.client.pending import Outgoing
 from bridge.descriptor import Details, Labels, Layout, Strides, make_ref
 from bridge.formats.tensors import TensorPayload
 from bridge.gpu import copies
@@ -24,24 +25,37 @@ from bridge.trace import Trace
 Source = DeviceSource | TensorPayload
 
 
-def export(connection: Connection, source: Source, gpu: Gpu, labels: Labels, trace: Trace) -> Ref:
+def export(
+    connection: Connection,
+    source: Source,
+    gpu: Gpu,
+    labels: Labels,
+    trace: Trace,
+    outgoing: Outgoing,
+) -> Ref:
     """Make the tensor a handle on that GPU, or failing that in the host arena."""
     check_dtype(source.layout.dtype)
     source.layout = replace(source.layout, device=gpu.name, uuid=gpu.uuid)
     reason = cause = ""
     if direct := connection.direct_for("dlpack"):
         try:
-            handle, layout = _export(connection, direct, source, gpu, labels, trace)
+            handle, layout = _export(connection, direct, source, gpu, labels, trace, outgoing)
             return make_ref(connection.ids.format(handle), layout, labels.details)
         except Unreachable as error:
             reason, cause = error.reason, str(error)
     return connection.export(
-        source, labels, trace, isinstance(source, TensorPayload), reason, cause
+        source, labels, trace, outgoing, isinstance(source, TensorPayload), reason, cause
     )
 
 
 def _export(
-    connection: Connection, direct: Direct, source: Source, gpu: Gpu, labels: Labels, trace: Trace
+    connection: Connection,
+    direct: Direct,
+    source: Source,
+    gpu: Gpu,
+    labels: Labels,
+    trace: Trace,
+    outgoing: Outgoing,
 ) -> tuple[int, Layout]:
     layout, timeout_s = source.layout, connection.transport.timeout_s
     connection.policy.check_device_size(layout.size_bytes)
@@ -56,7 +70,7 @@ def _export(
     else:
         connection.policy.check_staging()
         runs, strides = here.runs() if here else ([], None)
-        block, region = arena.borrow(direct, gpu, layout.size_bytes, True)
+        block, region = arena.borrow(direct, gpu, layout.size_bytes, True, outgoing)
         if here:
             copies.on_device(gpu, stream, region, here.address, runs, here.owner, trace)
         else:
@@ -64,7 +78,9 @@ def _export(
         layout, owner = replace(layout, route="staged", strides=strides), region
     copies.releaser.patience_s = math.inf if timeout_s is None else timeout_s
     try:
-        handle = direct.seal(gpu.native.seal_after, (stream, block, owner), layout, labels, trace)
+        handle = direct.seal(
+            gpu.native.seal_after, (stream, block, owner), layout, labels, trace, outgoing
+        )
     finally:
         _native.release_kept()
         copies.releaser.wake()
@@ -85,7 +101,7 @@ def _upload(
     return strides
 
 
-def empty(connection: Connection, gpu: Gpu, layout: Layout) -> Any:
+def empty(connection: Connection, gpu: Gpu, layout: Layout, outgoing: Outgoing) -> Any:
     """A CuPy array, or a view where there is no CuPy or it lacks the dtype."""
     check_dtype(layout.dtype)
     connection.policy.check_device_size(layout.size_bytes)
@@ -93,7 +109,7 @@ def empty(connection: Connection, gpu: Gpu, layout: Layout) -> Any:
     reason, cause = connection.obstacle("dlpack"), ""
     if direct := connection.direct_for("dlpack"):
         try:
-            _, region = arena.borrow(direct, gpu, layout.size_bytes, False)
+            _, region = arena.borrow(direct, gpu, layout.size_bytes, False, outgoing)
         except Unreachable as error:
             reason, cause = error.reason, str(error)
     if region is None:

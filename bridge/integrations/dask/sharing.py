@@ -70,7 +70,7 @@ def put(value: Any) -> Shared:
     return shared
 
 
-def broadcast(client: distributed.Client, value: Any) -> distributed.Future[Shared]:
+def broadcast(client: distributed.Client, value: Any) -> "distributed.Future[Shared]":
     """Put one copy of the value on each host, and give a future of its `Shared`.
 
     The copies are freed when the last such future has gone. The client must be a blocking one.

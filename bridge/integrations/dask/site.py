@@ -80,7 +80,8 @@ class Cluster(NamedTuple):
 
 def export(client: Client, url: str, key: str, value: Any) -> Holding:
     """Always as a tree, which is one block of host memory whatever it holds."""
-    ref = export_value(connection_of(client), (value,), lambda _: _labels(key))
+    connection = connection_of(client)
+    ref = connection.exporting(partial(export_value, connection, (value,), lambda _: _labels(key)))
     return Holding(client, Source(url, ref.ref))
 
 
@@ -110,7 +111,11 @@ class Site:
                 key, sources, partial(_fetch, connection)
             )
             direct, trace = _direct(connection), connection.trace("export")
-            handle = direct.seal(direct.attachment.seal, found[:1], found[1], _labels(key), trace)
+            handle = connection.exporting(
+                partial(
+                    direct.seal, direct.attachment.seal, found[:1], found[1], _labels(key), trace
+                )
+            )
             source = Source(self.url, connection.ids.format(handle))
             holding = self._held[key] = Holding(client, source)
         return holding
@@ -195,7 +200,8 @@ def _fetch(here: Connection, remote: Client, ref_id: str) -> tuple[Region, Layou
     there = connection_of(remote)
 
     def allocate(size_bytes: int) -> Region:
-        if (block := _direct(here).borrow("tree", size_bytes, True)).is_cold:
+        block = here.exporting(partial(_direct(here).borrow, "tree", size_bytes, True))
+        if block.is_cold:
             block.populate()
         return block
 

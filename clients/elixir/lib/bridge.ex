@@ -21,7 +21,7 @@ defmodule Bridge do
            | :zero_copy_unavailable
            | :timeout
            | {:invalid_zero_copy_kind, :dlpack | :arrow | :tree}
-           | {:channel_closed, :finished | :deleted | :closed}
+           | {:channel_closed, :finished | :deleted | :closed | :lapsed}
            | {:request_failed, :died | :dropped | :discarded | String.t()}
            | {code :: atom, message :: String.t()}}
 

@@ -227,7 +227,9 @@ void bridge_channel_close(bridge_channel* channel);
 
 bridge_status bridge_send(bridge_channel* channel, const bridge_value* value, double timeout_s);
 
-/* The item is writable if nothing else holds it. */
+/* The item is writable if nothing else holds it. Any call on a channel may fail once with
+ * BRIDGE_CHANNEL_CLOSED and the reason "lapsed": this client's lease lapsed and that cost it items,
+ * as the message says. The channel is then open again. */
 bridge_status bridge_receive(bridge_channel* channel, int flags, double timeout_s,
                              bridge_view** item);
 
