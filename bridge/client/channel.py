@@ -5,6 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from copy import copy
 from functools import partial
 from typing import Any, Self
 
@@ -153,12 +154,16 @@ class Channel:
         return f"<bridge.Channel {self.name!r}{group}>"
 
     def _open(self) -> End:
-        connection, request = self._connection, self._request
+        connection, request = self._connection, copy(self._request)
         direct = connection.direct
-        self._end = AttachedEnd(connection, request, direct) if direct else End(connection, request)
-        self._leave = weakref.finalize(self, self._end.leave)
-        self._leave.atexit = False
-        return self._end
+        try:
+            end = AttachedEnd(connection, request, direct) if direct else End(connection, request)
+            self._end, self._leave = end, weakref.finalize(self, end.leave)
+            self._leave.atexit = False
+        except BaseException:  # or its group would have a receiver that never receives
+            connection.transport.abandon(request)
+            raise
+        return end
 
     def _live_end(self) -> End:
         if self._closed:

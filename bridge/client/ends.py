@@ -50,12 +50,11 @@ class End:
         self.slice_s = connection.slice_s
         self._connection = connection
         self._transport = connection.transport
-        self._request = request
-        self._open()
+        self._request = copy(request)  # as it is before it has been sent
+        self._open(request)
 
-    def _open(self) -> None:
+    def _open(self, request: m.Open) -> None:
         self._connection.keep_lease()
-        request = copy(self._request)
         try:
             self.port = self._transport.call(request, m.Port)
         except BaseException:
@@ -78,7 +77,7 @@ class End:
                 raise
             lapse = error
         if self.port is port:  # or another thread has done it
-            self._open()
+            self._open(copy(self._request))
             self._transport.notify(m.Leave(port.channel))
         if lapse.reason == "lapsed":
             raise ChannelClosed(f"{lapse}. The channel is open again", "lapsed")

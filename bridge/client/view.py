@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _CPU = (1, 0)
 _JAX_ALIGNMENT = 64  # JAX silently copies anything less aligned
+_JAX_WITH_ANY_ORDER = (0, 10)  # 0.7 silently reads a transposed capsule as row-major
 
 
 class _NoCapsule(UnsupportedType, BufferError):
@@ -201,6 +202,10 @@ class View:
         return True
 
     def _suits_jax(self, item_bytes: int) -> bool:
+        strides = [stride for stride, _ in self._steps(item_bytes)]
+        is_in_order = strides == sorted(strides, reverse=True)
+        if not is_in_order and self._jax().__version_info__ < _JAX_WITH_ANY_ORDER:
+            return False
         return self._is_dense(item_bytes) and self._address % _JAX_ALIGNMENT == 0
 
     def _flags(self, max_version: tuple[int, int] | None, copied: bool) -> int | None:

@@ -95,7 +95,7 @@ def _take(x: Any, admit: Admit) -> tuple[Form, Any, list[Any]]:
         return "array", batch.schema, [batch]
     if isinstance(x, pa.ChunkedArray):
         schema = pa.schema([("", x.type)])
-        chunks = map(_one_column, x.iterchunks())
+        chunks = pa.Table.from_arrays([x], schema=schema).to_batches()
         return "chunked_array", schema, arrow_batches.prepare(schema, chunks, False, admit)
     streaming = isinstance(x, pa.RecordBatchReader)
     batches = x if streaming else x.to_batches() if isinstance(x, pa.Table) else [x]

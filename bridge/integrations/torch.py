@@ -1,10 +1,14 @@
 """A `DataLoader` whose workers collate straight into the arena."""
 
 import copy
+import multiprocessing
+import os
 import pickle
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 import numpy as np
@@ -50,11 +54,25 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):  # type: ignore[misc]
 
 def _collate(endpoint: str, collate_fn: Callable[[Any], Any], samples: Any) -> Call:
     """In a loader's worker. Its handles end with it, so an abandoned epoch leaves none."""
+    _end_with_the_trainer(endpoint, os.getpid())
     by_type = collate.default_collate_fn_map  # so a `collate_fn` that calls the default gains too
     if by_type[torch.Tensor] is collate.collate_tensor_fn:
         by_type[torch.Tensor] = partial(_stack, endpoint)
     packer = Packer(endpoint, _LEAST_BYTES, more={torch.Tensor: _reduce})
     return Call(pickle.loads, bytes(packer.pack(collate_fn(samples))))
+
+
+@cache
+def _end_with_the_trainer(endpoint: str, _pid: int) -> None:
+    """Under `forkserver`, PyTorch's workers outlive a trainer that is killed."""
+
+    def watch(trainer: BaseProcess) -> None:
+        trainer.join()
+        with suppress(BridgeError):
+            client_at(endpoint).disconnect()
+
+    if trainer := multiprocessing.parent_process():
+        threading.Thread(target=watch, args=[trainer], daemon=True, name="bridge-trainer").start()
 
 
 def _is_plain(x: Any) -> bool:

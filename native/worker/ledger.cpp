@@ -339,7 +339,7 @@ std::vector<Extent> Ledger::reclaim(double now) {
 
 void Ledger::set_deadline(Ticket handle, double when, bool orphaned) {
   SlotEntry& entry = slots_[index_of(handle)];
-  if (when >= entry.due || (orphaned && entry.transient)) return;
+  if (!(when < entry.due) || (orphaned && entry.transient)) return;  // a corrupt one may be NaN
   with_deadline_ += entry.due == kNever;
   entry.due = when;
   entry.orphaned = orphaned;

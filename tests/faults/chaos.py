@@ -46,7 +46,9 @@ class Run:
         self.numbers = defaultdict(Counter)  # by the word in the log
         self.sent, self.receivers_killed = [set()], [0]  # in each round
         self.spawner = multiprocessing.get_context("forkserver")
-        self.spawner.set_forkserver_preload(["tests.support", "tests.faults.actors", "bridge.client.client"])
+        self.spawner.set_forkserver_preload(
+            ["tests.support", "tests.faults.actors", "bridge.client.client"]
+        )
         self.actors, self.timers = [], []
 
     def start(self, role, route):

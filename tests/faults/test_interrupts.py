@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 import bridge
-from tests.support import MiB, is_empty, python
+from tests.support import MiB, groups_of, is_empty, python
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 
@@ -102,6 +102,14 @@ def test_a_request_is_withdrawn(client):
         with suppress(TimeoutError):  # it may have been interrupted as it withdrew the request
             model.receive(0)
         assert client.stats().handles == 0
+
+
+def test_opening_a_channel_leaves_no_receiver(worker, client):
+    for channel in interrupted_at_each_point(lambda _: client.channel("c", group="g")):
+        if channel:
+            channel.close()
+        client.stats()
+        assert "g" not in groups_of(worker, "c")
 
 
 def test_an_unrelated_call_costs_no_group_its_items(client):

@@ -15,6 +15,7 @@ GOLD_FILES = sorted(GOLD.rglob("*.stream")) or [
     pytest.param(None, marks=pytest.mark.skip(reason=f"no Arrow integration files in {GOLD}"))
 ]
 ROWS = 100_000
+IS_OLDEST = pa.__version__.startswith("19.")
 
 
 def round_trip(client, x):
@@ -37,7 +38,11 @@ def test_gold_files(any_client, path):
         assert round_trip(any_client, part).equals(part, check_metadata=True)
     for column in table.columns:
         assert round_trip(any_client, column).equals(column)
-        for chunk in column.chunks[:1]:
+        has_no_array_class = IS_OLDEST and str(column.type) in (
+            "month_interval",
+            "day_time_interval",
+        )
+        for chunk in [] if has_no_array_class else column.chunks[:1]:
             assert round_trip(any_client, chunk).equals(chunk)
 
 
@@ -106,6 +111,7 @@ def test_refs_describe_the_data(any_client):
     assert (ref.dtype, ref.shape) == ("double", (1,))
 
 
+@pytest.mark.skipif(IS_OLDEST, reason="pyarrow 19 does not count its allocations")
 def test_no_memory_is_allocated_either_way(attached):
     table = pa.table({"n": np.arange(4 * MiB), "s": pa.repeat("text", 4 * MiB)})
     pool = pa.default_memory_pool()

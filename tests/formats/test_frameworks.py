@@ -4,6 +4,7 @@ import sys
 import types
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
@@ -23,11 +24,14 @@ float8_e4m3b11fnuz float8_e4m3fn float8_e5m2 float4_e2m1fn int4""".split()  # no
 
 @pytest.mark.parametrize("name", TORCH_TYPES)
 def test_torch_dtypes(any_client, name):
+    if not hasattr(torch, name):
+        pytest.skip(f"this PyTorch has no {name}")
     raw = torch.tensor([0, 1, 1, 0] * 8, dtype=torch.uint8)
     ref = any_client.to_dlpack(raw.view(getattr(torch, name)))
     assert ref.dtype == name
     view = any_client.from_dlpack(ref)
-    for back in (view.torch(), torch.from_dlpack(view)):
+    has_capsules = torch.__version__ >= "2.9" or not name.startswith("float8")
+    for back in (view.torch(), torch.from_dlpack(view) if has_capsules else view.torch()):
         assert back.dtype == getattr(torch, name)
         assert torch.equal(back.view(torch.uint8), raw)
     assert view.numpy().tobytes() == raw.numpy().tobytes()
@@ -172,7 +176,7 @@ def test_jax_never_narrows_silently(any_client):
     view = round_trip(any_client, np.array([2**40]))
     with pytest.raises(bridge.UnsupportedType, match="jax_enable_x64"):
         view.jax()
-    with jax.enable_x64(True):
+    with (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)(True):
         assert view.jax().tolist() == [2**40]
 
 
@@ -212,9 +216,10 @@ def test_a_tensor_with_no_memory_of_its_own_is_refused(module_worker, peer):
         whole, short = torch.ones(4096), torch.ones(1 << 20)
         wrapped = TwoTensor(torch.ones(64), torch.ones(64))
         tensors = [wrapped, wrapped[4:], whole[1024:], whole[5::2], short[-9:]]
+        capsule = torch.to_dlpack(wrapped[4:])
         whole.untyped_storage().resize_(0), short.untyped_storage().resize_(64)
         calls = [(client.put, x) for x in tensors] + [(client.put, [x]) for x in tensors]
-        calls.append((client.to_dlpack, torch.to_dlpack(tensors[2])))
+        calls.append((client.to_dlpack, capsule))
         refused = 0
         for call, x in calls:
             try:

@@ -24,7 +24,7 @@ NUMPY_ONLY = [
     np.dtype({"names": ["b", "a"], "formats": ["i2", "u1"], "offsets": [4, 0], "itemsize": 9}),
     np.dtype([(("A title", "a"), "i4"), ("half", ml_dtypes.bfloat16)]),
 ]
-DLPACK = [n for n in dtypes.DLPACK_TYPES if hasattr(np, n) or hasattr(ml_dtypes, n)]
+DLPACK = [n for n in dtypes.DLPACK_TYPES if n in np.sctypeDict or hasattr(ml_dtypes, n)]
 BASE = np.arange(4 * 5 * 6, dtype=np.float32).reshape(4, 5, 6)
 LAYOUTS = {
     "row-major": lambda x: x,
@@ -212,7 +212,12 @@ def test_dtype_and_shape_say_how_to_read_bytes(any_client):
     [
         (np.array([{}]), {}, bridge.UnsupportedType, "astype"),
         (np.zeros(1, [("a", "O")]), {}, bridge.UnsupportedType, "astype"),
-        (np.array(["a"], np.dtypes.StringDType()), {}, bridge.UnsupportedType, "to_arrow"),
+        (
+            np.array(["a"], getattr(np.dtypes, "StringDType", object)),
+            {},
+            bridge.UnsupportedType,
+            "to_arrow",
+        ),
         (np.ma.array([1, 2], mask=[0, 1]), {}, bridge.UnsupportedType, "filled"),
         ([1, 2], {}, bridge.UnsupportedType, "numpy.asarray"),
         ("text", {}, bridge.UnsupportedType, "str is no tensor"),

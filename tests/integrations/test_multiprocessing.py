@@ -1,4 +1,5 @@
 import multiprocessing
+import pickle
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -87,7 +88,7 @@ def test_values_arrive_as_they_would_by_pickle(enabled, attached, queue):
 
 
 def test_a_pickle_that_fails_leaves_nothing(enabled, attached, queue):
-    with pytest.raises(AttributeError):
+    with pytest.raises((AttributeError, pickle.PicklingError), match="local object"):
         queue.put([ARRAY, lambda: None])
     assert attached.stats().handles == 0
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 from collections import namedtuple
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -148,7 +149,8 @@ def test_it_goes_on_where_the_bridge_refuses(serve, settings):
 def test_a_large_batch_is_stacked_past_the_cache(worker, odd_one):
     sample = torch.randn(1025, 1025, dtype=torch.complex64)
     dataset = [sample, sample + 1, odd_one(sample)]
-    (batch,) = DataLoader(dataset, 3, num_workers=1, endpoint=worker.endpoint)
+    options = {"num_workers": 1, "multiprocessing_context": "fork"}  # pickling would drop `conj`
+    (batch,) = DataLoader(dataset, 3, endpoint=worker.endpoint, **options)
     assert torch.equal(batch, torch.stack(dataset))
 
 
@@ -162,9 +164,13 @@ def test_a_killed_trainer_leaves_nothing(worker, attached, peer):
         batches = iter(bt.DataLoader(torch.ones(9, 9999), num_workers=1, endpoint=client.endpoint))
     """)
     eventually(lambda: attached.stats().handles == 2)
-    assert psutil.Process(trainer.pid).children()
+    family = psutil.Process(trainer.pid).children(recursive=True)
+    assert family
     trainer.kill()
     eventually(lambda: is_empty(attached))
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def test_with_a_small_dev_shm(serve):
