@@ -14,7 +14,7 @@ from bridge.errors import BadRequest, CapacityExceeded, channel_closed
 from bridge.ref import check_name
 from bridge.wire.messages import ChannelEntry, GroupEntry, Open, Overflow, Port
 from bridge.worker.facts import Facts
-from bridge.worker.losses import Losses
+from bridge.worker.losses import Absence, Losses
 
 DEFAULT_DEPTH = 8
 MAX_OPEN = 4096  # for each client
@@ -156,6 +156,11 @@ class Channels:
         if member.group not in groups:
             unclaimed = groups.get(None)
             if unclaimed and not unclaimed.receivers:  # the first group gets what was sent before
+                self._losses.note_loss(
+                    channel.ticket,
+                    unclaimed.id,
+                    lambda: f"Its items have gone to group {member.group!r} since",
+                )
                 groups[member.group] = groups.pop(None)
             else:
                 self._add_group(channel, member.group)
@@ -197,28 +202,19 @@ class Channels:
     def leave_all(self, session: int, may_be_alive: bool, now: float) -> None:
         for member in list(self._members.get(session, {}).values()):
             if may_be_alive and not (channel := member.channel).deleted:
-                self._losses.note(member.id, channel.ticket, channel.name, self._loss_of(member))
+                absence = Absence(channel.name, channel.ticket, self.port(member).group)
+                self._losses.note(member.id, absence)
             self.leave(session, member.id, now)
         self._members.pop(session, None)
 
-    def _loss_of(self, member: Member) -> str:
-        """What it would lose by leaving."""
-        channel = member.channel
-        if not (member.receives and channel.fans_out):
-            return ""
-        if (group := channel.groups[member.group]).receivers > 1:
-            return ""
-        whose = "The receivers with no group" if member.group is None else f"Group {member.group!r}"
-        count = self._queues.backlog(channel.ticket, group.id)
-        return f"{whose} lost the {count} items that were queued, and any that were sent since"
-
     def delete(self, name: str) -> None:
         channel = self._by_name.pop(name)
-        if count := sum(
-            self._queues.backlog(channel.ticket, g.id) for g in channel.groups.values()
-        ):
-            lost = f"The channel has expired or been deleted since, with {count} items"
-            self._losses.note_for_channel(channel.ticket, lost)
+
+        def describe() -> str:
+            count = sum(self._queues.backlog(channel.ticket, g.id) for g in channel.groups.values())
+            return f"It has expired or been deleted since, with {count} items" if count else ""
+
+        self._losses.note_loss(channel.ticket, None, describe)
         channel.deleted = True
         self._unused.pop(name, None)
         self._facts.save("channel", channel.ticket, None)
@@ -272,6 +268,13 @@ class Channels:
 
     def _remove_group(self, channel: _Channel, name: str | None) -> None:
         group = channel.groups.pop(name)
+
+        def describe() -> str:
+            whose = "The receivers with no group" if name is None else f"Group {name!r}"
+            count = self._queues.backlog(channel.ticket, group.id)
+            return f"{whose} lost the {count} items that were queued, and any that were sent since"
+
+        self._losses.note_loss(channel.ticket, group.id, describe)
         self._save(channel)
         self._queues.remove_group(channel.ticket, group.id)
 

@@ -1,37 +1,51 @@
 """What clients lost when they were taken out of their channels, kept until they come back."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 from bridge.errors import ChannelClosed
 from bridge.worker.facts import Facts
 
 _REMEMBERED = 16_384
 
 
+class Absence(NamedTuple):
+    name: str  # its channel's
+    ticket: int
+    group: int  # zero unless it was a receiver
+    lost: str = ""
+
+
 class Losses:
     def __init__(self, facts: Facts) -> None:
         self._facts = facts
-        # By member: its channel's ticket and name, and what it has lost, if anything yet.
-        self._known: dict[int, tuple[int, str, str]] = facts.inherit("loss")
+        self._known = {member: Absence(*fact) for member, fact in facts.inherit("loss").items()}
 
-    def note(self, member: int, ticket: int, name: str, lost: str) -> None:
-        self._facts.save("loss", member, fact := (ticket, name, lost))
-        self._known[member] = fact
+    def note(self, member: int, absence: Absence) -> None:
+        self._facts.save("loss", member, absence)
+        self._known[member] = absence
         if len(self._known) > _REMEMBERED:
             self.forget(next(iter(self._known)))
 
-    def note_for_channel(self, ticket: int, lost: str) -> None:
-        for member, (own, name, earlier) in list(self._known.items()):
-            if own == ticket and not earlier:
-                self.note(member, ticket, name, lost)
+    def note_loss(self, ticket: int, group: int | None, describe: Callable[[], str]) -> None:
+        """For those who are absent from that group, or with None from any part of the channel."""
+        affected = [
+            (member, absence)
+            for member, absence in self._known.items()
+            if absence.ticket == ticket and group in (None, absence.group) and not absence.lost
+        ]
+        if lost := affected and describe():
+            for member, absence in affected:
+                self.note(member, absence._replace(lost=lost))
 
     def forget(self, member: int) -> None:
         if self._known.pop(member, None):
             self._facts.save("loss", member, None)
 
     def check(self, member: int) -> None:
-        _, name, lost = self._known.get(member, (0, "", ""))
-        if lost:
+        if (absence := self._known.get(member)) and absence.lost:
             raise ChannelClosed(
-                f"this client was taken out of channel {name!r}, because it was silent for longer "
-                f"than its lease or its connection ended. {lost}",
+                f"this client was taken out of channel {absence.name!r}, because it was silent for "
+                f"longer than its lease or its connection ended. {absence.lost}",
                 "lapsed",
             )

@@ -78,6 +78,15 @@ def test_so_is_one_whose_channel_expired(serve, peer):
     assert "expired or been deleted since, with 2 items" in receiver(RECEIVE)[1]
 
 
+def test_and_one_whose_group_ended_later_with_another_receiver(worker, attached, peer):
+    (receiver := peer(worker, "plain"))("c = client.channel('c', group='g')")
+    twin, _, stopped = attached.channel("c", group="g"), filled(attached), suspend(receiver.pid)
+    eventually(lambda: groups_of(worker, "c")["g"].receivers == 1)
+    twin.receive(), twin.close()
+    stopped.resume()
+    assert "Group 'g' lost the 2 items" in receiver(RECEIVE)[1]
+
+
 def test_one_whose_group_went_on_without_it_has_lost_nothing(worker, attached, peer):
     (receiver := peer(worker, "plain"))("c = client.channel('c', group='g')")
     twin, _, stopped = attached.channel("c", group="g"), filled(attached), suspend(receiver.pid)
