@@ -176,7 +176,7 @@ def test_jax_never_narrows_silently(any_client):
     view = round_trip(any_client, np.array([2**40]))
     with pytest.raises(bridge.UnsupportedType, match="jax_enable_x64"):
         view.jax()
-    with (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)(True):
+    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True):
         assert view.jax().tolist() == [2**40]
 
 
