@@ -66,8 +66,9 @@ def test_an_arena_grows_and_regroups_its_segments(standin):
 
 
 def test_idle_memory_goes_back_and_a_view_keeps_the_worker(one_standin):
+    (peer := one_standin.peer())("bridge.Client and None")  # loaded before the worker's time runs
     worker = one_standin.serve(idle_exit_s=2)
-    peer = one_standin.peer(worker)
+    peer(f"client = bridge.connect({worker.endpoint!r})")
     peer(f"x, y = {EMPTY.format(1)}, {EMPTY.format(300)}; del y; client.disconnect()")
     eventually(lambda: one_standin.calls(worker)["free"] == 1, devices.IDLE_S + 20)
     assert peer("kit.fill(kit.open(x), 3); kit.bytes_in(kit.open(x))") == [3]

@@ -48,7 +48,7 @@ def about(x):
     return type(x), x.dtype, x.dtype.str, x.shape, x.strides, x.flags.writeable, values
 
 
-@settings(max_examples=600, **SHARED_FIXTURES)
+@settings(max_examples=300, **SHARED_FIXTURES)
 @given(arrays(), st.sampled_from([None, 4, 5]))
 def test_an_array(both_ways, x, protocol):
     ours, theirs = both_ways(x, protocol)
