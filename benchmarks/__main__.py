@@ -10,7 +10,7 @@ from itertools import product
 from pathlib import Path
 from subprocess import PIPE, Popen
 
-from benchmarks import chart, copies, costs, targets
+from benchmarks import chart, comparisons, copies, costs
 from benchmarks.measure import SIZES
 from benchmarks.systems import SYSTEMS
 from benchmarks.tables import markdown, put_in
@@ -71,9 +71,8 @@ def _tables(runs: Runs, rounds: int, seconds: float, elixir: bool) -> dict[str, 
         [name, *(figure[name][c] for figure in (first, cpu) for c in ends), mib[name][ends[1]]]
         for name in p50
     ]
-    rows = [*targets.hand_offs(p50), *targets.others(rounds, seconds)]
-    rows += [targets.from_elixir(rounds)] if elixir else []
-    verdicts = [[*cells, "met" if met else "missed"] for *cells, met in rows]
+    workloads = list(comparisons.against_peers(rounds, seconds, elixir))
+    scaling, own = list(comparisons.at_scale(rounds, seconds)), list(comparisons.own_costs(seconds))
     profile, methods = costs.profile(seconds), copies.methods(seconds / 4)
     headline = [
         [label, *(f"{p50[name][f'{size} {mode}']:,.0f} µs" for size in ("4 KiB", "64 MiB"))]
@@ -82,7 +81,11 @@ def _tables(runs: Runs, rounds: int, seconds: float, elixir: bool) -> dict[str, 
     ]
     return {
         "times": markdown(["System", *cases], times),
-        "targets": markdown(["Measure", "Target", "Measured", "Result"], verdicts),
+        "workloads": markdown(
+            ["Workload", "Peer", "Bridge's time", "The peer's", "Speed-up"], workloads
+        ),
+        "scaling": markdown(["Workload", "With few", "With many", "Ratio"], scaling),
+        "costs": markdown(["What", "Cost"], own),
         "overheads": markdown(["System", *headings, "Memory, MiB"], overheads),
         "profile": markdown(
             ["Step", "4 KiB", "64 MiB"],

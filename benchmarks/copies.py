@@ -1,4 +1,4 @@
-"""Each way to copy at each size: the basis of the thresholds in `native/core/copy.cpp`."""
+"""Each way to copy at each size: the basis of the thresholds in `native/copy/copy.cpp`."""
 
 import statistics
 import time

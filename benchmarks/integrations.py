@@ -16,11 +16,10 @@ from benchmarks.measure import repeat, warm
 from benchmarks.systems import LARGEST, Array, touch
 from bridge.integrations import multiprocessing as bridged
 
-# Each case's description, and the least that Bridge's rate should be over the stock loader's.
 LOADS = {
-    "sum": ("summing each batch", 5),
-    "multiply": ("multiplying each in place", 5),
-    "decode": ("decoding JPEGs", 1),
+    "sum": "Load a batch of images and sum it",
+    "multiply": "Load a batch and multiply it in place",
+    "decode": "Load a batch by decoding JPEGs",
 }
 _BATCH, _SAMPLE = 64, (3, 224, 224)
 
@@ -121,7 +120,8 @@ def cluster(size_bytes: int, processes: int, medians: Callable[..., list[float]]
     import dask
     from distributed import Client, LocalCluster
 
-    from bridge.integrations.dask import BridgePlugin, broadcast
+    from bridge.integrations.dask.plugin import BridgePlugin
+    from bridge.integrations.dask.sharing import broadcast
 
     model = {f"layer{n}": np.full(size_bytes // 64, n, np.uint8) for n in range(64)}
     options: dict[str, Any] = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "recorder.hpp"
+#include "gpu/recorder.hpp"
 
 int main() {
   constexpr int kMarks = 100'000;

@@ -20,7 +20,13 @@ def native_mark_ns() -> float:
     gpu = _ROOT / "native/gpu"
     sources = [_ROOT / "benchmarks/marks.cpp", gpu / "recorder.cpp", gpu / "driver.cpp"]
     with tempfile.TemporaryDirectory() as folder:
-        compiler = [os.environ.get("CXX", "c++"), "-std=c++17", "-O3", "-pthread", f"-I{gpu}"]
+        compiler = [
+            os.environ.get("CXX", "c++"),
+            "-std=c++17",
+            "-O3",
+            "-pthread",
+            f"-I{gpu.parent}",
+        ]
         subprocess.run([*compiler, *sources, "-ldl", "-o", f"{folder}/marks"], check=True)
         return float(subprocess.check_output([f"{folder}/marks"]))
 

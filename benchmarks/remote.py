@@ -11,7 +11,7 @@ import zmq
 import bridge
 from benchmarks.measure import repeat, second_process, warm
 from benchmarks.systems import LARGEST, touch
-from bridge import keys
+from bridge.common import keys
 
 
 def _echo(pipe: Connection, secret: bytes | None) -> None:

@@ -171,20 +171,20 @@ class Iceoryx2(System):
         events = self.node.service_builder(name).event().open_or_create()
         if self.producer:
             self.port = samples.publisher_builder().initial_max_slice_len(LARGEST).create()
-            self.bell = events.notifier_builder().create()
+            self.events = events.notifier_builder().create()
         else:
             self.port = samples.subscriber_builder().create()
-            self.bell = events.listener_builder().create()
+            self.events = events.listener_builder().create()
 
     def send(self, source: Array, in_place: bool) -> None:
         sample = self.port.loan_slice_uninit(source.size)
         fill(np.frombuffer(sample.payload().as_memory_view(), np.uint8), source, in_place)
         sample.assume_init().send()
-        self.bell.notify()
+        self.events.notify()
 
     def receive(self) -> int:
         while (sample := self.port.receive()) is None:
-            self.bell.blocking_wait()
+            self.events.blocking_wait()
         stamp = touch(np.frombuffer(sample.payload().as_memory_view(), np.uint8))
         sample.delete()
         return stamp

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from bridge.client.channel import Channel, Request
     from bridge.client.client import Client
     from bridge.client.view import View
-    from bridge.launch import Worker
+    from bridge.supervisor.launch import Worker
     from bridge.telemetry.events import Event
     from bridge.telemetry.subscriber import Subscriber
     from bridge.wire.messages import Stats
@@ -80,7 +80,7 @@ _LAZY = {
     "Request": "client.channel",
     "Client": "client.client",
     "View": "client.view",
-    "Worker": "launch",
+    "Worker": "supervisor.launch",
     "Event": "telemetry.events",
     "Subscriber": "telemetry.subscriber",
     "Stats": "wire.messages",

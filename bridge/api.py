@@ -4,11 +4,12 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from bridge import config, launch
-from bridge.config import Settings
-from bridge.endpoint import Address, Endpoint, locate
+from bridge.common import config
+from bridge.common.config import Settings
+from bridge.common.endpoint import Address, Endpoint, locate
 from bridge.errors import WorkerTimeout, WorkerUnavailable
-from bridge.telemetry.feed import Feed
+from bridge.supervisor import launch
+from bridge.telemetry.batches import BatchSubscriber
 from bridge.telemetry.subscriber import Subscriber
 
 if TYPE_CHECKING:
@@ -40,10 +41,12 @@ def subscribe(
     )
 
 
-def follow(settings: dict[str, Any]) -> Feed:
+def follow(settings: dict[str, Any]) -> BatchSubscriber:
     """`subscribe`, for the commands that record everything."""
     endpoint = settings.get("endpoint")
-    return _reach(lambda found, loaded: Feed(found, loaded.timeout_s, True), endpoint, settings)
+    return _reach(
+        lambda found, loaded: BatchSubscriber(found, loaded.timeout_s, True), endpoint, settings
+    )
 
 
 def serve(endpoint: str | None = None, **settings: Any) -> launch.Worker:

@@ -7,13 +7,38 @@ import pytest
 from hypothesis import settings
 
 import bridge
-from tests.support import ROOT, Peer
+from tests.support.clock import Clock
+from tests.support.common import ROOT
+from tests.support.processes import Peer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 # How a client is connected: attached to the arena, or by plain ZeroMQ requests alone.
 MODES = {"attached": {}, "plain": {"enabled": False}}
+
+
+# The everyday suite does not even import these, since it may lack their packages.
+NOT_EVERYDAY = (
+    "model",
+    "stress",
+    "system/languages",
+    "system/test_benchmark.py",
+    "system/test_examples.py",
+    "unit/gpu",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--everyday", action="store_true", help="leave out the slow tests")
+
+
+def pytest_configure(config):
+    if config.option.everyday:
+        config.option.markexpr = f"not slow and ({config.option.markexpr or 'not slow'})"
+        config.option.ignore = [ROOT / "tests" / name for name in NOT_EVERYDAY] + (
+            config.option.ignore or []
+        )
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -99,3 +124,15 @@ def module_worker():
 def any_client(connect, module_worker):
     """For tests that need no worker to themselves."""
     return connect(module_worker)
+
+
+@pytest.fixture(scope="session")
+def builds(tmp_path_factory):
+    """A folder that all of pytest's processes share."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+@pytest.fixture
+def clock(tmp_path, monkeypatch):
+    return Clock(tmp_path / "clock", monkeypatch)

@@ -8,7 +8,7 @@ from typing import Any
 from bridge.aio.threads import Opening, finish, run
 from bridge.client import channel as blocking
 from bridge.client.channel import Framework, next_request, until_finished
-from bridge.client.waiting import DEFAULT
+from bridge.common.waiting import DEFAULT
 
 
 class Channel(Opening[blocking.Channel]):

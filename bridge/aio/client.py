@@ -1,8 +1,8 @@
 """The awaitable client. The blocking one does the work."""
 
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import AbstractContextManager
-from functools import partial, wraps
+from contextlib import AbstractContextManager, suppress
+from functools import cached_property, partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
@@ -10,9 +10,10 @@ import numpy as np
 from bridge import api
 from bridge.aio.channel import Channel
 from bridge.aio.threads import Opening, finish, run
+from bridge.client.backends.link import WouldWait
 from bridge.client.channel import Channel as BlockingChannel
 from bridge.client.client import Client as Blocking
-from bridge.client.client import connection_of
+from bridge.client.lowlevel import Immediate, LowLevel
 from bridge.ref import Ref, RefLike
 from bridge.wire.messages import Overflow
 
@@ -22,29 +23,26 @@ T = TypeVar("T")
 _SMALL_BYTES = 64 << 10  # copying this takes less than waking a thread
 
 
-def _export_now(client: Blocking, value: Any) -> Ref | None:
-    if type(value) is np.ndarray and value.nbytes <= _SMALL_BYTES:
-        return connection_of(client).lane.export(value, None, [])
-    return None
-
-
-def _get_now(client: Blocking, ref: Any, take: bool = False) -> Any:
-    return connection_of(client).lane.get(ref, bool(take))
+def _export_now(immediate: Immediate, value: Any) -> Ref:
+    if type(value) is not np.ndarray or value.nbytes > _SMALL_BYTES:
+        raise WouldWait
+    return immediate.put(value)
 
 
 def _awaitable(
     method: Callable[Concatenate[Blocking, P], T],
-    now: Callable[..., T | None] | None = None,
+    now: Callable[..., T] | None = None,
     exports: bool = False,
 ) -> "Callable[Concatenate[Client, P], Coroutine[Any, Any, T]]":
-    """`now` tries the native lane, which never waits, for a call with no options but `take`."""
+    """`now` tries a call with no options but `take` on the loop's own thread, without waiting."""
 
     @wraps(method)
     async def call(self: "Client", /, *arguments: P.args, **options: P.kwargs) -> T:
         client = await self._open()
         is_plain = len(arguments) == 1 and options.keys() <= (set() if exports else {"take"})
-        if now and is_plain and (result := now(client, *arguments, **options)) is not None:
-            return result
+        if now and is_plain and self._immediate:
+            with suppress(WouldWait):
+                return now(self._immediate, *arguments, **options)
         # A name has been taken over for good, and its old handle closed.
         undo: Any = client.close if exports and options.get("name") is None else None
         return await run(partial(method, client, *arguments, **options), undo)
@@ -59,10 +57,14 @@ class Client(Opening[Blocking]):
         connect = partial(api.connect, endpoint, **settings)
         super().__init__(partial(run, connect, Blocking.disconnect), Blocking.disconnect)
 
+    @cached_property
+    def _immediate(self) -> Immediate | None:
+        return LowLevel(self._blocking).immediate()
+
     put = _awaitable(Blocking.put, _export_now, exports=True)
     to_dlpack = _awaitable(Blocking.to_dlpack, _export_now, exports=True)
     to_arrow = _awaitable(Blocking.to_arrow, exports=True)
-    get = _awaitable(Blocking.get, _get_now)
+    get = _awaitable(Blocking.get, Immediate.get)
     from_dlpack = _awaitable(Blocking.from_dlpack)
     from_arrow = _awaitable(Blocking.from_arrow)
     empty = _awaitable(Blocking.empty)
@@ -76,8 +78,10 @@ class Client(Opening[Blocking]):
     async def close(self, ref: RefLike) -> None:
         """Close a handle for everyone. It completes even if it is cancelled."""
         client = await self._open()
-        if not connection_of(client).lane.close(ref):
-            await finish(partial(client.close, ref))
+        with suppress(WouldWait):
+            if self._immediate:
+                return self._immediate.close(ref)
+        return await finish(partial(client.close, ref))
 
     def allocating(self) -> AbstractContextManager[None]:
         """A plain `with` block, for this task. It never waits for room."""
@@ -104,6 +108,11 @@ class Client(Opening[Blocking]):
 
     async def disconnect(self) -> None:
         await self._shut()
+
+    async def _shut(self) -> None:
+        if self._opened:
+            self._immediate = None  # it would keep the client attached
+        await super()._shut()
 
 
 def connect(endpoint: str | None = None, **settings: Any) -> Client:

@@ -11,9 +11,9 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any, Generic, Self, TypeVar
 
-from bridge import interrupt
+from bridge.common import interrupt
 from bridge.errors import BadRequest, BridgeError
-from bridge.gpu import streams
+from bridge.gpu.api import carry_streams
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class _Job(Generic[T]):
         _flags.add(self.cancelled)
         self.results: list[T] = []  # whoever pops it answers for it
         self.errors: list[BaseException] = []
-        self._call, self._undo, self._streams = call, undo, streams.carry()
+        self._call, self._undo, self._streams = call, undo, carry_streams()
 
     def run(self) -> None:
         token = interrupt.flag.set(self.cancelled)

@@ -20,7 +20,7 @@ from bridge.cli import (
     trace,
     watch,
 )
-from bridge.display import printable
+from bridge.common.display import printable
 from bridge.errors import BridgeError
 
 app = typer.Typer(

@@ -4,8 +4,8 @@ import typer
 
 from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, reach
 from bridge.cli.terminal import say
+from bridge.common.sizes import short_size
 from bridge.ref import id_of
-from bridge.sizes import short_size
 from bridge.wire.messages import Close, Closed
 
 
@@ -19,7 +19,7 @@ def close(
     """Close handles for everyone. Their views stay valid. One that is not open is no error."""
     with reach(context) as transport:
         for handle in handles:
-            ref = transport.call(Close(id_of(handle), describe=True), Closed).ref
+            ref = transport.ask(Close(id_of(handle), describe=True), Closed).ref
             say(
                 f"Closed {handle!r}, of {short_size(ref.bytes)}"
                 if ref

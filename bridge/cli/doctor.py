@@ -11,16 +11,16 @@ import msgspec
 import typer
 
 import bridge
-from bridge import config
 from bridge._native import Driver
 from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, given
 from bridge.cli.terminal import print_table
 from bridge.cli.trials import FRAMEWORKS, Trial
-from bridge.display import printable
-from bridge.endpoint import locate
+from bridge.common import config
+from bridge.common.display import printable
+from bridge.common.endpoint import locate
+from bridge.common.sizes import short_size
 from bridge.errors import BridgeError
 from bridge.gpu import devices
-from bridge.sizes import short_size
 
 _TRIAL_S = 180
 

@@ -6,7 +6,7 @@ import typer
 import bridge
 from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, address_of, given
 from bridge.cli.terminal import progress, say
-from bridge.sizes import short_size
+from bridge.common.sizes import short_size
 
 
 def get(

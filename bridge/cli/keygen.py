@@ -2,8 +2,8 @@ from typing import Annotated
 
 import typer
 
-from bridge import keys
-from bridge.display import printable
+from bridge.common import keys
+from bridge.common.display import printable
 
 
 def keygen(

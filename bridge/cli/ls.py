@@ -6,8 +6,8 @@ import typer
 
 from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, reach
 from bridge.cli.terminal import describe, print_table
+from bridge.common.sizes import short_size
 from bridge.errors import BadRequest
-from bridge.sizes import short_size
 from bridge.wire.messages import (
     ChannelEntry,
     ChannelListing,
@@ -38,7 +38,7 @@ def ls(
     with reach(context) as transport:
         entries = [] if only_channels else list(all_entries(transport))
         channels = _channels(transport)
-        stats = transport.call(GetStats(), Stats)
+        stats = transport.ask(GetStats(), Stats)
     if as_json:
         print(json.dumps(msgspec.to_builtins(channels) if only_channels else [*map(_map, entries)]))
         return
@@ -58,7 +58,7 @@ def ls(
 
 def _channels(transport: Transport) -> list[ChannelEntry]:
     try:
-        return transport.call(ListChannels(), ChannelListing).channels
+        return transport.ask(ListChannels(), ChannelListing).channels
     except BadRequest:  # a worker of an earlier release
         return []
 

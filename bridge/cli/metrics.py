@@ -6,10 +6,10 @@ import typer
 
 from bridge.cli.options import ConfigOption, EndpointOption, address_of
 from bridge.cli.terminal import say, stop_signals
-from bridge.endpoint import Address
+from bridge.common.endpoint import Address
+from bridge.common.extras import needs
 from bridge.errors import BadRequest, WorkerUnavailable
-from bridge.extras import needs
-from bridge.telemetry.feed import Feed
+from bridge.telemetry.batches import BatchSubscriber
 from bridge.wire.transport import Transport
 
 _SLICE_S = 0.25
@@ -29,7 +29,7 @@ def metrics(
         from bridge.telemetry.metrics import Metrics
     address = address_of(context)
     with stop_signals() as stop, Transport(address, 0) as transport:
-        counts, feed = Metrics(transport), _subscribe(address)
+        counts, subscriber = Metrics(transport), _subscribe(address)
         try:
             server, _ = start_http_server(port, host, counts.registry)
         except (OSError, UnicodeError) as error:
@@ -37,19 +37,19 @@ def metrics(
         shown = f"[{host}]" if ":" in host else host
         say(f"Serving metrics at http://{shown}:{server.server_port}/metrics")
         while not stop.is_set():
-            if feed is None:
+            if subscriber is None:
                 time.sleep(_SLICE_S)
             else:
-                with feed, suppress(WorkerUnavailable):
+                with subscriber, suppress(WorkerUnavailable):
                     while not stop.is_set():
-                        lost = feed.lost
-                        for event in feed.batch(_SLICE_S):
+                        lost = subscriber.lost
+                        for event in subscriber.batch(_SLICE_S):
                             counts.add(event)
-                        counts.lost.inc(feed.lost - lost)
-            feed = None if stop.is_set() else _subscribe(address)
+                        counts.lost.inc(subscriber.lost - lost)
+            subscriber = None if stop.is_set() else _subscribe(address)
 
 
-def _subscribe(address: Address) -> Feed | None:
+def _subscribe(address: Address) -> BatchSubscriber | None:
     with suppress(WorkerUnavailable):
-        return Feed(address, 0)
+        return BatchSubscriber(address, 0)
     return None

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from bridge import config
-from bridge.endpoint import Address, locate
+from bridge.common import config
+from bridge.common.endpoint import Address, locate
 from bridge.wire.transport import Transport
 
 EndpointOption = Annotated[

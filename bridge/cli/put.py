@@ -7,7 +7,7 @@ import typer
 import bridge
 from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, given
 from bridge.cli.terminal import describe, progress, say
-from bridge.sizes import short_size
+from bridge.common.sizes import short_size
 
 
 def put(

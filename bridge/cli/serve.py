@@ -2,13 +2,13 @@ from typing import Annotated
 
 import typer
 
-from bridge import config
 from bridge.cli.options import ConfigOption, EndpointOption, given
-from bridge.display import printable
-from bridge.endpoint import Endpoint
-from bridge.sizes import short_size
+from bridge.common import config
+from bridge.common.display import printable
+from bridge.common.endpoint import Endpoint
+from bridge.common.sizes import short_size
 from bridge.supervisor.watch import run
-from bridge.worker.estate import Estate
+from bridge.worker.recovery.inherited import InheritedState
 
 
 def _value(metavar: str, text: str) -> object:
@@ -66,8 +66,11 @@ def serve(
     settings = config.load("worker", given(context))
     found = Endpoint.resolve(settings.endpoint)
 
-    def announce(estate: Estate) -> None:
-        urls, capacity = printable(" and ".join(estate.requests)), short_size(estate.capacity_bytes)
+    def announce(inherited: InheritedState) -> None:
+        urls, capacity = (
+            printable(" and ".join(inherited.requests)),
+            short_size(inherited.capacity_bytes),
+        )
         print(f"Serving at {urls} with a capacity of {capacity}", flush=True)
 
     run(found, settings, announce)

@@ -16,9 +16,9 @@ import pyarrow as pa
 
 import bridge
 from bridge.cli.terminal import describe, event_line, print_table
-from bridge.display import short_time
-from bridge.endpoint import Endpoint
-from bridge.sizes import short_size
+from bridge.common.display import short_time
+from bridge.common.endpoint import Endpoint
+from bridge.common.sizes import short_size
 
 _SHAPE = (16, 1024, 1024)  # 64 MiB of float32
 _ROWS = 2_000_000

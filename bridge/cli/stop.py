@@ -3,8 +3,8 @@ import time
 import typer
 
 from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, reach
-from bridge.display import printable
-from bridge.endpoint import Endpoint
+from bridge.common.display import printable
+from bridge.common.endpoint import Endpoint
 from bridge.errors import WorkerTimeout, WorkerUnavailable
 from bridge.wire.messages import Done, Hello, Stop, Welcome
 
@@ -19,9 +19,9 @@ def stop(
 ) -> None:
     """Stop a worker. Its handles are lost; views that were already imported stay valid."""
     with reach(context) as transport:
-        pid = transport.call(Hello(), Welcome).pid
+        pid = transport.ask(Hello(), Welcome).pid
         try:
-            transport.call(Stop(), Done)
+            transport.ask(Stop(), Done)
         except WorkerTimeout:
             raise
         except WorkerUnavailable:

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from bridge.display import align, printable, short_time
-from bridge.sizes import short_size
+from bridge.common.display import align, printable, short_time
+from bridge.common.sizes import short_size
 from bridge.telemetry.events import MARK_PREFIX, Event
 
 _LONG_S = 0.2

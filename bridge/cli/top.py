@@ -5,8 +5,8 @@ import msgspec
 import typer
 
 from bridge.cli.options import ConfigOption, EndpointOption, address_of
+from bridge.common.extras import needs
 from bridge.errors import BadRequest
-from bridge.extras import needs
 
 _INTERVALS_S = (0.05, 3600.0)
 

@@ -11,11 +11,11 @@ import typer
 from bridge import api
 from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, address_of, given
 from bridge.cli.terminal import say, stop_signals
-from bridge.endpoint import Endpoint
+from bridge.common.endpoint import Endpoint
 from bridge.errors import BadRequest, WorkerUnavailable
+from bridge.telemetry.batches import BatchSubscriber
 from bridge.telemetry.events import Event
-from bridge.telemetry.feed import Feed
-from bridge.telemetry.spool import Lines, Spool
+from bridge.telemetry.file_writer import FileWriter, Lines
 
 Format = Callable[[list[Event], bool], Lines]
 
@@ -42,18 +42,20 @@ def trace(
         if not (default := os.environ.get("METRIC_PATH")):
             raise BadRequest("say where to write: --dir DIR, METRIC_PATH or --perfetto FILE")
         directory = Path(default)
-    with api.follow(given(context)) as feed, stop_signals() as stop:
+    with api.follow(given(context)) as subscriber, stop_signals() as stop:
         formats = _formats(directory, perfetto, isinstance(address_of(context), Endpoint))
-        spool = Spool(say)
+        writer = FileWriter(say)
         say(f"Tracing to {' and '.join(str(path) for path in (directory, perfetto) if path)}")
         try:
-            _record(feed, formats, spool, stop)
+            _record(subscriber, formats, writer, stop)
         finally:
             for lines_of in formats:
-                spool.add(lines_of([], True))
-            spool.close()
-            say(f"Wrote {spool.written} rows; lost {feed.lost} events and {spool.lost} rows")
-    if spool.lost:
+                writer.add(lines_of([], True))
+            writer.close()
+            say(
+                f"Wrote {writer.written} rows; lost {subscriber.lost} events and {writer.lost} rows"
+            )
+    if writer.lost:
         raise typer.Exit(1)
 
 
@@ -74,22 +76,24 @@ def _formats(directory: Path | None, perfetto: Path | None, is_local: bool) -> l
     return formats
 
 
-def _record(feed: Feed, formats: list[Format], spool: Spool, stop: threading.Event) -> None:
+def _record(
+    subscriber: BatchSubscriber, formats: list[Format], writer: FileWriter, stop: threading.Event
+) -> None:
     deadline, reported, report_at = None, 0, 0.0
     while True:
         stopping = stop.is_set()
         try:
-            batch = feed.batch(_SLICE_S)
+            batch = subscriber.batch(_SLICE_S)
         except WorkerUnavailable:
-            if feed.has_stopped:
+            if subscriber.has_stopped:
                 return
             raise
         for lines_of in formats:
-            spool.add(lines_of(batch, False))
+            writer.add(lines_of(batch, False))
         now = time.monotonic()
-        if feed.lost > reported and now > report_at:
-            say(f"Fell behind and lost {feed.lost - reported} events")
-            reported, report_at = feed.lost, now + _REPORT_S
+        if subscriber.lost > reported and now > report_at:
+            say(f"Fell behind and lost {subscriber.lost - reported} events")
+            reported, report_at = subscriber.lost, now + _REPORT_S
         if stopping:
             deadline = deadline or now + _LAST_EVENTS_S
             if not batch or now > deadline:

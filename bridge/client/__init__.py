@@ -1,1 +1,1 @@
-"""The Python client: its connection, its routes and its views."""
+"""The Python client."""

@@ -2,8 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
 
 from bridge import _native
 from bridge._native import Region
@@ -15,20 +14,19 @@ LEAST_BYTES = 64 << 10  # below this, staging costs less than the bookkeeping
 
 @contextmanager
 def allocating(connection: Connection) -> Iterator[None]:
-    if connection.direct_for("dlpack") is None:
-        connection.fall_back(connection.obstacle("dlpack"))
+    if reason := connection.context.fallback_reason("dlpack"):
+        connection.context.fall_back(reason)
     alive = weakref.ref(connection)  # NumPy keeps the handler for as long as any array
 
     def borrow(size_bytes: int) -> Region | None:
         """It never waits: with no room, the array is an ordinary one, and its export is staged."""
-        owner = alive()
-        try:
-            direct = owner and size_bytes <= owner.policy.max_bytes and owner.direct_for("dlpack")
-            if not (owner and direct):
-                return None
-            return owner.exporting(partial(direct.borrow, "dlpack", size_bytes, False), 0)
-        except BridgeError:
-            return None
+        with suppress(BridgeError):
+            if (owner := alive()) and not owner.context.fallback_reason("dlpack"):
+                with owner.undoing(0) as progress:
+                    return owner.context.attached().allocate(
+                        "dlpack", [size_bytes], False, progress
+                    )[0]
+        return None
 
     previous = _native.set_numpy_handler(_native.make_numpy_handler(borrow, LEAST_BYTES))
     try:

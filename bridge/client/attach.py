@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager
 
 from bridge import _native
 from bridge.errors import BridgeError
-from bridge.wire import codec
-from bridge.wire.messages import Seat
+from bridge.wire import encoding
+from bridge.wire.messages import AttachGrant
 
 _FORK_WAIT_S = 0.25  # for each worker; after that the child asks for itself, when it needs to
 _TRIES = 3
@@ -17,30 +17,32 @@ _opening: set[socket.socket] = set()  # not yet in the hands of the native fork 
 
 def attach(path: str, timeout_s: float | None) -> _native.Attachment:
     """Map the worker's segments. Raises `OSError`, `OtherBuild` or the worker's refusal."""
-    with _seat(encoded := os.fsencode(path), timeout_s) as (peer, seat, (control_fd, arena_fd)):
+    with _grant(encoded := os.fsencode(path), timeout_s) as (peer, grant, (table_fd, arena_fd)):
         return _native.attach(
-            control_fd, arena_fd, peer.fileno(), seat.board, seat.session, seat.token, encoded
+            table_fd, arena_fd, peer.fileno(), grant.area, grant.session, grant.token, encoded
         )
 
 
-def ask_for_another_seat(
+def ask_for_another_grant(
     attachment: _native.Attachment,
     use: Callable[[int, int, int, str], None],
     timeout_s: float | None,
 ) -> None:
     """For a forked child. Raises as `attach` does."""
-    with _seat(attachment.socket_path, timeout_s) as (peer, seat, (_, arena_fd)):
+    with _grant(attachment.socket_path, timeout_s) as (peer, grant, (_, arena_fd)):
         if not os.path.sameopenfile(arena_fd, attachment.arena_fd):
             raise OSError("another worker has taken its place")
-        use(peer.fileno(), seat.board, seat.session, seat.token)
+        use(peer.fileno(), grant.area, grant.session, grant.token)
 
 
 @contextmanager
-def _seat(path: bytes, timeout_s: float | None) -> Iterator[tuple[socket.socket, Seat, list[int]]]:
+def _grant(
+    path: bytes, timeout_s: float | None
+) -> Iterator[tuple[socket.socket, AttachGrant, list[int]]]:
     with ExitStack() as stack:
         for tries_left in range(_TRIES, -1, -1):
             try:
-                found = stack.enter_context(_ask_for_seat(path, timeout_s))
+                found = stack.enter_context(_ask_for_grant(path, timeout_s))
                 break
             except ConnectionResetError:  # as when the worker crashed just then
                 if not tries_left:
@@ -49,9 +51,9 @@ def _seat(path: bytes, timeout_s: float | None) -> Iterator[tuple[socket.socket,
 
 
 @contextmanager
-def _ask_for_seat(
+def _ask_for_grant(
     path: bytes, timeout_s: float | None
-) -> Iterator[tuple[socket.socket, Seat, list[int]]]:
+) -> Iterator[tuple[socket.socket, AttachGrant, list[int]]]:
     with socket.socket(socket.AF_UNIX) as peer, ExitStack() as descriptors:
         _opening.add(peer)
         descriptors.callback(_opening.discard, peer)
@@ -63,16 +65,16 @@ def _ask_for_seat(
             os.set_inheritable(fd, False)
         if not data:
             raise ConnectionResetError("the worker closed the attach socket")
-        seat = codec.decode(data, Seat)
-        if seat.error:
-            raise codec.to_error(seat.error)
+        grant = encoding.decode(data, AttachGrant)
+        if grant.error:
+            raise encoding.to_error(grant.error)
         if len(segments) != 2:
             raise OSError("this process has no descriptors left for the segments")
-        yield peer, seat, segments
+        yield peer, grant, segments
 
 
 def _before_fork() -> None:
-    """Get the child a seat of its own, so that each side's pins end with that side.
+    """Get the child a client area of its own, so that each side's pins end with that side.
 
     This covers attachments that only arrays keep alive, too. The native fork handlers do the rest,
     and keep the child's views valid even if this is interrupted.
@@ -83,7 +85,7 @@ def _before_fork() -> None:
             continue
         try:
             attachment.require_worker()
-            ask_for_another_seat(attachment, attachment.prepare_fork, _FORK_WAIT_S)
+            ask_for_another_grant(attachment, attachment.prepare_fork, _FORK_WAIT_S)
         except TimeoutError:
             slow.add(attachment.socket_path)
         except (OSError, BridgeError, _native.Detached):

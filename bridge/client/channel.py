@@ -9,13 +9,13 @@ from copy import copy
 from functools import partial
 from typing import Any, Self
 
+from bridge._native import Progress
+from bridge.client.backends.request_channel import Incoming, Received, RequestChannel
+from bridge.client.backends.shared_channel import SharedMemoryChannel
 from bridge.client.connection import Connection
-from bridge.client.ends import AttachedEnd, End, Parcel
-from bridge.client.exports import export_value
-from bridge.client.pending import Incoming, Outgoing
-from bridge.client.values import Getter
-from bridge.client.waiting import DEFAULT, limit_of, or_none, until
-from bridge.descriptor import make_labels
+from bridge.client.decoder import Decoder
+from bridge.codecs.registry import encoder_for, encoders
+from bridge.common.waiting import DEFAULT, or_none, until
 from bridge.errors import (
     BadRequest,
     BridgeError,
@@ -25,12 +25,11 @@ from bridge.errors import (
     WorkerUnavailable,
     channel_closed,
 )
-from bridge.formats import frameworks
 from bridge.wire import messages as m
+from bridge.wire.export_options import ITEM_OPTIONS
+from bridge.wire.limits import MAX_ERROR_CHARACTERS, MAX_GROUPS
 
 Framework = str | Sequence[str] | None
-
-_label = partial(make_labels, "python", None, ttl_s=None, transient=True)
 
 
 class Channel:
@@ -42,13 +41,11 @@ class Channel:
     def __init__(
         self, client: object, connection: Connection, request: m.Open, framework: Framework
     ) -> None:
-        frameworks.parse(framework)
+        self._decoder = connection.decoder_for(framework)
         self._client = client  # dropping that would disconnect it
         self._connection = connection
         self._request = request
-        self._framework = framework
         self._closed = False
-        self._default_s = self._limit(DEFAULT)
         self._undelivered: deque[Incoming] = deque()  # ours, from calls that failed
         self._open()
 
@@ -68,17 +65,16 @@ class Channel:
     def send(self, value: Any, *, timeout_s: float | None = DEFAULT) -> None:
         """Queue anything that `put` takes. Waits while the arena or the channel is full."""
         end = self._live_end()
-        outgoing = Outgoing(self._default_s if timeout_s is DEFAULT else self._limit(timeout_s))
+        progress = Progress(self._connection.limit_of(timeout_s))
         try:
-            self._send(end, value, False, outgoing)
+            self._send(end, value, False, progress)
         except BaseException:
-            end.withdraw(outgoing)
+            end.withdraw(progress)
             raise
 
     def receive(self, timeout_s: float | None = DEFAULT, *, framework: Framework = None) -> Any:
         """The oldest item. Raises `ChannelClosed` once the channel is finished and drained."""
-        limit_s = self._default_s if timeout_s is DEFAULT else self._limit(timeout_s)
-        return self._receive(False, limit_s, framework)
+        return self._receive(False, self._connection.limit_of(timeout_s), framework)
 
     def __iter__(self) -> Iterator[Any]:
         """Each item, waiting for ever, until the channel is finished and drained."""
@@ -90,18 +86,17 @@ class Channel:
         self, value: Any, *, timeout_s: float | None = DEFAULT, framework: Framework = None
     ) -> Any:
         """Send `value` to a receiver that iterates over `requests()`, and give its reply."""
-        end, limit_s = self._live_end(), self._limit(timeout_s)
-        framework, outgoing, reply = self._chosen(framework), Outgoing(limit_s), None
+        end, limit_s = self._live_end(), self._connection.limit_of(timeout_s)
+        decoder, progress, reply = self._chosen(framework), Progress(limit_s), None
         try:
-            handle, call = self._send(end, value, True, outgoing)
-            left_s = outgoing.left_s()
-            reply = until(left_s, end.slice_s, end.await_reply, call, handle, framework is None)
+            self._send(end, value, True, progress)
+            reply = until(progress.left_s(), end.slice_s, end.await_reply, progress, decoder)
         finally:
             if reply is None:
-                end.withdraw(outgoing)
+                end.withdraw(progress)
         if reply is None:
             raise WaitTimeout(f"no reply came through channel {self.name!r} within {limit_s:g} s")
-        return self._value(reply, framework)
+        return reply[0]
 
     def requests(self) -> "Iterator[Request]":
         """Each item as a `Request`, waiting for ever, until the channel is finished and drained."""
@@ -111,9 +106,9 @@ class Channel:
 
     def wait_for_groups(self, count: int, *, timeout_s: float | None = DEFAULT) -> None:
         """Wait until that many groups have a receiver, so that none of them misses an item."""
-        if not isinstance(count, int) or not 0 <= count <= m.MAX_GROUPS:
-            raise BadRequest(f"count: expected 0 to {m.MAX_GROUPS} groups, got {count!r}")
-        end, limit_s = self._live_end(), self._limit(timeout_s)
+        if not isinstance(count, int) or not 0 <= count <= MAX_GROUPS:
+            raise BadRequest(f"count: expected 0 to {MAX_GROUPS} groups, got {count!r}")
+        end, limit_s = self._live_end(), self._connection.limit_of(timeout_s)
 
         def attempt(wait_s: float) -> object:
             return or_none(partial(end.ask, m.AwaitGroups, count=count, wait_s=wait_s))
@@ -139,7 +134,7 @@ class Channel:
         self._undelivered.clear()
         if self._leave.detach() and self._end.forks == self._connection.forks:
             try:
-                self._connection.transport.call(m.Leave(self._end.port.channel), m.Done)
+                self._connection.transport.ask(m.Leave(self._end.port.channel), m.Done)
             except BridgeError:
                 self._end.leave()
 
@@ -153,11 +148,15 @@ class Channel:
         group = "" if self._request.group is None else f" group={self._request.group!r}"
         return f"<bridge.Channel {self.name!r}{group}>"
 
-    def _open(self) -> End:
+    def _open(self) -> RequestChannel:
         connection, request = self._connection, copy(self._request)
-        direct = connection.direct
         try:
-            end = AttachedEnd(connection, request, direct) if direct else End(connection, request)
+            session = connection.context.session
+            end = (
+                SharedMemoryChannel(connection, request, session)
+                if session
+                else RequestChannel(connection, request)
+            )
             self._end, self._leave = end, weakref.finalize(self, end.leave)
             self._leave.atexit = False
         except BaseException:  # or its group would have a receiver that never receives
@@ -165,7 +164,7 @@ class Channel:
             raise
         return end
 
-    def _live_end(self) -> End:
+    def _live_end(self) -> RequestChannel:
         if self._closed:
             raise channel_closed(self.name, "closed")
         if self._end.forks == self._connection.forks:
@@ -173,38 +172,31 @@ class Channel:
         self._undelivered.clear()  # the parent's
         return self._open()
 
-    def _limit(self, timeout_s: float | None) -> float:
-        return limit_of(timeout_s, self._connection.transport.timeout_s)
+    def _chosen(self, framework: Framework) -> Decoder:
+        return self._decoder if framework is None else self._connection.decoder_for(framework)
 
-    def _chosen(self, framework: Framework) -> Framework:
-        if framework is None:
-            return self._framework
-        frameworks.parse(framework)  # before an item is claimed
-        return framework
+    def _export(self, value: Any, progress: Progress) -> None:
+        connection, encode = self._connection, encoders.get(type(value)) or encoder_for(value)
+        connection.backend.export(
+            encode(value, connection.context, progress), ITEM_OPTIONS, progress
+        )
 
-    def _export(self, value: Any, outgoing: Outgoing) -> int:
-        connection = self._connection
-        if (handle := connection.lane.export(value, None, outgoing.handles, True)) is not None:
-            return handle
-        ref = export_value(connection, value, _label, outgoing)
-        outgoing.handles[:] = [handle := connection.ids.parse(ref.ref)]
-        connection.await_written(ref)
-        return handle
-
-    def _send(self, end: End, value: Any, as_request: bool, outgoing: Outgoing) -> tuple[int, int]:
-        handle, limit_s = self._export(value, outgoing), outgoing.limit_s
-        if (call := end.send(handle, as_request, outgoing, 0.0)) is None and limit_s:
-            call = until(outgoing.left_s(), end.slice_s, end.send, handle, as_request, outgoing)
-        if call is None:
+    def _send(self, end: RequestChannel, value: Any, as_request: bool, progress: Progress) -> None:
+        self._export(value, progress)
+        if end.send(progress, as_request, 0.0):
+            return
+        limit_s = progress.limit_s
+        if not (limit_s and until(progress.left_s(), end.slice_s, end.send, progress, as_request)):
             raise WaitTimeout(f"channel {self.name!r} is still full after {limit_s:g} s")
-        return handle, call
 
-    def _attempt(self, incoming: Incoming, serve: bool, direct_arrays: bool, wait_s: float) -> Any:
-        return self._live_end().receive(incoming, serve, direct_arrays, wait_s)
+    def _attempt(
+        self, incoming: Incoming, serve: bool, decoder: Decoder, wait_s: float
+    ) -> Received:
+        return self._live_end().receive(incoming, serve, decoder, wait_s)
 
     def _receive(self, serve: bool, limit_s: float, framework: Framework) -> Any:
         """Python runs no signal handler between the end of the `try` and the caller's next line."""
-        framework = self._framework if framework is None else self._chosen(framework)
+        decoder = self._chosen(framework)
         end, incoming = self._live_end(), Incoming()
         try:
             if self._undelivered:
@@ -212,28 +204,24 @@ class Channel:
                     # Unlike a call, a loop stores what it takes before any signal handler runs.
                     for incoming in iter(self._undelivered.popleft, None):  # noqa: B007
                         break
-                if incoming.refused_by == (framework,):
+                if incoming.refused_by is decoder:
                     incoming.clear()
-            found = end.receive(incoming, serve, framework is None, 0.0)
+            found = end.receive(incoming, serve, decoder, 0.0)
             if found is None and limit_s:
-                found = until(
-                    limit_s, end.slice_s, self._attempt, incoming, serve, framework is None
-                )
+                found = until(limit_s, end.slice_s, self._attempt, incoming, serve, decoder)
             if found is None:
                 raise WaitTimeout(
                     f"nothing came through channel {self.name!r} within {limit_s:g} s"
                 )
             if incoming.call and not serve:
                 end.drop(incoming.call)
-            if type(found) is Parcel:
-                found = self._value(found, framework)
-            return Request(self, found, incoming.call) if serve else found
+            return Request(self, found[0], incoming.call) if serve else found[0]
         except BaseException as error:
-            self._keep(incoming, error, serve, framework)
+            self._keep(incoming, error, serve, decoder)
             raise
 
     def _keep(
-        self, incoming: Incoming, error: BaseException, serve: bool, framework: Framework
+        self, incoming: Incoming, error: BaseException, serve: bool, decoder: Decoder
     ) -> None:
         """Keep the item of a `receive` that has failed for the next, unless it cannot be opened."""
         if not incoming.is_held():
@@ -243,7 +231,7 @@ class Channel:
         call, incoming.call = incoming.call, 0
         is_hopeless = isinstance(error, BadRequest) or incoming.failures > 1
         if isinstance(error, UnsupportedType) and not (call and serve):
-            incoming.refused_by = (framework,)
+            incoming.refused_by = decoder
             error.add_note("The next receive gives this item if it names another framework.")
         elif is_hopeless or (call and serve):  # a request's sender is told
             self._end.give_up(incoming)
@@ -252,9 +240,6 @@ class Channel:
         if call and serve and not is_passing:
             return self._end.fail(call, _text(f"the receiver could not open it: {error}"))
         return self._end.drop(call)
-
-    def _value(self, found: Any, framework: Framework) -> Any:
-        return Getter(self._connection, framework)(*found) if type(found) is Parcel else found
 
 
 class Request:
@@ -271,13 +256,14 @@ class Request:
     def reply(self, value: Any, *, timeout_s: float | None = DEFAULT) -> None:
         """Answer with anything that `put` takes. If nobody waits any more, it is discarded."""
         self._check_process()
-        outgoing, call = Outgoing(self._channel._limit(timeout_s)), 0
+        progress, call = Progress(self._channel._connection.limit_of(timeout_s)), 0
         try:
-            handle = self._channel._export(value, outgoing) if any(self._calls) else 0
+            if any(self._calls):
+                self._channel._export(value, progress)
             if call := self._claim():
-                self._end.reply(call, handle)
+                self._end.reply(call, progress.handle)
         except BaseException:
-            self._end.withdraw(outgoing)
+            self._end.withdraw(progress)
             self._end.drop(call)  # unless the reply got through
             raise
 
@@ -311,7 +297,7 @@ def next_request(channel: Channel) -> Request:
 
 
 def _text(message: str) -> str:
-    return message.encode(errors="backslashreplace").decode()[: m.MAX_ERROR_CHARACTERS]
+    return message.encode(errors="backslashreplace").decode()[:MAX_ERROR_CHARACTERS]
 
 
 @contextmanager

@@ -1,36 +1,33 @@
 """The public client."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 
-from bridge._native import Region
-from bridge.client import names
+from bridge._native import Progress
 from bridge.client.allocating import allocating
 from bridge.client.channel import Channel
 from bridge.client.connection import Connection
-from bridge.client.exports import export_table, export_tensor, export_value
-from bridge.client.imports import Import
-from bridge.client.pending import Outgoing
-from bridge.client.values import Getter
+from bridge.client.decoder import Decoder
 from bridge.client.view import View
-from bridge.client.waiting import DEFAULT, limit_of
-from bridge.config import Settings
-from bridge.descriptor import make_labels
-from bridge.endpoint import Address
-from bridge.errors import BadRequest
-from bridge.formats import tensors
-from bridge.formats.sources import array_over
-from bridge.gpu import devices
+from bridge.codecs import table, tensor
+from bridge.codecs.registry import encoder_for, encoders
+from bridge.common.config import Settings
+from bridge.common.endpoint import Address
+from bridge.common.waiting import DEFAULT, limit_of, or_none, until
+from bridge.errors import BadRequest, NameTimeout, UnsupportedType
+from bridge.gpu import api as gpu_api
 from bridge.ref import Ref, RefLike, check_name, id_of
-from bridge.wire.messages import MAX_DEPTH, GetStats, Open, Overflow, Stats
-
-_OWNER = "python"
+from bridge.tensors.shapes import blank
+from bridge.wire import messages as m
+from bridge.wire.export_options import DEFAULT_OWNER, PLAIN_OPTIONS, make_options
+from bridge.wire.limits import MAX_DEPTH
+from bridge.wire.messages import GetStats, Open, Overflow, Stats
 
 
 class Client:
@@ -41,7 +38,9 @@ class Client:
 
     def __init__(self, endpoint: Address, settings: Settings) -> None:
         self._connection = connection = Connection(endpoint, settings)
-        self._lane = connection.lane
+        self._values = connection.decoder_for(None)
+        self._views = Decoder(connection.context, View, "dlpack")
+        self._tables = Decoder(connection.context, table.decode_arrow, "arrow")
         self._disconnect = weakref.finalize(self, connection.close)
         self._disconnect.atexit = False  # other finalizers may still want to close their handles
 
@@ -54,7 +53,7 @@ class Client:
         value: Any,
         *,
         metadata: Mapping[str, Any] | None = None,
-        owner: str = _OWNER,
+        owner: str = DEFAULT_OWNER,
         name: str | None = None,
         ttl_s: float | None = None,
         timeout_s: float | None = DEFAULT,
@@ -65,12 +64,11 @@ class Client:
         With a `name`, it takes the place of the handle that has that name, which is closed.
         `timeout_s` is how long it may wait for room, as in every export.
         """
-        if type(value) is np.ndarray:
-            return self.to_dlpack(
-                value, metadata=metadata, owner=owner, name=name, ttl_s=ttl_s, timeout_s=timeout_s
-            )
-        label = partial(make_labels, owner, metadata, ttl_s=ttl_s, name=name)
-        return self._export(partial(export_value, self._connection, value, label), name, timeout_s)
+        is_plain = metadata is None and name is None and ttl_s is None and owner is DEFAULT_OWNER
+        options = PLAIN_OPTIONS if is_plain else make_options(owner, metadata, name, ttl_s)
+        encode = encoders.get(type(value)) or encoder_for(value)
+        ref: Ref = self._connection.export(encode, value, options, timeout_s)
+        return ref
 
     def get(
         self, ref: RefLike, *, framework: str | Sequence[str] | None = None, take: bool = False
@@ -80,17 +78,15 @@ class Client:
         `framework` names another for the tensors ("numpy", "torch", "jax" or "cupy"), for the
         tables ("pyarrow", "pandas" or "polars"), or as a pair for both.
         """
-        connection = self._connection
-        if framework is None and (array := self._lane.get(ref, bool(take))) is not None:
-            return array
-        return Import(connection, ref, None, take, convert=Getter(connection, framework)).run()
+        decoder = self._values if framework is None else self._connection.decoder_for(framework)
+        return self._connection.backend.load(ref, take, decoder)
 
     def to_dlpack(
         self,
         x: Any,
         *,
         metadata: Mapping[str, Any] | None = None,
-        owner: str = _OWNER,
+        owner: str = DEFAULT_OWNER,
         name: str | None = None,
         ttl_s: float | None = None,
         device: Any = None,
@@ -107,41 +103,30 @@ class Client:
         goes, by default where `x` is. An export from a GPU is queued on `stream`, by default its
         framework's current one, and returns at once.
         """
-        if device is dtype is shape is stream is name is None and not mutable:
-            if timeout_s is not DEFAULT:
-                limit_of(timeout_s, None)  # a bad one is refused even where there is no wait
-            made: list[int] = []
-            try:
-                if metadata is None and ttl_s is None and owner is _OWNER:
-                    ref = self._lane.export(x, None, made)
-                else:
-                    ref = self._export_labelled(x, metadata, owner, ttl_s, made)
-                if ref is not None:
-                    return ref
-            except BaseException:
-                for handle in made:
-                    self._connection.discard(self._connection.ids.format(handle))
-                raise
-        label = partial(make_labels, owner, metadata, ttl_s=ttl_s, name=name)
-        options = {"device": device, "dtype": dtype, "shape": shape, "stream": stream}
-        export = partial(
-            export_tensor, self._connection, x, label, mutable=bool(mutable), **options
-        )
-        return self._export(export, name, timeout_s)
+        is_plain = metadata is None and name is None and ttl_s is None and owner is DEFAULT_OWNER
+        options = PLAIN_OPTIONS if is_plain else make_options(owner, metadata, name, ttl_s)
+        if type(x) is np.ndarray and device is dtype is shape is stream is None and not mutable:
+            encode = encoders[np.ndarray]
+        else:
+            arguments = tensor.Arguments(dtype, shape, bool(mutable), device, stream)
+            encode = partial(tensor.encode, arguments=arguments)
+        ref: Ref = self._connection.export(encode, x, options, timeout_s)
+        return ref
 
     def to_arrow(
         self,
         x: Any,
         *,
         metadata: Mapping[str, Any] | None = None,
-        owner: str = _OWNER,
+        owner: str = DEFAULT_OWNER,
         name: str | None = None,
         ttl_s: float | None = None,
         timeout_s: float | None = DEFAULT,
     ) -> Ref:
         """Export anything with the Arrow PyCapsule interface. Copies it into the arena once."""
-        labels = make_labels(owner, metadata, None, ttl_s, name=name)
-        return self._export(partial(export_table, self._connection, x, labels), name, timeout_s)
+        options = make_options(owner, metadata, name, ttl_s)  # first, since a stream is read once
+        ref: Ref = self._connection.export(table.encode_arrow, x, options, timeout_s)
+        return ref
 
     def from_dlpack(self, ref: RefLike, *, take: bool = False, device: Any = None) -> View:
         """Import a tensor. With `take`, also close its handle; of several takers, one succeeds.
@@ -149,14 +134,16 @@ class Client:
         A tensor on a GPU is waited for until its producer's stream has written it. `device` copies
         it elsewhere.
         """
-        if device is None and (view := self._lane.open(ref, bool(take), self._connection)):
-            return view
-        imported: View = Import(self._connection, ref, "dlpack", take, device).run()
-        return imported
+        connection = self._connection
+        decoder = (
+            self._views if device is None else Decoder(connection.context, View, "dlpack", device)
+        )
+        view: View = connection.backend.load(ref, take, decoder)
+        return view
 
     def from_arrow(self, ref: RefLike, *, take: bool = False) -> Any:
         """Import a `pyarrow.Table`, or an array if one was exported."""
-        return Import(self._connection, ref, "arrow", take).run()
+        return self._connection.backend.load(ref, take, self._tables)
 
     def empty(
         self,
@@ -171,25 +158,22 @@ class Client:
         It is NumPy's on the host. On a GPU it is CuPy's, or a writable `View` if CuPy is not
         installed or lacks the dtype.
         """
-        if timeout_s is not DEFAULT:
-            limit_of(timeout_s, None)
-        if device is None and (array := self._lane.empty(shape, dtype)) is not None:
-            return array
-        gpu = None if device is None else devices.parse(device)
-        layout, resolved = tensors.blank(shape, dtype)
-        connection, size_bytes = self._connection, layout.size_bytes
-        if gpu:
-            from bridge.client.device.exports import empty
-
-            return connection.exporting(partial(empty, connection, gpu, layout), timeout_s)
-        connection.policy.check_size(size_bytes)
-        if direct := connection.direct_for("dlpack"):
-            borrow = partial(direct.borrow, "dlpack", size_bytes, False)
-            region = connection.exporting(borrow, timeout_s)
-        else:
-            connection.fall_back(connection.obstacle("dlpack"))
-            region = Region.allocate(size_bytes)
-        return array_over(layout.shape, resolved, region)
+        connection = self._connection
+        progress = Progress(
+            connection.limit_s if timeout_s is DEFAULT else limit_of(timeout_s, None)
+        )
+        gpu = None if device is None else gpu_api.parse_device(device)
+        layout, reader = blank(shape, dtype)
+        try:
+            if gpu is None:
+                return connection.backend.allocate(reader, progress)
+            view = View(gpu_api.empty(connection.context, gpu, layout, progress))
+        except BaseException:
+            connection.undo(progress)
+            raise
+        with suppress(UnsupportedType):
+            return view.cupy()
+        return view
 
     def allocating(self) -> AbstractContextManager[None]:
         """Inside it, NumPy makes its large arrays in the arena, so exporting them copies nothing.
@@ -200,8 +184,7 @@ class Client:
 
     def close(self, ref: RefLike) -> None:
         """Close a handle for everyone. Its views stay valid. An unknown or closed one is fine."""
-        if not self._lane.close(ref):
-            self._connection.close_handle(id_of(ref))
+        self._connection.backend.close(ref)
 
     def lookup(
         self, name: str, *, newer_than: RefLike | None = None, timeout_s: float | None = DEFAULT
@@ -210,8 +193,17 @@ class Client:
 
         To read it, import the name rather than the ref, which the next version will close.
         """
-        limit_s = limit_of(timeout_s, self._connection.transport.timeout_s)
-        return names.lookup(self._connection, name, newer_than, limit_s)
+        connection, limit_s = self._connection, self._connection.limit_of(timeout_s)
+        name, old = check_name(name, "name"), "" if newer_than is None else id_of(newer_than)
+
+        def attempt(wait_s: float) -> m.Found | None:
+            return or_none(connection.transport.ask, m.Lookup(name, old, wait_s), m.Found)
+
+        if found := until(limit_s, connection.slice_s, attempt):
+            return found.ref
+        raise NameTimeout(
+            f"no {'newer ' * bool(old)}handle got the name {name!r} within {limit_s:g} s"
+        )
 
     def channel(
         self,
@@ -237,7 +229,7 @@ class Client:
         return Channel(self, self._connection, request, framework)
 
     def stats(self) -> Stats:
-        return self._connection.transport.call(GetStats(), Stats)
+        return self._connection.transport.ask(GetStats(), Stats)
 
     def disconnect(self) -> None:
         """End this client's calls. Its views stay valid, and its handles become orphans."""
@@ -254,29 +246,3 @@ class Client:
 
     def __reduce__(self) -> Any:
         raise TypeError("a Client cannot be pickled: send client.endpoint, and connect there")
-
-    def _export_labelled(
-        self, x: Any, metadata: Any, owner: Any, ttl_s: Any, made: list[int]
-    ) -> Ref | None:
-        """Export a plain NumPy array by the native lane, if it can."""
-        if type(x) is not np.ndarray:
-            return None
-        details, encoded, ttl, *_ = make_labels(owner, metadata, None, ttl_s)
-        return self._lane.export(
-            x, (details.owner, details.metadata, encoded, -1.0 if ttl is None else ttl), made
-        )
-
-    def _export(
-        self, export: Callable[[Outgoing], Ref], name: str | None, timeout_s: float | None
-    ) -> Ref:
-        connection = self._connection
-        if name is None:
-            return connection.exporting(export, timeout_s)
-        return connection.exporting(
-            lambda out: names.publish(connection, export(out)), timeout_s, True
-        )
-
-
-def connection_of(client: Client) -> Connection:
-    """For the parts of this package that are built on a client."""
-    return client._connection

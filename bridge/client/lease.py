@@ -37,9 +37,9 @@ class Lease:
         self._ended.set()
         self._transport.timeout_s = _BYE_WAIT_S
         with suppress(BridgeError):
-            self._transport.call(Bye(), Done)
+            self._transport.ask(Bye(), Done)
 
     def _renew(self, ended: threading.Event) -> None:
         while not ended.wait(self._interval_s):
             with suppress(BridgeError):
-                self._transport.call(Ping(), Done)
+                self._transport.ask(Ping(), Done)

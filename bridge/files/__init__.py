@@ -4,21 +4,22 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from bridge.client.client import Client, connection_of
-from bridge.client.imports import Import
-from bridge.client.names import publish
-from bridge.client.pending import Outgoing
-from bridge.client.values import Getter
-from bridge.descriptor import make_labels
+from bridge.client.client import Client
+from bridge.client.lowlevel import LowLevel
+from bridge.codecs import registry
+from bridge.codecs.stored import Data, Stored
+from bridge.codecs.table import decode_arrow
 from bridge.errors import BadRequest, BridgeError, CapacityExceeded, UnsupportedType
-from bridge.files.streams import Advance, Contents, CountingWriter
-from bridge.formats import frameworks
+from bridge.files.streams import Contents, CountingWriter, OnProgress, Origin
+from bridge.frameworks.known import Choice
+from bridge.frameworks.pandas import with_named_series
 from bridge.ref import Ref
+from bridge.wire.descriptor import decode_details
+from bridge.wire.export_options import make_options
 
 # Each format's module, and its name there: `read_NAME` and `write_NAME`.
 _FORMATS = {
@@ -44,19 +45,14 @@ def _function(verb: str, path: Path) -> Any:
     return getattr(import_module(f"{__name__}.{module}"), f"{verb}_{name}")
 
 
-def put(client: Client, path: Path, name: str | None, ttl_s: float | None, advance: Advance) -> Ref:
-    connection, read = connection_of(client), _function("read", path)
-    label = partial(make_labels, "file", ttl_s=ttl_s, name=name)
-    label(None, None)
-
-    def export(outgoing: Outgoing) -> Ref:
-        with _reading(path), open(path, "rb") as file:
-            contents: Contents = read(file, advance, connection.policy.check_size)
-            labels = label(contents.metadata, contents.fields)
-            ref = connection.export(contents, labels, connection.trace("export"), outgoing)
-        return ref if name is None else publish(connection, ref)
-
-    return connection.exporting(export, is_named=name is not None)
+def put(
+    client: Client, path: Path, name: str | None, ttl_s: float | None, on_progress: OnProgress
+) -> Ref:
+    target, read = LowLevel(client), _function("read", path)
+    make_options(name=name, ttl_s=ttl_s)  # a bad one is refused before the file is read
+    with _reading(path), open(path, "rb") as file:
+        contents: Contents = read(file, on_progress, target.check_size)
+        return target.put(contents, make_options("file", contents.metadata, name, ttl_s))
 
 
 @contextmanager
@@ -78,20 +74,26 @@ def _reading(path: Path) -> Iterator[None]:
         raise BadRequest(f"{path}: it is damaged, or no {path.suffix} file: {cause}") from None
 
 
-def get(client: Client, id_or_name: str, path: Path, advance: Advance) -> int:
+def get(client: Client, id_or_name: str, path: Path, on_progress: OnProgress) -> int:
     """Replaces the file, whole or not at all, and gives its size."""
-    connection, write = connection_of(client), _function("write", path)
+    write = _function("write", path)
 
-    def convert(data: Any, layout: Any, details: Any, trace: Any) -> tuple[Any, ...]:
-        if layout.kind == "arrow":  # as it is stored, so a series keeps its name and its index
-            return frameworks.with_named_series(data, details.framework), details, layout.size_bytes
-        value = Getter(connection, ("numpy", "pyarrow"))(data, layout, details, trace)
-        return value, details, layout.size_bytes
+    def convert(data: Data) -> tuple[Any, Origin, int]:
+        layout = data.layout
+        origin = Origin(decode_details(data.details).metadata, layout.framework)
+        if isinstance(data, Stored) and layout.kind == "arrow":
+            # As it is stored, so a series keeps its name and its index.
+            return (
+                with_named_series(decode_arrow(data), layout.framework),
+                origin,
+                layout.size_bytes,
+            )
+        return registry.decode(data, Choice("numpy", "pyarrow")), origin, layout.size_bytes
 
-    value, details, size_bytes = Import(connection, id_or_name, None, False, convert=convert).run()
+    value, origin, size_bytes = LowLevel(client).load(id_or_name, convert)
     try:
         with _replacing(Path(os.path.realpath(path))) as file:
-            write(out := CountingWriter(file, size_bytes, advance), value, details)
+            write(out := CountingWriter(file, size_bytes, on_progress), value, origin)
     except OSError as error:
         raise BadRequest(f"{path}: cannot write it: {error.strerror or error}") from None
     return out.written

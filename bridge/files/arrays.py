@@ -11,10 +11,10 @@ import numpy as np
 from numpy.lib import format as npy
 
 from bridge.errors import UnsupportedType
-from bridge.files.streams import Advance, Contents, Stored, dict_of, flat_tensors, one_tensor
-from bridge.formats import numpy_types
-from bridge.formats.payload import Admit
-from bridge.formats.sources import Array
+from bridge.files.streams import Contents, FileTensor, OnProgress, dict_of, flat_tensors, one_tensor
+from bridge.tensors import numpy_types
+from bridge.tensors.payload import Admit
+from bridge.tensors.sources import Array
 
 _MOST_HEADER_BYTES = 1 << 20  # NumPy's own limit is passed by a record of 500 fields
 
@@ -42,23 +42,23 @@ def _is_array(file: IO[bytes]) -> bool:
     return start == npy.MAGIC_PREFIX
 
 
-def read_npy(file: IO[bytes], advance: Advance, check_size: Admit) -> Contents:
+def read_npy(file: IO[bytes], on_progress: OnProgress, check_size: Admit) -> Contents:
     """Either form, whatever the file's name, as with `numpy.load`."""
     if not _is_array(file):
-        return _read_archive(file, advance, check_size)
+        return _read_archive(file, on_progress, check_size)
     header, start = _header(file, os.fstat(file.fileno()).st_size), file.tell()
 
     def rewound() -> IO[bytes]:
         file.seek(start)
         return file
 
-    return one_tensor(Stored(*header, rewound), advance)
+    return one_tensor(FileTensor(*header, rewound), on_progress)
 
 
 read_npz = read_npy
 
 
-def _read_archive(file: IO[bytes], advance: Advance, check_size: Admit) -> Contents:
+def _read_archive(file: IO[bytes], on_progress: OnProgress, check_size: Admit) -> Contents:
     """A member that is no array is given as its bytes."""
     archive = zipfile.ZipFile(file)
 
@@ -72,11 +72,13 @@ def _read_archive(file: IO[bytes], advance: Advance, check_size: Admit) -> Conte
             raise NotImplementedError("it is encrypted")
         key = member.filename.removesuffix(".npy")
         if _is_array(reader := archive.open(member)):
-            tensors[key] = Stored(*_header(reader, member.file_size), partial(past_header, member))
+            tensors[key] = FileTensor(
+                *_header(reader, member.file_size), partial(past_header, member)
+            )
         else:
             check_size(other_bytes := other_bytes + member.file_size, exact=False)
             others[key] = reader.read()
-    return dict_of(tensors, advance, others)
+    return dict_of(tensors, on_progress, others)
 
 
 def _portable(array: Array, suffix: str) -> Array:
@@ -89,7 +91,7 @@ def _portable(array: Array, suffix: str) -> Array:
     return array
 
 
-def write_npy(file: IO[bytes], value: Any, _details: object) -> None:
+def write_npy(file: IO[bytes], value: Any, _labels: object) -> None:
     if not isinstance(value, np.ndarray | np.generic):
         raise UnsupportedType(
             f"a .npy file holds one tensor, but this handle holds a {type(value).__name__}; "
@@ -98,7 +100,7 @@ def write_npy(file: IO[bytes], value: Any, _details: object) -> None:
     npy.write_array(file, _portable(np.asarray(value), ".npy"), allow_pickle=False)
 
 
-def write_npz(file: IO[bytes], value: Any, _details: object) -> None:
+def write_npz(file: IO[bytes], value: Any, _labels: object) -> None:
     keys = [key for key, x in value.items() if type(x) is bytes] if isinstance(value, dict) else []
     others = {str(key): value.pop(key) for key in keys}
     tensors = {key: _portable(array, ".npz") for key, array in flat_tensors(value, ".npz").items()}

@@ -11,11 +11,20 @@ from typing import IO, Annotated, Any
 import msgspec
 
 from bridge._native import Region, Strided
-from bridge.descriptor import MAX_DETAILS_BYTES, Details, encode
 from bridge.errors import UnsupportedType
-from bridge.files.streams import CHUNK_BYTES, Advance, Contents, Stored, dict_of, flat_tensors
-from bridge.formats import numpy_types
-from bridge.formats.pieces import Pieces
+from bridge.files.streams import (
+    CHUNK_BYTES,
+    Contents,
+    FileTensor,
+    OnProgress,
+    Origin,
+    dict_of,
+    flat_tensors,
+)
+from bridge.tensors import numpy_types
+from bridge.tensors.pieces import Pieces
+from bridge.wire.descriptor import encode
+from bridge.wire.limits import MAX_DETAILS_BYTES
 
 _DTYPES = {
     **{
@@ -49,7 +58,7 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[_Count, _Count]
 
 
-def read_safetensors(file: IO[bytes], advance: Advance, _check_size: object) -> Contents:
+def read_safetensors(file: IO[bytes], on_progress: OnProgress, _check_size: object) -> Contents:
     length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
     start, file_bytes = _LENGTH_BYTES + length, os.fstat(file.fileno()).st_size
     if length > _MOST_HEADER_BYTES or start > file_bytes:
@@ -74,21 +83,23 @@ def read_safetensors(file: IO[bytes], advance: Advance, _check_size: object) -> 
                     f"{key!r} is of F4, and its rows are no whole number of bytes"
                 )
             shape = (*shape[:-1], shape[-1] // 2)
-        tensors[key] = Stored(dtype, shape, False, partial(reader_at, end))
+        tensors[key] = FileTensor(dtype, shape, False, partial(reader_at, end))
         if entry.data_offsets != (end, end := end + tensors[key].size_bytes):
             raise ValueError(f"the offsets of {key!r} do not fit its shape and its neighbours")
     if start + end != file_bytes:
         raise ValueError(f"its header describes {start + end} bytes, and it has {file_bytes}")
     if len(encode(metadata)) > _MOST_LABEL_BYTES:
-        return dict_of(tensors, advance, {_METADATA: ["dict", [*metadata], [*metadata.values()]]})
-    contents = dict_of(tensors, advance)
+        return dict_of(
+            tensors, on_progress, {_METADATA: ["dict", [*metadata], [*metadata.values()]]}
+        )
+    contents = dict_of(tensors, on_progress)
     contents.metadata = metadata
     return contents
 
 
-def write_safetensors(file: IO[bytes], value: Any, details: Details) -> None:
+def write_safetensors(file: IO[bytes], value: Any, origin: Origin) -> None:
     """The widest types go first, so that each tensor is aligned."""
-    metadata = details.metadata
+    metadata = origin.metadata
     if isinstance(value, dict) and isinstance(value.get(_METADATA), dict):
         metadata = metadata | value.pop(_METADATA)
     tensors = sorted(

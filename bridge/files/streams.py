@@ -1,65 +1,80 @@
 """What the formats share: a payload that is written as it is read, and counting the progress."""
 
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from bridge._native import Region, Strided
-from bridge.descriptor import Layout, row_major, tensor_bytes
+from bridge._native import Region, Strided, place_leaves
+from bridge.codecs import tree_index
+from bridge.codecs.tree_index import Index, TensorType
 from bridge.errors import BadRequest, UnsupportedType
-from bridge.formats import numpy_types, tree_index
-from bridge.formats.numpy_types import Fields
-from bridge.formats.pieces import Pieces
-from bridge.formats.sources import Array
-from bridge.formats.tree_index import ALIGNMENT, Index, TensorType
-from bridge.sizes import round_up
+from bridge.tensors import numpy_types
+from bridge.tensors.numpy_types import Fields
+from bridge.tensors.payload import BasePayload
+from bridge.tensors.pieces import Pieces
+from bridge.tensors.sources import Array
+from bridge.wire.buffers import Buffers
+from bridge.wire.descriptor import Layout, row_major, tensor_bytes
 
-Advance = Callable[[float], None]  # is told each share of the work, of 1 in all, as it is done
+OnProgress = Callable[[float], None]  # is told each share of the work, of 1 in all, as it is done
 Write = Callable[[Any], object]
 
 CHUNK_BYTES = 4 << 20
 
 
+class Origin(NamedTuple):
+    """What a file may keep of a handle beside its data."""
+
+    metadata: dict[str, Any]
+    framework: str | None
+
+
 @dataclass
-class Contents:
-    """A payload whose `pour(write)` gives its packed bytes, in order. Copies tensor data."""
+class Contents(BasePayload):
+    """A payload whose `copy_to(write)` gives its packed bytes, in order. Copies tensor data."""
 
     layout: Layout
-    pour: Callable[[Write], None]
+    copy_to: Callable[[Write], None]
     fields: Fields = None
     metadata: dict[str, Any] = field(default_factory=dict)
     strides: tuple[int, ...] | None = None  # if those bytes are not row-major
 
-    def in_place(self) -> None:
-        return None
+    buffer_sizes: list[int] | None = None
 
-    def stage(self, block: Region, cold: bool) -> tuple[int, ...] | None:
-        target, filled = memoryview(block), 0
+    @property
+    def sizes(self) -> list[int]:
+        return self.buffer_sizes or super().sizes
+
+    def stage(self, blocks: Sequence[Region]) -> None:
+        buffers, filled = Buffers(blocks), 0
 
         def write(data: Any) -> None:
             nonlocal filled
             chunk = np.frombuffer(data, np.uint8).data
-            if cold and len(chunk) >= CHUNK_BYTES:
-                block.slice(filled, len(chunk)).populate()
-            target[filled : (filled := filled + len(chunk))] = chunk
+            if filled + len(chunk) > buffers.size_bytes:
+                raise ValueError("it changed while it was read")
+            for part in buffers.slices(filled, len(chunk)):
+                if part.is_cold and part.size >= CHUNK_BYTES:
+                    part.populate()
+            buffers.write(filled, chunk)
+            filled += len(chunk)
 
-        self.pour(write)
-        if filled != self.layout.size_bytes:
+        self.copy_to(write)
+        if filled != buffers.size_bytes:
             raise ValueError("it changed while it was read")
-        return self.strides
 
     def write_to(self, pieces: Pieces) -> None:
         if self.strides is None:
-            return self.pour(pieces.write)
-        self.stage(whole := Region.allocate(self.layout.size_bytes), False)
+            return self.copy_to(pieces.write)
+        self.stage([whole := Region.allocate(self.layout.size_bytes)])
         dtype = numpy_types.resolve(self.layout.dtype, self.fields)
         return pieces.add(Strided.of_region(whole, self.layout.shape, self.strides, dtype.itemsize))
 
 
-class Stored(NamedTuple):
+class FileTensor(NamedTuple):
     """A tensor in a file. `open` gives a reader that is at its first byte."""
 
     dtype: np.dtype[Any]
@@ -75,50 +90,62 @@ class Stored(NamedTuple):
     def strides(self) -> tuple[int, ...] | None:
         return row_major(self.shape[::-1], self.dtype.itemsize)[::-1] if self.is_fortran else None
 
-    def pour(self, write: Write, advance: Advance, total_bytes: int) -> None:
+    def copy_to(self, write: Write, on_progress: OnProgress, total_bytes: int) -> None:
         reader, left = self.open(), self.size_bytes
         while left:
             if not (chunk := reader.read(min(left, CHUNK_BYTES))):
                 raise ValueError(f"it ends {left} bytes early")
             write(chunk)
-            advance(len(chunk) / total_bytes)
+            on_progress(len(chunk) / total_bytes)
             left -= len(chunk)
 
 
-def one_tensor(tensor: Stored, advance: Advance) -> Contents:
+def one_tensor(tensor: FileTensor, on_progress: OnProgress) -> Contents:
     (name, fields), size_bytes = numpy_types.describe(tensor.dtype), tensor.size_bytes
     layout = Layout("dlpack", name, tensor.shape, size_bytes)
     return Contents(
-        layout, lambda write: tensor.pour(write, advance, size_bytes), fields, {}, tensor.strides
+        layout,
+        lambda write: tensor.copy_to(write, on_progress, size_bytes),
+        fields,
+        {},
+        tensor.strides,
     )
 
 
 def dict_of(
-    tensors: Mapping[str, Stored], advance: Advance, others: Mapping[str, Any] | None = None
+    tensors: Mapping[str, FileTensor],
+    on_progress: OnProgress,
+    others: Mapping[str, Any] | None = None,
 ) -> Contents:
     """`others` has further entries, as nodes of a tree."""
     nodes = {key: position for position, key in enumerate(tensors)} | dict(others or {})
-    index, end = Index(["dict", list(nodes), list(nodes.values())]), 0
+    placement = place_leaves([tensor.size_bytes for tensor in tensors.values()])
+    offsets, sizes = placement.offsets, placement.buffer_sizes
+    index, end = Index(["dict", list(nodes), list(nodes.values())], offsets=offsets), sum(sizes)
     numbers: dict[TensorType, int] = {}
     for position, tensor in enumerate(tensors.values()):
         name, fields = numpy_types.describe(tensor.dtype)
         kind = TensorType(numpy_types.bits_of(tensor.dtype) or name, fields)
         index.type_of.append(numbers.setdefault(kind, len(numbers)))
         index.shapes.append(tensor.shape)
-        index.offsets.append(end)
         if tensor.strides:
             index.strides[position] = tensor.strides
-        end += round_up(tensor.size_bytes, ALIGNMENT)
     index.types = list(numbers)
     encoded = tree_index.pack(index)
 
-    def pour(write: Write) -> None:
-        for tensor in tensors.values():
-            tensor.pour(write, advance, end)
-            write(bytes(-tensor.size_bytes % ALIGNMENT))
-        write(encoded)
+    def copy_to(write: Write) -> None:
+        written = 0
+        for offset, tensor in sorted(
+            zip(offsets, tensors.values(), strict=True), key=lambda pair: pair[0]
+        ):
+            if tensor.size_bytes:
+                write(bytes(offset - written))
+                tensor.copy_to(write, on_progress, end)
+                written = offset + tensor.size_bytes
+        write(bytes(end - written) + encoded)
 
-    return Contents(Layout("tree", None, (len(tensors),), end + len(encoded)), pour)
+    sizes[-1] += len(encoded)
+    return Contents(Layout("tree", None, (len(tensors),), sum(sizes)), copy_to, buffer_sizes=sizes)
 
 
 def flat_tensors(value: Any, suffix: str) -> dict[str, Array]:
@@ -147,9 +174,9 @@ def flat_tensors(value: Any, suffix: str) -> dict[str, Array]:
 class CountingWriter(io.RawIOBase):
     """Writes in chunks, and takes `expected_bytes` for the whole of the work."""
 
-    def __init__(self, file: IO[bytes], expected_bytes: int, advance: Advance) -> None:
+    def __init__(self, file: IO[bytes], expected_bytes: int, on_progress: OnProgress) -> None:
         self.written = 0
-        self._file, self._share, self._advance = file, 1 / max(expected_bytes, 1), advance
+        self._file, self._share, self._advance = file, 1 / max(expected_bytes, 1), on_progress
 
     def writable(self) -> bool:
         return True

@@ -16,11 +16,12 @@ import pyarrow as pa
 import pyarrow.feather as feather
 import pyarrow.parquet as pq
 
-from bridge.descriptor import Details, Layout
+from bridge.codecs import arrow, arrow_checks
+from bridge.codecs.table import in_framework
 from bridge.errors import UnsupportedType
-from bridge.files.streams import CHUNK_BYTES, Advance, Contents, Write
-from bridge.formats import arrow, arrow_checks, frameworks
-from bridge.formats.payload import Admit
+from bridge.files.streams import CHUNK_BYTES, Contents, OnProgress, Origin, Write
+from bridge.tensors.payload import Admit
+from bridge.wire.descriptor import Layout
 
 Batches = Iterator[tuple[Any, float]]  # each with its share of the file
 
@@ -45,7 +46,7 @@ class _Sink(io.RawIOBase):
 def _contents(
     schema: Any,
     batches: Callable[[], Batches],
-    advance: Advance,
+    on_progress: OnProgress,
     check_size: Admit,
     let_go: Callable[[], object] = lambda: None,
 ) -> Contents:
@@ -58,19 +59,19 @@ def _contents(
             rows += batch.num_rows
             check_size(counter.size(), exact=False)
             let_go()
-            advance(share / 2)
+            on_progress(share / 2)
 
-    def pour(write: Write) -> None:
+    def copy_to(write: Write) -> None:
         sink = pa.PythonFile(_Sink(write, let_go), "w")
         with pa.ipc.new_stream(sink, schema, options=arrow.WRITE) as writer:
             for batch, share in batches():
                 writer.write_batch(batch)
-                advance(share / 2)
+                on_progress(share / 2)
 
-    return Contents(Layout("arrow", None, (rows, len(schema)), counter.size()), pour)
+    return Contents(Layout("arrow", None, (rows, len(schema)), counter.size()), copy_to)
 
 
-def read_arrow(file: IO[bytes], advance: Advance, check_size: Admit) -> Contents:
+def read_arrow(file: IO[bytes], on_progress: OnProgress, check_size: Admit) -> Contents:
     """In any form. It is mapped, since one batch may be all of it, and let go as it is read."""
     mapped = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
     is_file, let_go = mapped[:6] == b"ARROW1", partial(mapped.madvise, mmap.MADV_DONTNEED)
@@ -79,7 +80,7 @@ def read_arrow(file: IO[bytes], advance: Advance, check_size: Admit) -> Contents
             table = feather.read_table(pa.BufferReader(pa.py_buffer(mapped)))
         table.validate()
         whole = [(batch, 1.0) for batch in table.to_batches()]
-        return _contents(table.schema, whole.__iter__, advance, check_size, let_go)
+        return _contents(table.schema, whole.__iter__, on_progress, check_size, let_go)
 
     def batches() -> Batches:
         if is_file:
@@ -91,13 +92,13 @@ def read_arrow(file: IO[bytes], advance: Advance, check_size: Admit) -> Contents
             yield batch, -(done - (done := source.tell())) / len(mapped)
 
     schema = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(pa.py_buffer(mapped)).schema
-    return _contents(schema, batches, advance, check_size, let_go)
+    return _contents(schema, batches, on_progress, check_size, let_go)
 
 
 read_arrow_stream = read_arrow
 
 
-def read_parquet(file: IO[bytes], advance: Advance, check_size: Admit) -> Contents:
+def read_parquet(file: IO[bytes], on_progress: OnProgress, check_size: Admit) -> Contents:
     options = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
     if file.read(4) == b"PARE":
         raise NotImplementedError("it is encrypted")
@@ -114,7 +115,7 @@ def read_parquet(file: IO[bytes], advance: Advance, check_size: Admit) -> Conten
             for batch in parquet.iter_batches(rows, [index], use_threads=False):
                 yield batch, batch.num_rows / max(about.num_rows, 1)
 
-    return _contents(parquet.schema_arrow, batches, advance, check_size)
+    return _contents(parquet.schema_arrow, batches, on_progress, check_size)
 
 
 @contextmanager
@@ -134,16 +135,16 @@ def _table(value: Any, suffix: str) -> Iterator[Any]:
         ) from None
 
 
-def _by_polars(method: str, file: IO[bytes], value: Any, details: Details) -> bool:
+def _by_polars(method: str, file: IO[bytes], value: Any, origin: Origin) -> bool:
     """Only Polars writes its categories and enums so that it reads them back as they were."""
-    if not ((details.framework or "").startswith("polars") and find_spec("polars")):
+    if not ((origin.framework or "").startswith("polars") and find_spec("polars")):
         return False
-    getattr(frameworks.table_in(value, None, "polars"), method)(file)
+    getattr(in_framework(value, None, "polars"), method)(file)
     return True
 
 
-def write_arrow(file: IO[bytes], value: Any, details: Details) -> None:
-    if _by_polars("write_ipc", file, value, details):
+def write_arrow(file: IO[bytes], value: Any, origin: Origin) -> None:
+    if _by_polars("write_ipc", file, value, origin):
         return
     options = pa.ipc.IpcWriteOptions(allow_64bit=True, unify_dictionaries=True)
     with (
@@ -153,7 +154,7 @@ def write_arrow(file: IO[bytes], value: Any, details: Details) -> None:
         out.write_table(table)
 
 
-def write_arrow_stream(file: IO[bytes], value: Any, _details: object) -> None:
+def write_arrow_stream(file: IO[bytes], value: Any, _labels: object) -> None:
     with (
         _table(value, ".arrows") as table,
         pa.ipc.new_stream(file, table.schema, options=arrow.WRITE) as out,
@@ -161,8 +162,8 @@ def write_arrow_stream(file: IO[bytes], value: Any, _details: object) -> None:
         out.write_table(table)
 
 
-def write_parquet(file: IO[bytes], value: Any, details: Details) -> None:
-    if _by_polars("write_parquet", file, value, details):
+def write_parquet(file: IO[bytes], value: Any, origin: Origin) -> None:
+    if _by_polars("write_parquet", file, value, origin):
         return
     with _table(value, ".parquet") as table:
         pq.write_table(table, file, write_page_checksum=True)

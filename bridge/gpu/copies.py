@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 
 from bridge import _native
 from bridge._native import DeviceRegion, Fence, Region
-from bridge.background import Background
-from bridge.descriptor import Strides, row_major
+from bridge.common.background import Background
 from bridge.errors import NotReady
 from bridge.gpu.devices import Gpu
-from bridge.trace import Trace
+from bridge.telemetry.trace import Trace
+from bridge.wire.descriptor import Strides, row_major
 
 Run = tuple[int, int, int]  # to, from, size
 
@@ -118,3 +118,10 @@ def wait(fence: Fence, timeout_s: float | None) -> None:
         if time.monotonic() > deadline:
             raise NotReady(f"the GPU's stream did not finish the copy in {timeout_s:g} s")
     _native.release_kept()
+
+
+def download_now(gpu: Gpu, source: int, owner: object, to: Region, trace: Trace) -> Region:
+    """Fills the region on Bridge's own stream, and waits for that."""
+    to.populate()
+    wait(download(gpu, gpu.native.own_stream(), to, source, [(0, 0, to.size)], owner, trace), None)
+    return to

@@ -11,11 +11,11 @@ from dataclasses import astuple, dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from bridge.client.client import connection_of
+from bridge.client.lowlevel import LowLevel
+from bridge.common.policy import explain
+from bridge.common.sizes import parse_size
 from bridge.errors import BadRequest, ZeroCopyUnavailable
-from bridge.integrations._parcels import Packer, client_at, direct_of
-from bridge.policy import explain
-from bridge.sizes import parse_size
+from bridge.integrations._pickling import Pickler, client_at
 
 __all__ = ["disable", "enable"]
 
@@ -48,9 +48,9 @@ class _Setting:
     def dumps(self, value: Any, protocol: int | None = None) -> memoryview:
         if self.older_pipes and not self._is_newer(getattr(_writing, "pipe", None)):
             return ForkingPickler.dumps(value, protocol)
-        packer = _Bounded(self.endpoint, self.least_bytes, self.session, protocol)
-        pickled = packer.pack(value)
-        _unread.update(packer.sent)
+        pickler = _Bounded(self.endpoint, self.least_bytes, self.session, protocol)
+        pickled = pickler.pack(value)
+        _unread.update(pickler.sent)
         return pickled
 
     def _is_newer(self, pipe: Any) -> bool:
@@ -59,16 +59,16 @@ class _Setting:
     loads = staticmethod(ForkingPickler.loads)
 
 
-class _Bounded(Packer):
+class _Bounded(Pickler):
     def has_room(self, size_bytes: int) -> bool:
         def fits() -> bool:
             unread_bytes = sum(list(_unread.values()))  # another queue's thread may change it
             return not unread_bytes or unread_bytes + size_bytes <= _MOST_UNREAD_BYTES
 
-        connection = connection_of(client_at(self.endpoint))
-        if connection.direct and not fits():
+        if not fits():
+            client = LowLevel(client_at(self.endpoint))
             for ref_id in list(_unread):
-                if not connection.direct.attachment.await_ready(connection.ids.parse(ref_id), 0):
+                if not client.is_open(ref_id):
                     _unread.pop(ref_id, None)
         return fits()
 
@@ -85,14 +85,13 @@ def enable(endpoint: str | None = None, *, least_bytes: int | str = "256KiB") ->
     except ValueError as error:
         raise BadRequest(f"least_bytes: expected {error}, got {least_bytes!r}") from None
     client = client_at(endpoint)
-    if (direct := direct_of(client)) is None:
-        reason = connection_of(client).obstacle("dlpack")
+    if reason := LowLevel(client).fallback_reason():
         raise ZeroCopyUnavailable(f"this needs shared memory, but {explain(reason)}", reason)
     inherited = _configuration().get("bridge") if _is_child() else None
     if inherited and inherited.endpoint == client.endpoint:
         owner = inherited.session, inherited.older_pipes
     else:
-        owner = direct.attachment.session, _open_pipes() if _is_child() else frozenset()
+        owner = LowLevel(client).session_id, _open_pipes() if _is_child() else frozenset()
     _configuration()["bridge"] = _install(client.endpoint, least, *owner)
 
 

@@ -16,10 +16,10 @@ import torch
 from torch.utils.data._utils import collate
 
 from bridge._native import Strided
-from bridge.client.client import connection_of
-from bridge.descriptor import extent
+from bridge.client.lowlevel import LowLevel
 from bridge.errors import BridgeError
-from bridge.integrations._parcels import Call, Packer, client_at, direct_of
+from bridge.integrations._pickling import Deferred, Pickler, client_at
+from bridge.wire.descriptor import extent
 
 __all__ = ["DataLoader"]
 
@@ -43,23 +43,22 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):  # type: ignore[misc]
         if not self.num_workers:
             return super()._get_iterator()
         client = client_at(self.endpoint)
-        if direct_of(client) is None:
-            connection = connection_of(client)
-            connection.fall_back(connection.obstacle("dlpack"))
+        if reason := LowLevel(client).fallback_reason():
+            LowLevel(client).fall_back(reason)
             return super()._get_iterator()
         loader = copy.copy(self)
         loader.collate_fn = partial(_collate, client.endpoint, self.collate_fn)
         return torch.utils.data.DataLoader._get_iterator(loader)
 
 
-def _collate(endpoint: str, collate_fn: Callable[[Any], Any], samples: Any) -> Call:
+def _collate(endpoint: str, collate_fn: Callable[[Any], Any], samples: Any) -> Deferred:
     """In a loader's worker. Its handles end with it, so an abandoned epoch leaves none."""
     _end_with_the_trainer(endpoint, os.getpid())
     by_type = collate.default_collate_fn_map  # so a `collate_fn` that calls the default gains too
     if by_type[torch.Tensor] is collate.collate_tensor_fn:
         by_type[torch.Tensor] = partial(_stack, endpoint)
-    packer = Packer(endpoint, _LEAST_BYTES, more={torch.Tensor: _reduce})
-    return Call(pickle.loads, bytes(packer.pack(collate_fn(samples))))
+    pickler = Pickler(endpoint, _LEAST_BYTES, more={torch.Tensor: _reduce})
+    return Deferred(pickle.loads, bytes(pickler.pack(collate_fn(samples))))
 
 
 @cache
@@ -105,7 +104,7 @@ def _is_like(x: Any, first: Any) -> bool:
     return is_same and not is_lazy and x.is_contiguous() and x.nbytes >= _LEAST_BYTES
 
 
-def _reduce(packer: Packer, x: Any) -> Any:
+def _reduce(pickler: Pickler, x: Any) -> Any:
     """As PyTorch does, it sends the storage, so strides stay and views of it go on sharing it.
 
     It never goes through /dev/shm, unless the tensor is there already.
@@ -119,13 +118,17 @@ def _reduce(packer: Packer, x: Any) -> Any:
         return None
     if 2 * (end - start) >= storage.nbytes():  # or else it may be one row of a whole data set
         start, end = 0, storage.nbytes()
-    if (key := (storage.data_ptr(), start, end)) not in packer.shared:
+    if (key := (storage.data_ptr(), start, end)) not in pickler.shared:
         data = torch.empty(0, dtype=torch.uint8).set_(storage)[start:end].numpy()
-        parcel = packer.parcel(data, may_share=True) if len(data) >= packer.least_bytes else None
-        call = Call(_storage_over, parcel) if parcel else Call(_storage_of, data.tobytes())
-        packer.shared[key] = call, storage  # which keeps its address from being reused
+        exported = (
+            pickler.export(data, may_share=True) if len(data) >= pickler.least_bytes else None
+        )
+        call = (
+            Deferred(_storage_over, exported) if exported else Deferred(_storage_of, data.tobytes())
+        )
+        pickler.shared[key] = call, storage  # which keeps its address from being reused
     offset = x.storage_offset() - start // item_bytes
-    return _rebuild, (packer.shared[key][0], x.dtype, offset, tuple(x.shape), x.stride())
+    return _rebuild, (pickler.shared[key][0], x.dtype, offset, tuple(x.shape), x.stride())
 
 
 def _storage_over(array: Any) -> Any:

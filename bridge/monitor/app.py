@@ -10,7 +10,7 @@ from textual.content import Content
 from textual.message import Message
 from textual.widgets import Input, Static
 
-from bridge.display import printable
+from bridge.common.display import printable
 from bridge.monitor import text
 from bridge.monitor.history import History
 from bridge.monitor.model import Snapshot

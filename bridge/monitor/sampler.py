@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Self
 
-from bridge.endpoint import Address
+from bridge.common.endpoint import Address
 from bridge.monitor.host import HostSource
 from bridge.monitor.model import Device, Snapshot, Use
 from bridge.monitor.probes.base import Probe, attempt

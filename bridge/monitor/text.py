@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from bridge.display import align, printable, short_time
+from bridge.common.display import align, printable, short_time
+from bridge.common.sizes import short_size
 from bridge.monitor.history import FIELDS, History
 from bridge.monitor.model import Device, Host, Process, Snapshot, Worker
-from bridge.sizes import short_size
 
 _ABSENT = "-"
 

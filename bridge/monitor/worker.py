@@ -3,7 +3,7 @@
 import time
 from collections import Counter, defaultdict
 
-from bridge.endpoint import Address, Remote
+from bridge.common.endpoint import Address, Remote
 from bridge.monitor.model import Holding, Rates, Worker
 from bridge.wire import messages as m
 from bridge.wire.transport import Transport
@@ -24,7 +24,7 @@ class WorkerSource:
     def read(self) -> Worker:
         if self._state and time.monotonic() < self._rest_until:
             return self._state
-        call, address = self._transport.call, self._transport.endpoint
+        call, address = self._transport.ask, self._transport.endpoint
         pid, started = call(m.Hello(), m.Welcome).pid, time.monotonic()
         activity = call(m.GetActivity(self._keep_s), m.Activity)
         before, self._activity = self._activity, activity

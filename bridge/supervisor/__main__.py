@@ -1,4 +1,4 @@
-"""The process that `bridge.launch` starts: `python -m bridge.supervisor SETTINGS [OWNER_PID]`.
+"""The process that `launch` starts: `python -m bridge.supervisor SETTINGS [OWNER_PID]`.
 
 Its last line of output is JSON: its URLs once it is serving, or else a `Failure`. Anything further
 goes to the log beside its sockets.
@@ -10,12 +10,12 @@ from contextlib import suppress
 
 import msgspec
 
-from bridge.config import Settings
-from bridge.endpoint import Endpoint
+from bridge.common.config import Settings
+from bridge.common.endpoint import Endpoint
 from bridge.errors import BridgeError
 from bridge.supervisor.watch import run
-from bridge.wire import codec
-from bridge.worker.estate import Estate
+from bridge.wire import encoding
+from bridge.worker.recovery.inherited import InheritedState
 
 
 def main(settings_json: str, owner_pid: str | None = None) -> None:
@@ -27,10 +27,8 @@ def main(settings_json: str, owner_pid: str | None = None) -> None:
     report = [os.dup(1)]
 
     def tell(message: object) -> None:
-        with (
-            suppress(BrokenPipeError),
-            open(report.pop(), "wb") as pipe,
-        ):  # others may still want us
+        # Even if the starter has gone, other clients may want this worker.
+        with suppress(BrokenPipeError), open(report.pop(), "wb") as pipe:
             pipe.write(msgspec.json.encode(message) + b"\n")
 
     def start_log() -> None:
@@ -40,14 +38,14 @@ def main(settings_json: str, owner_pid: str | None = None) -> None:
         os.dup2(log, 2)
         os.close(log)
 
-    def on_ready(estate: Estate) -> None:
-        tell(list(estate.requests))
+    def on_ready(inherited: InheritedState) -> None:
+        tell(list(inherited.requests))
 
     try:
         run(endpoint, settings, on_ready, None if owner_pid is None else int(owner_pid), start_log)
     except BridgeError as error:
         if report:
-            tell(codec.to_failure(error))
+            tell(encoding.to_failure(error))
         sys.exit(1)
 
 

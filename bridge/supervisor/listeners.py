@@ -4,7 +4,7 @@ import errno
 import socket
 from contextlib import ExitStack
 
-from bridge.endpoint import Remote
+from bridge.common.endpoint import Remote
 
 
 def on_ports(stack: ExitStack, url: str) -> list[tuple[str, socket.socket]]:

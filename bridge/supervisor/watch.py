@@ -12,20 +12,22 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from bridge import _native, keys
-from bridge.config import Settings
-from bridge.endpoint import GAVE_UP, Endpoint
+from bridge import _native
+from bridge.common import keys
+from bridge.common.config import Settings
+from bridge.common.endpoint import GAVE_UP, Endpoint
+from bridge.common.sizes import round_up, short_size
 from bridge.errors import BridgeError, WorkerUnavailable
-from bridge.sizes import round_up, short_size
 from bridge.supervisor import listeners
-from bridge.supervisor.claim import RESTARTING, Claim
-from bridge.worker import facts, journal, loop
-from bridge.worker.estate import Estate
-from bridge.worker.guard import log
-from bridge.worker.host import HostMemory
-from bridge.worker.journal import Counter
-from bridge.worker.line import Line
-from bridge.worker.store import BOARDS, ENTRIES
+from bridge.supervisor.endpoint_lock import RESTARTING, EndpointLock
+from bridge.worker.guard import log, log_to_stderr
+from bridge.worker.net import loop
+from bridge.worker.net.supervisor_socket import SupervisorSocket
+from bridge.worker.recovery import checkpoint, journal
+from bridge.worker.recovery.inherited import InheritedState
+from bridge.worker.recovery.journal import Counter
+from bridge.worker.store.memory_limits import HostMemory
+from bridge.worker.store.store import AREAS, ENTRIES
 
 _STEADY_S = 0.25  # a worker that has served this long ends a run of crashes
 _AT_ONCE = 3  # restarts in such a run, before they back off
@@ -38,45 +40,46 @@ _CHECK_S = 0.5  # how often it looks for its owner and its socket files
 def run(
     endpoint: Endpoint,
     settings: Settings,
-    on_ready: Callable[[Estate], None],
+    on_ready: Callable[[InheritedState], None],
     owner_pid: int | None = None,
-    on_claimed: Callable[[], None] = lambda: None,
+    on_locked: Callable[[], None] = lambda: None,
 ) -> None:
     """Serve until stopped. Exits with status 1 if the worker keeps crashing."""
     os.umask(0o077)
+    log_to_stderr()
     with suppress(ValueError, OSError):  # each client takes a few descriptors
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     own_keys = keys.for_worker(settings)
     with ExitStack() as stack:
-        claim = stack.enter_context(Claim(endpoint))
-        on_claimed()
-        estate = _gather(stack, claim, settings, own_keys)
-        _Supervisor(stack, estate, claim, owner_pid, on_ready).run()
+        lock = stack.enter_context(EndpointLock(endpoint))
+        on_locked()
+        inherited = _gather(stack, lock, settings, own_keys)
+        _Supervisor(stack, inherited, lock, owner_pid, on_ready).run()
 
 
 def _gather(
-    stack: ExitStack, claim: Claim, settings: Settings, own_keys: keys.Keys | None
-) -> Estate:
-    endpoint = claim.endpoint
+    stack: ExitStack, lock: EndpointLock, settings: Settings, own_keys: keys.Keys | None
+) -> InheritedState:
+    endpoint = lock.endpoint
     capacity = settings.capacity or HostMemory().limit() // 2
     where = endpoint.url + (f" and {settings.listen}" if settings.listen else "")
     try:
         size = round_up(capacity, mmap.PAGESIZE)
-        segments = _native.Segments(int.from_bytes(os.urandom(8)), ENTRIES, BOARDS, size)
+        shared = _native.SharedMemory(int.from_bytes(os.urandom(8)), ENTRIES, AREAS, size)
         remote = listeners.on_ports(stack, settings.listen) if settings.listen else []
-        attach = claim.listen(endpoint.attach_path)
-        events = {endpoint.telemetry_url: claim.listen(endpoint.telemetry_path)}
-        requests = {endpoint.url: claim.listen(endpoint.path)}
-        memory = journal.new_memory(), facts.new_memory()
+        attach = lock.listen(endpoint.attach_path)
+        events = {endpoint.telemetry_url: lock.listen(endpoint.telemetry_path)}
+        requests = {endpoint.url: lock.listen(endpoint.path)}
+        memory = journal.new_memory(), checkpoint.new_memory()
     except OSError as error:
         raise WorkerUnavailable(
             f"cannot serve at {where} with a capacity of {short_size(capacity)}: {error}"
         ) from None
     requests.update(remote[:1])
     events.update(remote[1:])
-    return Estate(
-        endpoint, settings, capacity, segments, *memory, requests, events, attach, own_keys
+    return InheritedState(
+        endpoint, settings, capacity, shared, *memory, requests, events, attach, own_keys
     )
 
 
@@ -91,26 +94,26 @@ class _Supervisor:
     def __init__(
         self,
         stack: ExitStack,
-        estate: Estate,
-        claim: Claim,
+        inherited: InheritedState,
+        lock: EndpointLock,
         owner_pid: int | None,
-        on_ready: Callable[[Estate], None],
+        on_ready: Callable[[InheritedState], None],
     ) -> None:
-        self._estate = estate
-        self._claim = claim
+        self._inherited = inherited
+        self._lock = lock
         self._is_reachable = True
         self._owner_pid = owner_pid
-        self._on_ready: Callable[[Estate], None] | None = on_ready
+        self._on_ready: Callable[[InheritedState], None] | None = on_ready
         self._stopping = False
         self._ready_at: float | None = None
         self._failure = ""  # the last worker's own account
         ends = map(stack.enter_context, socket.socketpair(type=socket.SOCK_DGRAM))
-        self._line, self._workers_line = map(Line, ends)
+        self._socket, self._workers_socket = map(SupervisorSocket, ends)
         self._signals, writer = map(stack.enter_context, socket.socketpair())
         for end in (self._signals, writer):
             end.setblocking(False)
-        self._poll, self._seat_of = select.poll(), dict[int, int]()  # sessions, by descriptor
-        for end in (self._line.socket, self._signals):
+        self._poll, self._session_of = select.poll(), dict[int, int]()  # sessions, by descriptor
+        for end in (self._socket.socket, self._signals):
             self._poll.register(end, select.POLLIN)
         stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -120,20 +123,20 @@ class _Supervisor:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGCHLD, *_STOPPING))
 
     def run(self) -> None:
-        crashes, estate = 0, self._estate
+        crashes, inherited = 0, self._inherited
         while not self._stopping:
             code = self._watch(self._fork())
             if code == 0 or self._stopping:
                 return
             cause = self._failure or _cause(code)
             if self._on_ready:
-                size = short_size(estate.capacity_bytes)
+                size = short_size(inherited.capacity_bytes)
                 raise WorkerUnavailable(
-                    f"cannot serve at {estate.endpoint.url} with a capacity of {size}: {cause}"
+                    f"cannot serve at {inherited.endpoint.url} with a capacity of {size}: {cause}"
                 )
             is_steady = self._ready_at and time.monotonic() - self._ready_at > _STEADY_S
             crashes = 1 if is_steady else crashes + 1
-            if crashes > estate.settings.max_restarts:
+            if crashes > inherited.settings.max_restarts:
                 message = f"{GAVE_UP} after {crashes} crashes in a row; the last time, {cause}"
                 log.error("%s", message)  # clients find it there
                 raise SystemExit(1)
@@ -146,7 +149,7 @@ class _Supervisor:
 
     def _fork(self) -> int:
         self._ready_at, self._failure, own_pid = None, "", os.getpid()
-        for _, _, unread in self._workers_line.receive():  # the estate has them
+        for _, _, unread in self._workers_socket.receive():  # the inherited state has them
             for listener in unread:
                 listener.close()
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOPPING)  # until the worker has its own handlers
@@ -157,12 +160,12 @@ class _Supervisor:
             try:
                 _native.die_with_parent()
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                code = loop.run(self._estate, self._workers_line, own_pid)
+                code = loop.run(self._inherited, self._workers_socket, own_pid)
                 sys.stderr.flush()
             finally:
                 os._exit(code)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPPING)
-        self._claim.set_holder(pid)
+        self._lock.set_holder(pid)
         return pid
 
     def _watch(self, pid: int) -> int:
@@ -170,11 +173,11 @@ class _Supervisor:
         kill_at, check_at = None, time.monotonic() + _CHECK_S
         while True:
             ended, status = os.waitpid(pid, os.WNOHANG)
-            self._read_line()  # after that, so that its last words count
+            self._read_messages()  # after that, so that its last message counts
             if ended:
                 return os.waitstatus_to_exitcode(status)
             if self._owner_pid is not None and os.getppid() != self._owner_pid:
-                self._estate.journal_words[Counter.ORPHANED] = 1
+                self._inherited.journal_words[Counter.ORPHANED] = 1
             if self._stopping and kill_at is None:
                 kill_at = time.monotonic() + _STOP_S
                 os.kill(pid, signal.SIGTERM)
@@ -185,36 +188,36 @@ class _Supervisor:
                 check_at = time.monotonic() + _CHECK_S
                 self._stay_reachable()
             for fd, _ in self._poll.poll(1000 * _CHECK_S):
-                if fd in self._seat_of:  # the client or the worker has hung up
+                if fd in self._session_of:  # the client or the worker has hung up
                     self._poll.unregister(fd)
-                    self._estate.seats.pop(self._seat_of.pop(fd)).close()
+                    self._inherited.attach_sockets.pop(self._session_of.pop(fd)).close()
             with suppress(BlockingIOError):
                 self._signals.recv(4096)
 
-    def _read_line(self) -> None:
-        for topic, value, sockets in self._line.receive():
+    def _read_messages(self) -> None:
+        for topic, value, sockets in self._socket.receive():
             if topic == "failure":
                 self._failure = value
             elif topic == "ready":
                 self._ready_at = time.monotonic()
                 if on_ready := self._on_ready:
                     self._on_ready = None
-                    on_ready(self._estate)
-            for peer in sockets:  # a seat, which must stay open while there is no worker
-                self._estate.seats[value], self._seat_of[peer.fileno()] = peer, value
+                    on_ready(self._inherited)
+            for peer in sockets:  # an attach socket, which must stay open while there is no worker
+                self._inherited.attach_sockets[value], self._session_of[peer.fileno()] = peer, value
                 self._poll.register(peer, select.POLLHUP)
 
     def _stay_reachable(self) -> None:
         """Listen again if a cleaner of temporary files has removed a socket."""
-        estate, endpoint = self._estate, self._estate.endpoint
+        inherited, endpoint = self._inherited, self._inherited.endpoint
         try:
-            for path, listener in self._claim.restore():
+            for path, listener in self._lock.restore():
                 if path == endpoint.attach_path:
-                    estate.attach = listener
+                    inherited.attach = listener
                 else:
-                    by_url = estate.requests if path == endpoint.path else estate.events
+                    by_url = inherited.requests if path == endpoint.path else inherited.events
                     by_url[f"ipc://{path}"] = listener
-                self._line.send("listener", path, [listener])
+                self._socket.send("listener", path, [listener])
         except (OSError, BridgeError) as error:
             if self._is_reachable:
                 log.error("the sockets were removed, and cannot be made again yet: %s", error)

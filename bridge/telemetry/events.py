@@ -2,16 +2,16 @@
 
 import time
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from bridge import _native
-from bridge.descriptor import Layout, decode_layout
 from bridge.ref import Ref
+from bridge.wire.descriptor import Layout, decode_layout
 
-if TYPE_CHECKING:
-    from bridge._native import Note
+# Its type, client area, handle, start, duration, correlation id, layout, reason and thread.
+ClientEvent = tuple[int, int, int, int, int, int, bytes, bytes, int]
 
 PREFIX = "bridge."
 EXPORT = "bridge.zero_copy.export"
@@ -78,9 +78,11 @@ def epoch() -> float:
     return time.time() - _native.now_ns() / 1e9
 
 
-def of_note(note: "Note", seq: int, arena: str, caller: Caller, epoch_s: float) -> Event:
-    """There are three notes for each hand-off, so this is kept lean."""
-    kind, _, handle, started_ns, duration_ns, correlation_id, layout, reason, thread = note
+def of_client_event(
+    client_event: ClientEvent, seq: int, arena: str, caller: Caller, epoch_s: float
+) -> Event:
+    """There are three client events for each hand-off, so this is kept lean."""
+    kind, _, handle, started_ns, duration_ns, correlation_id, layout, reason, thread = client_event
     name, (size_bytes, fields) = _NAMES[kind], describe_encoded(layout)
     ref_id = f"{arena}{handle:016x}"
     metadata = {**fields, "ref": ref_id, "pid": caller.pid, "rank": caller.rank, "thread": thread}

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from bridge import _native
+from bridge._native import Progress
 from bridge.errors import BadRequest
 from bridge.ref import Ref
 from bridge.telemetry import events
 from bridge.telemetry.events import Caller, Event
-from bridge.trace import Trace
+from bridge.wire.messages import Direction
 
 Handler = Callable[[Event], object]
 
@@ -35,26 +36,30 @@ def attach(event_name: str, handler: Handler) -> None:
         raise BadRequest(f"handler: expected a function, got {type(handler).__name__}")
     if (event_name, handler) not in handlers:
         handlers.append((event_name, handler))
-    _native.set_tap(True)
+    _native.keep_event_copies(True)
 
 
 def detach(event_name: str, handler: Handler) -> None:
     """Undo `attach`. A handler that is not attached is fine."""
     handlers[:] = [entry for entry in handlers if entry != (event_name, handler)]
-    _native.set_tap(bool(handlers))
+    _native.keep_event_copies(bool(handlers))
 
 
 def flush() -> None:
     """Report what this thread has just done to a table."""
-    for arena, note in _native.take_tapped():
+    for arena, client_event in _native.take_event_copies():
         caller = Caller(0, os.getpid(), _native.process_rank())
-        _call(events.of_note(note, next(_seq), f"{arena:016x}", caller, events.epoch()))
+        _call(
+            events.of_client_event(
+                client_event, next(_seq), f"{arena:016x}", caller, events.epoch()
+            )
+        )
 
 
-def report_inline(ref: Ref, name: str | None, trace: Trace, reason: str) -> None:
+def report_inline(ref: Ref, name: str | None, direction: Direction, progress: Progress) -> None:
     if handlers:
-        more = {"route": "inline", "operation": trace.operation, "correlation_id": trace.id}
-        _report(events.FALLBACK, ref, name, trace.started_ns, reason=reason, **more)
+        more = {"route": "inline", "operation": direction, "correlation_id": progress.id}
+        _report(events.FALLBACK, ref, name, progress.started_ns, reason=progress.reason, **more)
 
 
 def report_close(ref: Ref, name: str | None, started_ns: int, reason: str) -> None:

@@ -8,8 +8,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from bridge.common.policy import known_reason
 from bridge.errors import BridgeError
-from bridge.policy import known_reason
 from bridge.telemetry import events
 from bridge.telemetry.events import Event
 from bridge.wire.messages import ChannelListing, GetStats, ListChannels, Stats
@@ -65,8 +65,8 @@ class _Totals(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         try:
-            stats = self._transport.call(GetStats(), Stats)
-            channels = self._transport.call(ListChannels(), ChannelListing).channels
+            stats = self._transport.ask(GetStats(), Stats)
+            channels = self._transport.ask(ListChannels(), ChannelListing).channels
         except BridgeError:
             stats = None
         yield GaugeMetricFamily("bridge_up", "Whether the worker answers", float(bool(stats)))

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import psutil
 
-from bridge.policy import known_reason
+from bridge.common.policy import known_reason
 from bridge.telemetry import events
 from bridge.telemetry.events import Event
-from bridge.telemetry.spool import File, Lines
+from bridge.telemetry.file_writer import File, Lines
 
 HEADERS = {
     "marker": "Flag,Id,Kind,Name,SourceKind,Timestamp,msptiObjectId_Ds_DeviceId,"

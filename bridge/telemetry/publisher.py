@@ -2,22 +2,18 @@
 
 import time
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
 
 import zmq
 import zmq.backend
 
 from bridge import _native
-from bridge.descriptor import Layout
 from bridge.ref import RefIds
 from bridge.telemetry import events
-from bridge.telemetry.events import Caller, Event
-from bridge.telemetry.tally import Tally
-from bridge.trace import Span
+from bridge.telemetry.counters import Counters
+from bridge.telemetry.events import Caller, ClientEvent, Event
+from bridge.wire.descriptor import Layout
+from bridge.wire.messages import Span
 from bridge.wire.sockets import has_message
-
-if TYPE_CHECKING:
-    from bridge._native import Note
 
 QUEUED_EVENTS = 32_768  # for each subscriber
 
@@ -38,7 +34,7 @@ class Publisher:
         kept: memoryview,
     ) -> None:
         """`kept` outlives the worker: the two `seq`s, and whether anyone was subscribed."""
-        self.tally = Tally()
+        self.counters = Counters()
         self._kept = kept
         # Events count from the start, so that a subscriber who comes back learns what it missed.
         self._awaited_until = time.monotonic() + _RETURN_S if kept[2] else 0
@@ -76,15 +72,21 @@ class Publisher:
                 position = events.Position(self._seq, stopping, self._mark_seq)
                 self._socket.send_multipart([topic, events.pack(position)])
 
-    def publish_notes(self, notes: "list[Note]", callers: Mapping[int, Caller]) -> None:
-        """`callers` is by board."""
-        self.tally.add_notes(notes, callers)
+    def publish_client_events(
+        self, client_events: list[ClientEvent], callers: Mapping[int, Caller]
+    ) -> None:
+        """`callers` is by area."""
+        self.counters.add_client_events(client_events, callers)
         if not self.wanted:
             return
         epoch_s, arena = events.epoch(), self._ids.arena
-        for note in notes:
+        for client_event in client_events:
             self._seq += 1
-            self._send(events.of_note(note, self._seq, arena, callers[note[1]], epoch_s))
+            self._send(
+                events.of_client_event(
+                    client_event, self._seq, arena, callers[client_event[1]], epoch_s
+                )
+            )
 
     def publish_spans(self, spans: list[Span], lost: int, pid: int | None, rank: int) -> None:
         if not self.marks_wanted:
@@ -117,8 +119,10 @@ class Publisher:
     ) -> None:
         """For an operation of the worker's own, which has just ended."""
         if name == events.FALLBACK:
-            self.tally.add_fallback(str(extra["reason"]))
-            self.tally.add(caller.session, layout.size_bytes, True, _native.now_ns() - started_ns)
+            self.counters.add_fallback(str(extra["reason"]))
+            self.counters.add(
+                caller.session, layout.size_bytes, True, _native.now_ns() - started_ns
+            )
         if not self.wanted:
             return
         self._seq += 1

@@ -9,7 +9,7 @@ from typing import Self
 
 import zmq
 
-from bridge.endpoint import Address, Remote
+from bridge.common.endpoint import Address, Remote
 from bridge.errors import WorkerTimeout, WorkerUnavailable
 from bridge.telemetry.events import MARK_PREFIX, POSITION_PREFIX, PREFIX, Event, Position, unpack
 from bridge.wire.messages import Done, Hello, Ping, Welcome
@@ -36,7 +36,7 @@ class Subscriber:
         self._transport = Transport(endpoint, timeout_s)
         self._socket = open_socket(zmq.SUB)
         try:
-            self._transport.arena = self._transport.call(Hello(stays=True), Welcome).arena
+            self._transport.arena = self._transport.ask(Hello(stays=True), Welcome).arena
             position = self._join()
             self._seq, self._mark_seq = position.seq, position.mark_seq
         except BaseException:
@@ -76,7 +76,7 @@ class Subscriber:
         raise TimeoutError(f"no event within {timeout_s} s")
 
     def _account_for(self, message: Event | Position) -> None:
-        """Counts what was lost before it, and notes a stop."""
+        """Counts what was lost before it, and records a stop."""
         before = self._seq + self._mark_seq
         if isinstance(message, Position):
             self._seq, self._stopped = message.seq, message.stopping
@@ -105,9 +105,8 @@ class Subscriber:
             return False
         if self._socket.poll(100):  # a last message may still be on its way
             return True
-        self._transport.call(
-            Ping(retry=self._transport.arena), Done
-        )  # raises unless it was restarted
+        # This raises unless the worker was restarted.
+        self._transport.ask(Ping(retry=self._transport.arena), Done)
         self._socket.close()
         self._socket = open_socket(zmq.SUB)
         self._connect()

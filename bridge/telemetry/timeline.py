@@ -15,7 +15,7 @@ import psutil
 
 from bridge.telemetry import events
 from bridge.telemetry.events import Event
-from bridge.telemetry.spool import File, Lines
+from bridge.telemetry.file_writer import File, Lines
 
 _MOST_EXPORTS = 1 << 20  # that are open, and can get arrows
 _MOST_CLOSED = 4096  # since an import may be reported after the close

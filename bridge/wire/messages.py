@@ -1,24 +1,23 @@
-"""Every request and reply. `protocol/` describes them for other languages.
+"""Every request and result. `operations` pairs them, and `protocol/` describes them for others.
 
 Unknown fields are ignored, so fields with defaults can be added without a new version.
 """
 
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 import msgspec
 
-from bridge.config import Switches
-from bridge.descriptor import MAX_DETAILS_BYTES, Form, Kind
-from bridge.dtypes import Field
+from bridge.common.config import Switches
 from bridge.ref import Ref
-from bridge.trace import Span
-
-VERSION = 1
-MAX_HEADER_BYTES = MAX_DETAILS_BYTES + (64 << 10)
-MAX_SPANS = 1024  # in one request
-MAX_DEPTH = 65_536
-MAX_GROUPS = 64
-MAX_ERROR_CHARACTERS = 4096
+from bridge.wire.descriptor import Form, Kind
+from bridge.wire.dtypes import Field
+from bridge.wire.limits import (
+    MAX_BUFFERS,
+    MAX_DEPTH,
+    MAX_ERROR_CHARACTERS,
+    MAX_SPANS,
+    VERSION,
+)
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
@@ -27,7 +26,25 @@ SlotCount = Annotated[int, msgspec.Meta(ge=0, le=8192)]
 Uuid = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")]
 CallId = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{1,16}\Z")]
 Depth = Annotated[int, msgspec.Meta(ge=1, le=MAX_DEPTH)]
+BufferSizes = Annotated[list[Count], msgspec.Meta(min_length=1, max_length=MAX_BUFFERS)]
 Overflow = Literal["block", "drop_oldest"]
+
+
+Direction = Literal["export", "import"]
+_Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # seconds since the epoch
+
+
+class Span(msgspec.Struct, array_like=True):
+    """A start mark and its end mark."""
+
+    correlation_id: Count
+    operation: Direction
+    size_bytes: Count
+    device: Annotated[str, msgspec.Meta(max_length=32)]
+    stream: Count | None
+    thread: Count
+    start: _Time
+    end: _Time
 
 
 class Request(msgspec.Struct, tag_field="op", tag=str.lower, kw_only=True, omit_defaults=True):
@@ -41,8 +58,6 @@ class Request(msgspec.Struct, tag_field="op", tag=str.lower, kw_only=True, omit_
 
 
 class Hello(Request):
-    """Answered by `Welcome`."""
-
     stays: bool = False  # it is a new client, which may be turned away
 
 
@@ -59,40 +74,41 @@ class Stop(Request):
 
 
 class GetStats(Request, tag="stats"):
-    """Answered by `Stats`."""
+    pass
 
 
 class List(Request):
-    """Answered by `Listing`: the open handles whose id sorts after `after`."""
+    """The open handles whose id sorts after `after`."""
 
     after: Name = ""
     limit: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 1000
 
 
 class GetActivity(Request, tag="activity"):
-    """Answered by `Activity`. The worker then counts transfers for `keep_s`."""
+    """The worker then counts transfers for `keep_s`."""
 
     keep_s: Annotated[float, msgspec.Meta(ge=0, le=86_400)] = 10
 
 
 class Loan(Request):
-    """Attached clients only. Answered by `Lent`."""
+    """Borrows blocks with `size_bytes` in all. Either all of them are lent, or none."""
 
     kind: Kind
     size_bytes: Count
     staged: bool = False
     wait_s: Seconds | None = 0
     gpu: Uuid | None = None
+    buffers: BufferSizes | None = None  # if there are several
 
 
 class GetSegment(Request, tag="segment"):
-    """Attached clients only, while they pin a block in it. Answered by `Segment`."""
+    """For a client that pins a block in it."""
 
     segment: Count
 
 
 class Download(Request):
-    """Attached clients only. Answered by `Lent`: a host block with a copy of a GPU handle."""
+    """Borrows a host block with a copy of a GPU handle."""
 
     ref: str
     reason: Name
@@ -116,13 +132,13 @@ class Home(msgspec.Struct):
 
 
 class Reserve(Request):
-    """Attached clients only. Answered by `Lent`, with slots and no block."""
+    """Borrows slots."""
 
     slots: SlotCount
 
 
 class Export(Request):
-    """Starts an inline export, with its first piece or none. Answered by `Written`."""
+    """Starts an inline export, with its first piece or none."""
 
     kind: Kind = "dlpack"
     dtype: Name | None = None
@@ -141,17 +157,18 @@ class Export(Request):
     marks: bool = True
     name: str | None = None
     transient: bool = False  # for `Send` or `Answer`
+    buffers: BufferSizes | None = None  # of a tree that is to be stored in several blocks
 
 
 class Write(Request):
-    """The next piece of an export. Answered by `Written`."""
+    """The next piece of an export."""
 
     transfer: Count
     offset: Count
 
 
 class Import(Request):
-    """Starts an inline import. Answered by `Opened` and the first piece."""
+    """Starts an inline import. Its result comes with the first piece."""
 
     ref: str
     kind: Kind | None = None
@@ -164,15 +181,13 @@ class Import(Request):
 
 
 class Read(Request):
-    """Answered by the next piece of an import."""
+    """Asks for the next piece of an import."""
 
     transfer: Count
     offset: Count
 
 
 class Close(Request):
-    """Answered by `Closed`."""
-
     ref: str
     take: bool = False  # fail unless this request is the one that closes it
     describe: bool = False  # have `Closed` say what it was
@@ -188,8 +203,6 @@ class Cancel(Request):
 
 
 class Lookup(Request):
-    """Answered by `Found`."""
-
     name: str
     newer_than: str = ""
     wait_s: Seconds | None = 0
@@ -202,7 +215,7 @@ class Publish(Request):
 
 
 class Open(Request):
-    """Opens a channel, which is made if need be. Answered by `Port`."""
+    """Opens a channel, which is made if need be."""
 
     name: str
     group: str | None = None
@@ -211,7 +224,7 @@ class Open(Request):
 
 
 class Join(Request):
-    """Makes the caller a receiver, as its first `Receive` would. Answered by `Port`."""
+    """Makes the caller a receiver, as its first `Receive` would."""
 
     channel: Count
 
@@ -235,7 +248,7 @@ class AwaitGroups(Request, tag="groups"):
 
 
 class Send(Request):
-    """Queues a transient handle of the caller's. Answered by `Sent`."""
+    """Queues a transient handle of the caller's."""
 
     channel: Count
     ref: Name
@@ -271,43 +284,7 @@ class Answer(Request, tag="reply"):
 
 
 class ListChannels(Request, tag="channels"):
-    """Answered by `ChannelListing`."""
-
-
-AnyRequest = (
-    Hello
-    | Ping
-    | Bye
-    | Stop
-    | GetStats
-    | GetActivity
-    | List
-    | Loan
-    | Reserve
-    | GetSegment
-    | Download
-    | Marks
-    | Export
-    | Write
-    | Import
-    | Read
-    | Close
-    | Cancel
-    | Lookup
-    | Publish
-    | Open
-    | Join
-    | Leave
-    | Finish
-    | Delete
-    | AwaitGroups
-    | Send
-    | Receive
-    | Release
-    | Answer
-    | ListChannels
-)
-OPERATIONS = {request.__struct_config__.tag: request for request in get_args(AnyRequest)}
+    pass
 
 
 class Done(msgspec.Struct):
@@ -430,6 +407,7 @@ class Sent(msgspec.Struct, omit_defaults=True):
 class Lent(msgspec.Struct, omit_defaults=True):
     block: int = 0
     slots: list[int] = []
+    blocks: list[int] = []  # for a loan of several `buffers`
 
 
 class Segment(msgspec.Struct):
@@ -470,10 +448,10 @@ class Reply(msgspec.Struct, omit_defaults=True):
     error: Failure | None = None
 
 
-class Seat(msgspec.Struct, omit_defaults=True):
+class AttachGrant(msgspec.Struct, omit_defaults=True):
     """The one message on an attach socket. Unless it is an error, both segments come with it."""
 
-    board: int = 0
+    area: int = msgspec.field(default=0, name="board")
     session: int = 0
     token: str = ""
     error: Failure | None = None

@@ -8,9 +8,10 @@ from typing import cast
 
 import zmq
 
-from bridge.endpoint import check_descriptor_error
+from bridge.common.endpoint import check_descriptor_error
+from bridge.common.keys import Keys
 from bridge.errors import CapacityExceeded
-from bridge.keys import Keys
+from bridge.wire.limits import KEEP_ALIVE_IDLE_S, KEEP_ALIVE_PROBES
 
 _THREADS_BYTES = 24 << 20  # the stacks of a context's two threads, and some more
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # enums are slow to combine
@@ -71,13 +72,13 @@ def keep_alive(socket: zmq.Socket[bytes], idle_s: float) -> None:
     """Has the kernel end a TCP connection whose other end has vanished."""
     socket.setsockopt(zmq.TCP_KEEPALIVE, 1)
     socket.setsockopt(zmq.TCP_KEEPALIVE_IDLE, min(max(round(idle_s), 1), 600))
-    socket.setsockopt(zmq.TCP_KEEPALIVE_INTVL, 5)
-    socket.setsockopt(zmq.TCP_KEEPALIVE_CNT, 3)
+    socket.setsockopt(zmq.TCP_KEEPALIVE_INTVL, KEEP_ALIVE_IDLE_S // KEEP_ALIVE_PROBES)
+    socket.setsockopt(zmq.TCP_KEEPALIVE_CNT, KEEP_ALIVE_PROBES)
 
 
 def prepare_remote(socket: zmq.Socket[bytes], keys: Keys | None) -> None:
     socket.setsockopt(zmq.IPV6, 1)
-    keep_alive(socket, 15)
+    keep_alive(socket, KEEP_ALIVE_IDLE_S)
     if keys:
         socket.setsockopt(zmq.CURVE_SERVERKEY, keys.worker)
         socket.setsockopt(zmq.CURVE_PUBLICKEY, keys.public)

@@ -8,40 +8,39 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from copy import copy
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from bridge import interrupt
-from bridge.endpoint import Address, Remote
+from bridge._native import Progress
+from bridge.common import interrupt
+from bridge.common.endpoint import Address, Remote
 from bridge.errors import BridgeError, NotAuthorized, WorkerTimeout, WorkerUnavailable
-from bridge.wire import codec
+from bridge.wire import encoding
 from bridge.wire.messages import (
     Cancel,
-    Download,
     Entry,
-    Export,
-    Import,
     List,
     Listing,
-    Loan,
     Reply,
     Request,
 )
+from bridge.wire.operations import Rule, has_rule
 from bridge.wire.sockets import Socket, open_socket, prepare_remote, require_descriptors
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
 T = TypeVar("T")
+R = TypeVar("R", bound=Request)
 
 _SLICE_MS = 100  # how often a wait looks for a dead worker
 _GRACE_S = 0.5  # lets the worker's own time-out, which has the better message, arrive first
 LEAST_WAIT_S = 2.0  # `timeout_s=0` means not waiting for room; the reply still takes time
 _NOBLOCK = int(zmq.NOBLOCK)
 _AHEAD = 3  # pieces
-_LONG_WAITS = (Loan, Export, Import, Download)  # the others are made in slices
 _HANDSHAKES = 3  # that fail, before the keys are blamed rather than a restart
 _FAILURES = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 
@@ -75,18 +74,19 @@ class Transport:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def call(
+    def ask(
         self, request: Request, result_type: type[T], payload: "ReadableBuffer | None" = None
     ) -> T:
         timeout_s = self.timeout_s
-        if timeout_s is not None and isinstance(request, _LONG_WAITS):
-            timeout_s = None if request.wait_s is None else max(timeout_s, request.wait_s)
-        return codec.decode(self._exchange(request, payload, False, timeout_s)[0], result_type)
+        if timeout_s is not None and has_rule(request, Rule.WAITS_FOR_ROOM):
+            wait_s = attrgetter("wait_s")(request)
+            timeout_s = None if wait_s is None else max(timeout_s, wait_s)
+        return encoding.decode(self._exchange(request, payload, False, timeout_s)[0], result_type)
 
     def fetch(self, request: Request, result_type: type[T]) -> tuple[T, memoryview]:
         """Make a request whose reply carries a piece of data."""
         result, piece = self._exchange(request, None, True, self.timeout_s)
-        return codec.decode(result, result_type), piece
+        return encoding.decode(result, result_type), piece
 
     def fetch_ahead(self, requests: Sequence[Request]) -> Iterator[memoryview]:
         """Each one's piece, asked for early so that both ends work at once.
@@ -105,7 +105,7 @@ class Transport:
                     socket.send(self._encode(later), _NOBLOCK)
                 reply = self._receive(socket, request, _wait_of(self.timeout_s))
                 if reply.error:
-                    raise codec.to_error(reply.error)
+                    raise encoding.to_error(reply.error)
                 yield socket.recv(copy=False).buffer
         except (_Lost, zmq.Again):
             self.changes += 1
@@ -141,6 +141,10 @@ class Transport:
             self._owed.append(Cancel(request=request.id))
             self.tell(Cancel(request=request.id))
 
+    def abandon_all(self, progress: Progress) -> None:
+        for request in progress.requests.values():
+            self.abandon(request)
+
     def is_connected(self) -> bool:
         """Whether the worker that answered the last call is still there. Single-threaded use."""
         return any(_has_peer(socket) for socket in self._idle)
@@ -166,7 +170,7 @@ class Transport:
     def gone(self, what: str = "has exited") -> WorkerUnavailable:
         self.drop_sockets()
         return WorkerUnavailable(
-            f"the worker at {self.endpoint.url} {what}{self.endpoint.last_words()}"
+            f"the worker at {self.endpoint.url} {what}{self.endpoint.exit_cause()}"
         )
 
     def timed_out(self, waited_s: float) -> WorkerTimeout:
@@ -184,7 +188,7 @@ class Transport:
             request.id = next(self._ids)
         for field, value in self.identity.items():
             setattr(request, field, value)
-        return codec.encode(request)
+        return encoding.encode(request)
 
     def _exchange(
         self,
@@ -272,17 +276,17 @@ class Transport:
             return reply.result, piece
         if reply.error.code == NotAuthorized.code and request.token:
             raise self.gone("has exited, and another has its place: connect again")
-        raise codec.to_error(reply.error)
+        raise encoding.to_error(reply.error)
 
     def _receive(self, socket: Socket, request: Request, wait: tuple[float, float]) -> Reply:
         while True:
             try:
-                reply = codec.decode(socket.recv(), Reply)
+                reply = encoding.decode(socket.recv(), Reply)
             except zmq.Again:
                 if not _has_peer(socket):
                     raise _Lost from None
                 self._check_deadline(*wait)
-                if isinstance(request, _LONG_WAITS):
+                if has_rule(request, Rule.WAITS_FOR_ROOM):
                     interrupt.check()
                 continue
             if reply.id == request.id:
@@ -348,12 +352,18 @@ class Transport:
             raise self.timed_out(waited_s)
 
 
+def recorded(progress: Progress, request: R) -> R:
+    """Record a request before it is sent. Only the latest of its type can have left anything."""
+    progress.requests[type(request)] = request
+    return request
+
+
 def all_entries(transport: Transport) -> Iterator[Entry]:
     """The open handles, asked for a page at a time."""
-    page = transport.call(List(), Listing)
+    page = transport.ask(List(), Listing)
     yield from page.entries
     while page.more:
-        page = transport.call(List(after=page.entries[-1].ref.ref), Listing)
+        page = transport.ask(List(after=page.entries[-1].ref.ref), Listing)
         yield from page.entries
 
 

@@ -1,1 +1,1 @@
-"""The worker process: allocator, reclaiming and the ZeroMQ loop."""
+"""The worker process. It reads no data, and so never loads NumPy."""

@@ -20,6 +20,13 @@ _reported_at: dict[tuple[str, type], float] = {}
 _in_a_row: Counter[str] = Counter()
 
 
+def log_to_stderr() -> None:
+    """With the time and the level on each line."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    log.handlers, log.propagate = [handler], False
+
+
 def report(what: str, error: Exception) -> BridgeError:
     """Log it, and give the error for the client."""
     key, now = (what, type(error)), time.monotonic()

@@ -1,4 +1,4 @@
-#include "background.hpp"
+#include "gpu/background.hpp"
 
 #include <algorithm>
 #include <atomic>
@@ -13,7 +13,7 @@
 #include <utility>
 #include <vector>
 
-#include "os.hpp"
+#include "os/os.hpp"
 
 namespace bridge::gpu {
 namespace {
@@ -176,24 +176,24 @@ class Watcher {
   Clock::time_point last_active_;
 };
 
-class Janitor {
+class Cleanup {
  public:
   using Item = std::function<bool()>;
 
   std::optional<Clock::duration> pass(std::vector<Item>& items) {
-    for (Item& item : items) chores_.push_back(std::move(item));
-    chores_.remove_if([](const Item& chore) {
+    for (Item& item : items) tasks_.push_back(std::move(item));
+    tasks_.remove_if([](const Item& task) {
       try {
-        return chore();
+        return task();
       } catch (const DriverError&) {
-        return true;  // the context has failed, and took what there was to tidy with it
+        return true;  // the context has failed, and took what there was to free with it
       }
     });
-    return chores_.empty() ? std::nullopt : std::optional<Clock::duration>(100ms);
+    return tasks_.empty() ? std::nullopt : std::optional<Clock::duration>(100ms);
   }
 
  private:
-  std::list<Item> chores_;
+  std::list<Item> tasks_;
 };
 
 }  // namespace
@@ -219,6 +219,6 @@ void after_stream(Device& device, Stream stream, Action action) {
 
 uint64_t actions_pending() { return Driver::forked() ? 0 : pending.load(); }
 
-void defer(std::function<bool()> chore) { Loop<Janitor>::submit(std::move(chore)); }
+void defer(std::function<bool()> task) { Loop<Cleanup>::submit(std::move(task)); }
 
 }  // namespace bridge::gpu

@@ -1,7 +1,8 @@
 // Two threads that act once a stream has passed a point. Neither needs Python's GIL.
 //
 // The watcher polls events. Unlike a host callback, an event does not hold its stream up, and it
-// tells when the context has failed. The janitor makes the calls that may block, such as unmapping.
+// tells when the context has failed. The cleanup thread makes the calls that may block, such as
+// unmapping.
 //
 // Both start on first use and stop when the process exits. What they hold then, or in a forked
 // child, is never released: the driver can no longer be asked whether that is safe.
@@ -10,7 +11,7 @@
 #include <functional>
 #include <string>
 
-#include "driver.hpp"
+#include "gpu/driver.hpp"
 
 namespace bridge::gpu {
 
@@ -43,7 +44,7 @@ void after_stream(Device& device, Stream stream, Action action);
 // The actions that have yet to be run and released.
 uint64_t actions_pending();
 
-// Has the janitor run `chore` at once, and then ten times a second until it returns true.
-void defer(std::function<bool()> chore);
+// Has the cleanup thread run `task` at once, and then ten times a second until it returns true.
+void defer(std::function<bool()> task);
 
 }  // namespace bridge::gpu

@@ -1,4 +1,4 @@
-#include "driver.hpp"
+#include "gpu/driver.hpp"
 
 #include <dlfcn.h>
 #include <pthread.h>

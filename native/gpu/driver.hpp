@@ -10,7 +10,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "calls.hpp"
+#include "gpu/calls.hpp"
 
 namespace bridge::gpu {
 

@@ -1,15 +1,16 @@
-#include "memory.hpp"
+#include "gpu/memory.hpp"
 
 #include <algorithm>
 #include <system_error>
 #include <vector>
 
-#include "background.hpp"
+#include "gpu/background.hpp"
 
 namespace bridge::gpu {
 namespace {
 
-// Has the janitor call `release` in the device's context, once the last copy of the result is gone.
+// Has the cleanup thread call `release` in the device's context, once the last copy of the result
+// is gone.
 template <typename Release>
 Hold release_later(Device& device, Release release) {
   return {&device, [release](Device* owner) {
@@ -20,11 +21,11 @@ Hold release_later(Device& device, Release release) {
           }};
 }
 
-// One of the worker's segments, open in this process. The worker frees none that a board shows.
+// One of the worker's segments, open in this process. The worker frees none that an area shows.
 class OpenSegment {
  public:
   OpenSegment(const DeviceBlock& block, Device& on, const IpcHandle& handle, uint64_t bytes)
-      : attachment(block.attachment()), index(segment_of(block.start)), device(on), size(bytes) {
+      : attachment(block.pin->attachment), index(segment_of(block.start)), device(on), size(bytes) {
     attachment->count_mapping(index, true);
     try {
       Scope(device).driver.call(&Calls::ipc_open, &address, handle, kIpcLazyEnablePeerAccess);
@@ -36,7 +37,7 @@ class OpenSegment {
   OpenSegment(const OpenSegment&) = delete;
   OpenSegment& operator=(const OpenSegment&) = delete;
 
-  // Runs on the janitor, which holds the last reference.
+  // Runs on the cleanup thread, which holds the last reference.
   ~OpenSegment() {
     try {
       Scope(device).driver.call(&Calls::ipc_close, address);
@@ -52,14 +53,14 @@ class OpenSegment {
   Address address = 0;
 };
 
-struct Segments {
+struct OpenSegments {
   std::mutex mutex;
   std::vector<std::shared_ptr<OpenSegment>> open;
 };
 
 // Never destroyed, and never locked in a forked child.
-Segments& segments() {
-  static auto* const instance = new Segments;
+OpenSegments& segments() {
+  static auto* const instance = new OpenSegments;
   return *instance;
 }
 
@@ -76,7 +77,7 @@ bool close_if_unwanted(const OpenSegment* segment) {
   return true;
 }
 
-SharedMemory memory_in(const std::shared_ptr<OpenSegment>& segment, const DeviceBlock& block) {
+DeviceMemoryPtr memory_in(const std::shared_ptr<OpenSegment>& segment, const DeviceBlock& block) {
   const uint64_t offset = block.start - segment_start(segment->index);
   if (offset > segment->size || block.size > segment->size - offset) {
     throw std::invalid_argument("the handle's bytes lie outside their segment");
@@ -99,7 +100,7 @@ void DeviceMemory::use_on(Stream stream, Hold keep) {
   if (Hold& kept = streams_[stream]; !kept) kept = std::move(keep);
 }
 
-SharedMemory allocate(Device& device, uint64_t size) {
+DeviceMemoryPtr allocate(Device& device, uint64_t size) {
   const Scope scope(device);
   const Stream stream = device.own_stream();
   const size_t bytes = std::max<uint64_t>(size, 1);
@@ -114,19 +115,19 @@ SharedMemory allocate(Device& device, uint64_t size) {
       }));
 }
 
-SharedMemory map_block(const DeviceBlock& block) {
+DeviceMemoryPtr map_block(const DeviceBlock& block) {
   if (Driver::forked()) return nullptr;
   const std::lock_guard lock(segments().mutex);
   for (const auto& segment : segments().open) {
-    if (segment->attachment == block.attachment() && segment->index == segment_of(block.start)) {
+    if (segment->attachment == block.pin->attachment && segment->index == segment_of(block.start)) {
       return memory_in(segment, block);
     }
   }
   return nullptr;
 }
 
-SharedMemory map_block(const DeviceBlock& block, Device& device, const IpcHandle& handle,
-                       uint64_t segment_bytes) {
+DeviceMemoryPtr map_block(const DeviceBlock& block, Device& device, const IpcHandle& handle,
+                          uint64_t segment_bytes) {
   auto segment = std::make_shared<OpenSegment>(block, device, handle, segment_bytes);
   {
     const std::lock_guard lock(segments().mutex);
@@ -139,7 +140,7 @@ SharedMemory map_block(const DeviceBlock& block, Device& device, const IpcHandle
 std::optional<DeviceBlock> renew(Attachment& attachment, Device& device, uint64_t size,
                                  bool staging) {
   if (Driver::forked()) return std::nullopt;
-  Attachment::SegmentList indexes;
+  Loans::Segments indexes;
   // Held throughout, so that no index comes to name a segment on another device.
   const std::lock_guard lock(segments().mutex);
   for (const auto& segment : segments().open) {
@@ -148,7 +149,7 @@ std::optional<DeviceBlock> renew(Attachment& attachment, Device& device, uint64_
     }
   }
   const uint64_t block_size = (std::max<uint64_t>(size, 1) + kAlignment - 1) & -kAlignment;
-  return attachment.renew_on_device(size, block_size, staging, indexes);
+  return attachment.loans.renew_on_device(size, block_size, staging, indexes);
 }
 
 std::optional<DeviceBlock> locate(Attachment& attachment, Address address, uint64_t size) {
@@ -157,7 +158,7 @@ std::optional<DeviceBlock> locate(Attachment& attachment, Address address, uint6
   for (const auto& segment : segments().open) {
     const uint64_t offset = address - segment->address;
     if (offset < segment->size && segment->attachment->arena_id() == attachment.arena_id()) {
-      return attachment.locate_on_device(segment_start(segment->index) + offset, size);
+      return attachment.pins.locate_on_device(segment_start(segment->index) + offset, size);
     }
   }
   return std::nullopt;
@@ -192,7 +193,7 @@ std::optional<Region> lock_pages(Device& device, const Region& region) {
   // worker may give the block's pages back, and the device would go on using the old ones.
   Region locked;
   try {
-    locked = Attachment::remap(region, Access::kWrite);
+    locked = remap(region, Access::kWrite);
   } catch (const std::system_error&) {
     return std::nullopt;
   }

@@ -1,13 +1,14 @@
 // Device memory: a client's view of the worker's segments, and private allocations.
-// Functions that take a Device call the driver. Destructors never do: they leave it to the janitor.
+// Functions that take a Device call the driver. Destructors never do: they leave it to the cleanup
+// thread.
 #pragma once
 
 #include <map>
 #include <memory>
 #include <optional>
 
-#include "attachment.hpp"
-#include "driver.hpp"
+#include "gpu/driver.hpp"
+#include "session/attachment.hpp"
 
 namespace bridge::gpu {
 
@@ -38,18 +39,18 @@ class DeviceMemory {
   std::map<Stream, Hold> streams_;
 };
 
-using SharedMemory = std::shared_ptr<DeviceMemory>;
+using DeviceMemoryPtr = std::shared_ptr<DeviceMemory>;
 
 // Uninitialised, and usable on the device's own stream, or on any other once that has passed here.
-SharedMemory allocate(Device& device, uint64_t size);
+DeviceMemoryPtr allocate(Device& device, uint64_t size);
 
 // The block, if its segment is open in this process.
-SharedMemory map_block(const DeviceBlock& block);
+DeviceMemoryPtr map_block(const DeviceBlock& block);
 
 // Opens the block's segment. It stays open until nothing uses it and either the worker wants it
 // back or the client has left.
-SharedMemory map_block(const DeviceBlock& block, Device& device, const IpcHandle& handle,
-                       uint64_t segment_bytes);
+DeviceMemoryPtr map_block(const DeviceBlock& block, Device& device, const IpcHandle& handle,
+                          uint64_t segment_bytes);
 
 // A recent block of that client's on that device, if nothing holds it any more.
 std::optional<DeviceBlock> renew(Attachment& attachment, Device& device, uint64_t size,

@@ -1,4 +1,4 @@
-#include "recorder.hpp"
+#include "gpu/recorder.hpp"
 
 #include <pthread.h>
 
@@ -12,10 +12,10 @@
 namespace bridge::gpu {
 namespace {
 
-// A callback is given a token, not a pointer: a cell's index and the word that it was armed with.
+// A callback is given a token, not a pointer: a cell's index and the state that it was armed with.
 // So one that comes after its mark was written off, or twice, as from a graph, finds nothing.
 struct Cell {
-  std::atomic<uint64_t> word;  // the generation, times four, plus a state
+  std::atomic<uint64_t> state;  // the generation, times four, plus a status
   std::atomic<Device*> device;
   Recorder* recorder;
   Mark* mark;
@@ -35,21 +35,21 @@ Cell* take_cell() {
   }
   while (true) {
     Cell& cell = cells[cursor.fetch_add(1, std::memory_order_relaxed) % Recorder::kMaxPending];
-    uint64_t word = cell.word.load();
-    if (word % kStates == kFree && cell.word.compare_exchange_strong(word, word + kBusy)) {
+    uint64_t seen = cell.state.load();
+    if (seen % kStates == kFree && cell.state.compare_exchange_strong(seen, seen + kBusy)) {
       return &cell;
     }
   }
 }
 
-// The cell's recorder and mark, for the one caller that finds it armed with this word.
+// The cell's recorder and mark, for the one caller that finds it armed with this state.
 std::pair<Recorder*, Mark*> disarm(Cell& cell, uint64_t armed) {
   const uint64_t base = armed - kArmed;
-  if (armed % kStates != kArmed || !cell.word.compare_exchange_strong(armed, base + kBusy)) {
+  if (armed % kStates != kArmed || !cell.state.compare_exchange_strong(armed, base + kBusy)) {
     return {};
   }
   const std::pair found(cell.recorder, cell.mark);
-  cell.word.store(base + kStates);
+  cell.state.store(base + kStates);
   --cells_taken;
   return found;
 }
@@ -133,7 +133,7 @@ void Recorder::record(Device& device, Stream stream, std::string_view bytes) {
   cell->recorder = this;
   cell->mark = mark;
   ++pending_;
-  const uint64_t armed = cell->word.fetch_add(kArmed - kBusy) + kArmed - kBusy;
+  const uint64_t armed = cell->state.fetch_add(kArmed - kBusy) + kArmed - kBusy;
   const uint64_t token = armed * kMaxPending + static_cast<uint64_t>(cell - cells);
   try {
     scope.driver.call(&Calls::launch, stream, &on_stream, reinterpret_cast<void*>(token));
@@ -170,9 +170,9 @@ void Recorder::write_off_failed() {
   for (Device& device : Driver::get().devices()) {
     if (!device.has_failed()) continue;
     for (Cell& cell : cells) {
-      const uint64_t word = cell.word.load();
+      const uint64_t seen = cell.state.load();
       if (cell.device.load() != &device) continue;
-      if (const auto [self, mark] = disarm(cell, word); mark) {
+      if (const auto [self, mark] = disarm(cell, seen); mark) {
         self->discard(mark);
         ++self->lost_;
         --self->pending_;

@@ -1,7 +1,7 @@
 // Marks: events that are stamped with the time at which a stream reaches them.
 //
 // All that can fail or wait happens when a mark is queued. Its host callback only reads the clock
-// and swaps three words. Every method is thread-safe.
+// and makes three atomic writes. Every method is thread-safe.
 #pragma once
 
 #include <atomic>
@@ -9,7 +9,7 @@
 #include <memory>
 #include <string_view>
 
-#include "driver.hpp"
+#include "gpu/driver.hpp"
 
 namespace bridge::gpu {
 

@@ -1,8 +1,8 @@
-#include "transfer.hpp"
+#include "gpu/transfer.hpp"
 
 #include <atomic>
 
-#include "background.hpp"
+#include "gpu/background.hpp"
 
 namespace bridge::gpu {
 namespace {
@@ -56,23 +56,24 @@ std::shared_ptr<Fence> copy(Device& device, Stream stream, Direction direction,
   return fence;
 }
 
-Ticket seal_after(Device& device, Stream stream, const DeviceBlock& block, const Sealing& sealing,
-                  Hold hold) {
+HandleId seal_after(Device& device, Stream stream, const DeviceBlock& block,
+                    const Descriptor& descriptor, const Lifetime& lifetime, const Trace& trace,
+                    Hold hold) {
   const Scope scope(device);
   scope.refuse_capture(stream);
-  const std::shared_ptr<Attachment>& attachment = block.attachment();
-  if (scope.driver.attempt(&Calls::stream_query, stream) == 0) {
-    return attachment->seal(block, sealing, State::kOpen);
-  }
+  Handles& handles = block.pin->attachment->handles;
+  if (scope.driver.attempt(&Calls::stream_query, stream) == 0)
+    return handles.seal({block}, descriptor, lifetime, trace);
   Checkpoint checkpoint(device, stream);
-  const Ticket handle = attachment->seal(block, sealing, State::kPending);
+  const HandleId handle = handles.seal({block}, descriptor, lifetime, trace, Status::kPending);
   ++pending;
   // The pin outlasts a close, since the stream may still be writing.
   checkpoint.then([block, hold, handle](const std::string& error) {
+    Handles& own = block.pin->attachment->handles;
     if (error.empty()) {
-      block.attachment()->make_ready(handle);
-    } else if (!block.attachment()->abandon(handle)) {
-      return false;
+      own.make_ready(handle);
+    } else {
+      own.close_regardless(handle, "abandoned");
     }
     --pending;
     return true;

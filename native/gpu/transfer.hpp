@@ -6,7 +6,7 @@
 #include <condition_variable>
 #include <vector>
 
-#include "memory.hpp"
+#include "gpu/memory.hpp"
 
 namespace bridge::gpu {
 
@@ -36,8 +36,9 @@ std::shared_ptr<Fence> copy(Device& device, Stream stream, Direction direction,
 
 // Seals the block as a handle that imports wait for until the stream has passed its queued work.
 // If the context fails first, the handle is closed. `hold` keeps the block mapped until then.
-Ticket seal_after(Device& device, Stream stream, const DeviceBlock& block, const Sealing& sealing,
-                  Hold hold);
+HandleId seal_after(Device& device, Stream stream, const DeviceBlock& block,
+                    const Descriptor& descriptor, const Lifetime& lifetime, const Trace& trace,
+                    Hold hold);
 
 // The handles of this process that are still waiting for their stream.
 uint64_t seals_pending();

@@ -27,9 +27,9 @@ def update(at, function, relaxed=False):
     return "update", at, function, relaxed
 
 
-def swap(at, expected, value):
-    """Compare and exchange. Gives the value that it found."""
-    return "swap", at, expected, value
+def cas(at, expected, value):
+    """Compare and swap. Gives the value that it found."""
+    return "cas", at, expected, value
 
 
 def read(at):
@@ -97,9 +97,12 @@ class Explorer:
     """`clients` may be killed, one in each run, which sets `("dead", name)` as a closing socket
     would. `worker(state)` runs beside them for ever. Once they have all ended, and all is visible,
     `audit(state, results)` runs in its place, alone.
+
+    With a `successor`, the worker may also die once, at any step. It then starts again from that
+    state, and so remembers only what is in memory.
     """
 
-    def __init__(self, memory, plain, clients, worker, worker_state, audit):
+    def __init__(self, memory, plain, clients, worker, worker_state, audit, successor=None):
         self._names = ["worker", *clients]
         memory = memory | {("dead", name): False for name in clients}
         memory |= {(at, name): None for at in plain for name in self._names}  # marks of its reads
@@ -108,6 +111,7 @@ class Explorer:
         self._nothing = nothing = (0,) * len(memory)
         points = [_Point(worker, worker_state, (), {})]
         points += [_Point(program, None, (), {}) for program in clients.values()]
+        self._successor = successor and _Point(worker, successor, (), {})
         # A process is its point and its views: seen, acquired by its next fence, and released.
         processes = tuple((point, nothing, nothing, nothing) for point in points)
         self._first = tuple(((value, nothing),) for value in memory.values()), nothing, processes
@@ -156,6 +160,11 @@ class Explorer:
     def _moves(self, state):
         memory, fenced, processes = state
         may_kill = all(point for point, *_ in processes)
+        worker, *views = processes[0]
+        if self._successor and worker.starts is not self._successor.starts:
+            # The supervisor's wait and fork let the successor see all that the worker saw.
+            restarted = _with(processes, 0, (self._successor, *views))
+            yield (0, "is restarted", None), (memory, fenced, restarted)
         for number, (point, *views) in enumerate(processes):
             if not point or not point.step:
                 continue
@@ -202,7 +211,7 @@ class Explorer:
                 (view, *views[1:]),
             )
 
-        if kind in ("load", "swap"):
+        if kind in ("load", "cas"):
             for time in range(seen[place], last + 1):
                 if kind == "load" or writes[time][0] != arguments[1]:
                     yield (
@@ -211,7 +220,7 @@ class Explorer:
                         fenced,
                         observing(time, kind == "load" and step[2]),
                     )
-        if kind == "update" or (kind == "swap" and writes[last][0] == arguments[1]):
+        if kind == "update" or (kind == "cas" and writes[last][0] == arguments[1]):
             old, relaxed = writes[last][0], kind == "update" and step[3]
             value = arguments[1](old) if kind == "update" else arguments[2]
             yield old, *adding(place, value, observing(last, relaxed), relaxed, writes[last][1])

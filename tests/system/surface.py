@@ -10,8 +10,8 @@ import typer
 
 import bridge
 from bridge import cli
-from bridge.config import Settings
-from tests.support import ROOT
+from bridge.common.config import Settings
+from tests.support.common import ROOT
 
 MODULES = (
     "bridge",
@@ -24,7 +24,7 @@ MODULES = (
     "bridge.ref",
     "bridge.telemetry",
 )
-HEADER = ROOT / "native/client/include/bridge.h"
+HEADER = ROOT / "native/bindings/c/include/bridge.h"
 
 
 def _parameters(path, function):

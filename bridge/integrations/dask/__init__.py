@@ -1,6 +1,6 @@
 """One bridge on each host of a Dask cluster, and one copy of a value on each host that uses it."""
 
-from bridge.extras import needs
+from bridge.common.extras import needs
 
 with needs("dask", "bridge.integrations.dask"):
     from bridge.integrations.dask.plugin import BridgePlugin

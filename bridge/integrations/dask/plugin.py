@@ -13,13 +13,13 @@ import distributed
 import zmq
 from msgspec.structs import replace
 
-from bridge import config
-from bridge.endpoint import Endpoint, Remote, runtime_directory
+from bridge.common import config
+from bridge.common.endpoint import Endpoint, Remote, runtime_directory
+from bridge.common.keys import Keys
 from bridge.errors import BadRequest, BridgeError
 from bridge.integrations.dask import sharing
+from bridge.integrations.dask.host_store import Cluster, HostStore
 from bridge.integrations.dask.sharing import Shared
-from bridge.integrations.dask.site import Cluster, Site
-from bridge.keys import Keys
 
 log = logging.getLogger("bridge.dask")
 
@@ -58,7 +58,7 @@ class BridgePlugin(distributed.WorkerPlugin):
         name = hashlib.sha256(identity.encode()).hexdigest()[:10]
         endpoint = Endpoint.parse(f"{runtime_directory()}/d-{name}")
         settings = replace(self._settings, listen=Remote(worker.ip, self._port).url)
-        self.site = await asyncio.to_thread(Site, self._cluster, endpoint, settings)
+        self.host = await asyncio.to_thread(HostStore, self._cluster, endpoint, settings)
         self._worker = worker
         self._kept: dict[Any, list[Shared]] = {}  # by Dask's key
         self._fetcher = ThreadPoolExecutor(4, "bridge-fetch")
@@ -70,7 +70,7 @@ class BridgePlugin(distributed.WorkerPlugin):
         self._sweeper.cancel()
         self._fetcher.shutdown(wait=False, cancel_futures=True)
         self._kept.clear()
-        await asyncio.to_thread(self.site.close)
+        await asyncio.to_thread(self.host.close)
 
     def keep(self, key: Any, shared: Shared) -> None:
         """Dask drops spare replicas and spills results, and neither may release the host's copy."""
@@ -84,7 +84,7 @@ class BridgePlugin(distributed.WorkerPlugin):
 
     def _fetch(self, shared: Shared) -> None:
         try:
-            shared._hold(self.site)
+            shared._hold(self.host)
         except BridgeError as error:  # a task that needs it tries again, and raises
             log.warning("could not fetch %r: %s", shared, error)
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import distributed
 
-from bridge.client.client import Client, connection_of
-from bridge.config import Settings
+from bridge.client.client import Client
+from bridge.client.lowlevel import LowLevel
+from bridge.common.config import Settings
 from bridge.errors import BadRequest, NotAuthorized, WorkerUnavailable
-from bridge.integrations.dask import site
-from bridge.integrations.dask.site import Cluster, Holding, Site, Source
+from bridge.integrations.dask import host_store
+from bridge.integrations.dask.host_store import Cluster, HostStore, RetainedRef, Source
 
 NAME = "bridge"  # the plugin's
 _MOST_SOURCES = 4
@@ -24,13 +25,13 @@ class Shared:
 
     def __init__(self, cluster_id: str, key: str, sources: tuple[Source, ...]) -> None:
         self._cluster_id, self._key, self._sources = cluster_id, key, sources
-        self._holding: Holding | None = None
+        self._retained: RetainedRef | None = None
 
     def get(self, *, framework: Any = None) -> Any:
         """The value, as `Client.get` gives it. In a task, it is read from the host's one copy."""
         if plugin := _plugin():
-            holding = self._hold(plugin.site)
-            return holding.client.get(holding.source.ref_id, framework=framework)[0]
+            retained = self._hold(plugin.host)
+            return retained.client.get(retained.source.ref_id, framework=framework)[0]
         if (cluster := clusters.get(self._cluster_id)) is None:
             raise NotAuthorized(
                 "only a task, or the process that made the BridgePlugin, may read this"
@@ -39,11 +40,11 @@ class Shared:
             self._key, self._sources, lambda client, ref: client.get(ref, framework=framework)[0]
         )
 
-    def _hold(self, here: Site) -> Holding:
-        self._holding = holding = here.hold(self._key, self._sources)
-        others = (source for source in self._sources if source.url != holding.source.url)
-        self._sources = (holding.source, *others)[:_MOST_SOURCES]
-        return holding
+    def _hold(self, here: HostStore) -> RetainedRef:
+        self._retained = retained = here.hold(self._key, self._sources)
+        others = (source for source in self._sources if source.url != retained.source.url)
+        self._sources = (retained.source, *others)[:_MOST_SOURCES]
+        return retained
 
     def __reduce__(self) -> Any:
         return Shared, (self._cluster_id, self._key, self._sources)
@@ -62,10 +63,10 @@ def put(value: Any) -> Shared:
     """
     if (plugin := _plugin()) is None:
         raise BadRequest("put is for a task on a cluster with a BridgePlugin; elsewhere, broadcast")
-    here: Site = plugin.site
-    holding = here.put(key := _new_key(), value)
-    shared = Shared(here.cluster.id, key, (holding.source,))
-    shared._holding = holding
+    here: HostStore = plugin.host
+    retained = here.put(key := _new_key(), value)
+    shared = Shared(here.cluster.id, key, (retained.source,))
+    shared._retained = retained
     plugin.keep(distributed.get_worker().get_current_task(), shared)
     return shared
 
@@ -82,8 +83,8 @@ def broadcast(client: distributed.Client, value: Any) -> "distributed.Future[Sha
         raise BadRequest("broadcast needs workers, and client.register_plugin(BridgePlugin())")
     cluster, bridge, url = _nearest(hosts)
     with bridge:
-        holding = site.export(bridge, url, key := _new_key(), value)
-        shared = Shared(cluster.id, key, (holding.source,))
+        retained = host_store.export(bridge, url, key := _new_key(), value)
+        shared = Shared(cluster.id, key, (retained.source,))
         (future,) = scatter([shared], broadcast=True, hash=False)
         run(_receive, future.key, shared)
     result: distributed.Future[Shared] = future
@@ -102,7 +103,7 @@ def _plugin() -> Any:
 
 def _describe(dask_worker: Any) -> tuple[Any, ...] | None:
     plugin = dask_worker.plugins.get(NAME)
-    return plugin and (plugin.site.cluster, plugin.site.endpoint, plugin.site.url)
+    return plugin and (plugin.host.cluster, plugin.host.endpoint, plugin.host.url)
 
 
 def _nearest(hosts: set[Any]) -> tuple[Cluster, Client, str]:
@@ -111,12 +112,12 @@ def _nearest(hosts: set[Any]) -> tuple[Cluster, Client, str]:
         clusters[cluster.id] = cluster
         with suppress(WorkerUnavailable, NotAuthorized):
             client = Client(endpoint, Settings(timeout_s=cluster.timeout_s))
-            if connection_of(client).direct:
+            if not LowLevel(client).fallback_reason():
                 return cluster, client, url
     return cluster, cluster.dial(url), url
 
 
 async def _receive(key: Any, shared: Shared, dask_worker: Any) -> None:
     plugin = dask_worker.plugins[NAME]
-    await asyncio.to_thread(shared._hold, plugin.site)
+    await asyncio.to_thread(shared._hold, plugin.host)
     plugin.keep(key, shared)

@@ -133,7 +133,7 @@ Term prepare(Env env, const Term* a) {
   return env.term_of(Resource<bridge_message>::make(message, bridge_message_free));
 }
 
-Term post(Env env, const Term* a) {
+Term enqueue(Env env, const Term* a) {
   check(bridge_message_send(held<bridge_message>(env, a[0]).get(),
                             held<bridge_channel>(env, a[1]).get(), env.is(a[2], "true"),
                             Wait(env, a[3])));
@@ -228,7 +228,7 @@ ErlNifFunc functions[] = {
     {"leave", 1, guarded<release<bridge_channel>>, kDirty},
     {"await_groups", 3, guarded<await_groups>, kDirty},
     {"prepare", 3, guarded<prepare>, kDirty},
-    {"post", 4, guarded<post>, kDirty},
+    {"enqueue", 4, guarded<enqueue>, kDirty},
     {"await", 2, guarded<await>, kDirty},
     {"discard", 1, guarded<release<bridge_message>>, kDirty},
     {"next", 2, guarded<next>, kDirty},

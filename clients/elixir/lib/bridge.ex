@@ -27,8 +27,8 @@ defmodule Bridge do
 
   @settings [:name, :endpoint, :client_key, :worker_key] ++
               [timeout: 30_000, enabled: true, allow_fallback: true, strict: false]
-  @labels [:owner, :metadata, :name, :ttl, :timeout]
-  @described [:device, :dtype, :shape | @labels]
+  @export_options [:owner, :metadata, :name, :ttl, :timeout]
+  @described [:device, :dtype, :shape | @export_options]
 
   @doc """
   Starts a connection. It reaches its worker on first use, and again if that one has gone.
@@ -82,7 +82,7 @@ defmodule Bridge do
   """
   @spec put(connection, term, keyword) :: {:ok, Ref.t()} | error
   def put(connection, value, options \\ []) do
-    export(connection, value, Keyword.validate!(options, @labels))
+    export(connection, value, Keyword.validate!(options, @export_options))
   end
 
   @doc """

@@ -31,11 +31,11 @@ defmodule Bridge.Channel do
 
   @doc "Waits while the channel is full."
   @spec send(t, term, keyword) :: :ok | Bridge.error()
-  def send(channel, value, options \\ []), do: post(channel, value, options, false)
+  def send(channel, value, options \\ []), do: enqueue(channel, value, options, false)
 
   @doc "Sends `value` to a receiver that serves requests, and gives its reply."
   @spec request(t, term, keyword) :: {:ok, term} | Bridge.error()
-  def request(channel, value, options \\ []), do: post(channel, value, options, true)
+  def request(channel, value, options \\ []), do: enqueue(channel, value, options, true)
 
   @doc "The oldest item. Once the channel is finished and drained, `{:error, {:channel_closed, :finished}}`."
   @spec recv(t, keyword) :: {:ok, term} | Bridge.error()
@@ -94,14 +94,14 @@ defmodule Bridge.Channel do
     deadline(Keyword.validate!(options, timeout: channel.timeout)[:timeout])
   end
 
-  defp post(channel, value, options, as_request) do
+  defp enqueue(channel, value, options, as_request) do
     run(fn ->
       {started, deadline} = {System.monotonic_time(), deadline(channel, options)}
       native = Value.to_native(value)
       message = wait!(deadline, &Native.prepare(channel.client, native, &1))
 
       try do
-        wait!(deadline, &Native.post(message, channel.native, as_request, &1))
+        wait!(deadline, &Native.enqueue(message, channel.native, as_request, &1))
         bytes = IO.iodata_length(elem(native, 1))
         execute(:send, started, %{bytes: bytes}, %{kind: elem(native, 0), channel: channel.name})
 

@@ -1,0 +1,99 @@
+"""Whole workloads, each beside what a program would use without Bridge, and Bridge's own costs."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from benchmarks import (
+    costs,
+    elixir,
+    integrations,
+    pipelines,
+    recorder,
+    remote,
+    telemetry,
+    workloads,
+)
+
+Row = tuple[str, ...]
+
+
+def _medians(rounds: int, measure: Callable[[], Sequence[float]]) -> list[float]:
+    samples = [measure() for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*samples, strict=True)]
+
+
+def _duration(us: float) -> str:
+    return f"{us:,.1f} µs" if us < 1000 else f"{us / 1000:,.1f} ms"
+
+
+def _beside(what: str, peer: str, ours_us: float, theirs_us: float) -> Row:
+    return what, peer, _duration(ours_us), _duration(theirs_us), f"{theirs_us / ours_us:.1f}"
+
+
+def against_peers(rounds: int, budget_s: float, with_elixir: bool) -> Iterator[Row]:
+    """The workload, the peer, both times, and their ratio. A budget under 1 s shrinks the data."""
+    medians = partial(_medians, rounds)
+    for what, peer, measure in (
+        ("Hand over a tree of 1,000 arrays", "pickle", workloads.tree),
+        ("Stream one 4 KiB array of many", "`multiprocessing.Queue`", pipelines.stream),
+        ("Send 1 MiB and get 1 MiB back", "pickle over pyzmq", pipelines.request),
+        ("Send 64 MiB to a process pool and back", "pickle", integrations.executor),
+    ):
+        yield _beside(what, peer, *medians(partial(measure, budget_s)))
+    for how, encrypted in (("TCP", False), ("encrypted TCP", True)):
+        times = medians(partial(remote.transfers, encrypted, budget_s / 2))
+        yield _beside(f"Upload 64 MiB by {how}", "pyzmq", times[0], times[1])
+        yield _beside(f"Download 64 MiB by {how}", "pyzmq", times[2], times[3])
+    for case, what in integrations.LOADS.items():
+        ours, stock = medians(partial(integrations.loader, case, budget_s))
+        yield _beside(what, "PyTorch's `DataLoader`", 1e6 / ours, 1e6 / stock)
+
+    size, processes = int(min(budget_s, 1) * (512 << 20)), 8 if budget_s >= 1 else 2
+    ours, scattered, copies = integrations.cluster(size, processes, medians)
+    what = f"Give {size >> 20} MiB to {processes} Dask processes ({copies:.1f} copies on each host)"
+    yield _beside(what, "Dask's `scatter`", ours, scattered)
+    if with_elixir:
+        yield _beside("Import 64 MiB in Elixir", "a Port", *elixir.import_and_port(10 * rounds))
+
+
+def at_scale(rounds: int, budget_s: float) -> Iterator[Row]:
+    """The workload, its time at a small and at a large scale, and their ratio."""
+    medians, scale = partial(_medians, rounds), min(budget_s, 1)
+
+    def growth(what: str, small_us: float, large_us: float) -> Row:
+        return what, _duration(small_us), _duration(large_us), f"{large_us / small_us:.2f}"
+
+    few, many = int(scale * 100_000), int(scale * 1_000_000)
+    few_us, many_us, each = medians(lambda: workloads.many_handles((few, many), budget_s))
+    what = (
+        f"Replace one of {few:,} or {many:,} handles, which cost the worker {each:.0f} bytes each"
+    )
+    yield growth(what, few_us, many_us)
+
+    few, many = max(int(scale * 10), 2), max(int(scale * 100), 3)
+    times = medians(lambda: [t for n in (few, many) for t in workloads.many_clients(n, budget_s)])
+    yield growth(f"Hand over 4 KiB while {few} or {many} clients are idle", times[2], times[5])
+    yield growth(f"Pass 4 KiB on in a circle of {few} or {many} processes", times[0], times[3])
+    yield growth("The same circle with pickle", times[1], times[4])
+
+
+def own_costs(budget_s: float) -> Iterator[Row]:
+    size = int(min(budget_s, 1) * (1 << 30))
+    import_us, allocated = workloads.wide_table(size, budget_s)
+    what = f"Importing a table of {size >> 20:,} MiB and 100 columns"
+    yield what, f"{import_us:,.0f} µs, and {allocated} bytes of new data"
+
+    cpu, rss = costs.idle_worker(10 * budget_s)
+    yield "An idle worker", f"{cpu:.1f}% of a core, and {rss:.0f} MiB"
+    yield "`bridge top` beside a busy worker", f"{telemetry.top_cpu(10 * budget_s):.1f}% of a core"
+    rate, lost, cpu = telemetry.trace_rate(60_000, 10 * budget_s)
+    yield (
+        f"`bridge trace` at {rate:,.0f} events a second",
+        f"{cpu:.0f}% of a core, with {lost} lost",
+    )
+
+    mark_ns, drain_ns, deque_ns = recorder.python_costs(max(int(200_000 * budget_s), 1))
+    yield "Recording an event from C++", f"{recorder.native_mark_ns():.0f} ns"
+    yield "Recording one from Python", f"{mark_ns:.0f} ns, where a `deque` takes {deque_ns:.0f} ns"
+    yield "Draining one from the recorder", f"{drain_ns:.0f} ns"

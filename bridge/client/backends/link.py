@@ -1,0 +1,104 @@
+"""What an attached client's native session asks of Python. `session.hpp` describes each method."""
+
+from typing import TypeVar
+
+from bridge import _native
+from bridge._native import Attachment, Progress
+from bridge.client.attach import ask_for_another_grant
+from bridge.common.policy import Policy
+from bridge.common.waiting import wait_s_of
+from bridge.errors import BadRequest, WaitTimeout
+from bridge.ref import check_name
+from bridge.telemetry import hooks
+from bridge.telemetry.trace import Sink, Trace
+from bridge.wire import messages as m
+from bridge.wire.descriptor import Kind
+from bridge.wire.transport import Transport, recorded
+
+T = TypeVar("T")
+
+
+class WorkerLink:
+    def __init__(
+        self, attachment: Attachment, transport: Transport, policy: Policy, sink: Sink | None
+    ) -> None:
+        self._attachment, self._transport = attachment, transport
+        self._policy, self._sink = policy, sink
+
+    def open_session(self) -> _native.Session:
+        policy = self._policy
+        return _native.Session(self._attachment, self, policy.max_bytes, not policy.is_strict)
+
+    def identify(self) -> None:
+        """Make requests under the attachment's grant. In a forked child that is a new one."""
+        transport, attachment = self._transport, self._attachment
+        transport.identity = {"token": attachment.token, "rank": _native.process_rank()}
+        transport.prepare = self._attach_again if attachment.is_severed else None
+
+    def lend_blocks(
+        self, kind: Kind, sizes: list[int], staged: bool, progress: Progress
+    ) -> list[int]:
+        request = m.Loan(kind, sum(sizes), staged, wait_s_of(progress))
+        request.buffers = sizes if len(sizes) > 1 else None
+        lent = self._ask(recorded(progress, request), m.Lent)
+        return lent.blocks or [lent.block]
+
+    def lend_slots(self, count: int) -> list[int]:
+        return self._ask(m.Reserve(count), m.Lent).slots
+
+    def drain_events(self) -> None:
+        self._ask(m.Ping(), m.Done)
+
+    def find_name(self, name: str) -> int:
+        try:
+            return self._ask(m.Lookup(check_name(name, "name")), m.Found).place
+        except (WaitTimeout, BadRequest):  # no handle has it, or none could
+            return 0
+
+    def reattach(self, cause: str) -> None:
+        self._transport.check_open()
+        if not self._attachment.is_severed:
+            raise self._transport.gone(cause)
+        self._attach_again()
+
+    def refuse(self, size_bytes: int, is_copy: bool) -> None:
+        self._policy.check_size(size_bytes)
+        if is_copy:
+            self._policy.check_staging()
+
+    def begin_span(self) -> int:
+        return Trace("export", self._sink).start() if self._sink else 0
+
+    def end_span(self, span: int, correlation_id: int, is_export: bool, size_bytes: int) -> None:
+        Trace("export" if is_export else "import", self._sink, correlation_id).end(span, size_bytes)
+
+    def report_events(self) -> None:
+        hooks.flush()
+
+    def _ask(self, request: m.Request, result_type: type[T]) -> T:
+        return self._transport.ask(request, result_type)
+
+    def _attach_again(self) -> None:
+        """In a child whose parent got no grant for it in time."""
+        attachment, transport = self._attachment, self._transport
+        try:
+            ask_for_another_grant(attachment, attachment.reattach, transport.patience_s)
+        except TimeoutError:
+            raise transport.timed_out(transport.patience_s or 0) from None
+        except OSError as error:
+            raise transport.gone(f"cannot be attached to by this forked child ({error})") from None
+        self.identify()
+
+
+class WouldWait(Exception):
+    """The operation needs the worker. It has changed nothing."""
+
+
+class ImmediateLink(WorkerLink):
+    """For a caller that must not wait, such as an event loop."""
+
+    def _ask(self, request: m.Request, result_type: type[T]) -> T:
+        raise WouldWait
+
+    def _attach_again(self) -> None:
+        raise WouldWait

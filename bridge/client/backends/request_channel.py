@@ -1,0 +1,166 @@
+"""An unattached client's end of a channel. Each method that takes `wait_s` gives None after it."""
+
+from copy import copy
+from typing import Any
+
+from bridge._native import Item, Progress
+from bridge.client.connection import Connection
+from bridge.client.decoder import Decoder
+from bridge.common.waiting import or_none
+from bridge.errors import ChannelClosed, HandleNotFound, WaitTimeout
+from bridge.wire import messages as m
+from bridge.wire.transport import recorded
+
+Received = tuple[Any] | None  # a value may itself be None
+
+
+class Incoming:
+    """An item on its way to the caller of `receive`. If that fails, the next one carries on.
+
+    A signal's exception, such as KeyboardInterrupt, can take the place of any call's result. So
+    each step that claims something records it here first.
+    """
+
+    item: Item | None = None  # an attached client's, which knows whether it has been claimed
+    copy: Any = None  # of the item, if it takes one
+    release: m.Release | None = None  # that makes the copy this client's, until answered
+    call = 0  # that comes with the item, for this client to answer
+    failures = 0
+    refused_by: Decoder | None = None  # whose framework could not open it
+
+    def is_held(self) -> bool:
+        return self.item.is_claimed if self.item else self.copy is not None
+
+    def clear(self) -> None:
+        self.__dict__.clear()
+
+
+class RequestChannel:
+    def __init__(self, connection: Connection, request: m.Open) -> None:
+        self.name = request.name
+        self.forks = connection.forks
+        self.slice_s = connection.slice_s
+        self._connection = connection
+        self._transport = connection.transport
+        self._request = copy(request)  # as it is before it has been sent
+        self._open(request)
+
+    def _open(self, request: m.Open) -> None:
+        self._connection.context.keep_lease()
+        try:
+            self.port = self._transport.ask(request, m.Port)
+        except BaseException:
+            self._transport.abandon(request)
+            raise
+
+    def ask(self, make: Any, result_type: Any = m.Done, **fields: Any) -> Any:
+        """Make a request about this channel."""
+        return self._as_member(
+            lambda: self._transport.ask(make(self.port.channel, **fields), result_type)
+        )
+
+    def _as_member(self, step: Any) -> Any:
+        """After a lapse it opens the channel again, and raises only if something was lost."""
+        port = self.port
+        try:
+            return step()
+        except ChannelClosed as error:
+            if error.reason not in ("left", "lapsed"):
+                raise
+            lapse = error
+        if self.port is port:  # or another thread has done it
+            self._open(copy(self._request))
+            self._transport.notify(m.Leave(port.channel))
+        if lapse.reason == "lapsed":
+            raise ChannelClosed(f"{lapse}. The channel is open again", "lapsed")
+        return step()
+
+    def leave(self) -> None:
+        if self.forks == self._connection.forks:
+            self._transport.notify(m.Leave(self.port.channel))
+
+    def send(self, progress: Progress, as_request: bool, wait_s: float) -> bool | None:
+        """Queue the export's handle. A request's call is left in `progress`."""
+        ref_id = self._connection.context.ids.format(progress.handle)
+
+        def step() -> m.Sent | None:
+            request = recorded(progress, m.Send(self.port.channel, ref_id, as_request, wait_s))
+            return or_none(self._transport.ask, request, m.Sent)
+
+        if (sent := self._as_member(step)) is None:
+            return None
+        progress.call = int(sent.call or "0", 16)
+        return True
+
+    def withdraw(self, progress: Progress) -> None:
+        """Close what was exported and not sent, and give up a request that was."""
+        self._transport.abandon_all(progress)
+        if progress.handle:
+            ref_id = self._connection.context.ids.format(progress.handle)
+            self._transport.notify(m.Close(ref_id, unused=True))
+        if progress.call:
+            self._transport.notify(m.Cancel(call=f"{progress.call:x}"))
+
+    def receive(self, incoming: Incoming, serve: bool, decoder: Decoder, wait_s: float) -> Received:
+        def fetch() -> bool | None:
+            request = m.Receive(self.port.channel, serve=serve, wait_s=wait_s)
+            return or_none(self._fetch, request, incoming)
+
+        while not (incoming.copy and self._confirm(incoming)):
+            if not self._as_member(fetch):
+                return None
+        return (decoder.read_copy(incoming.copy, True),)
+
+    def await_reply(self, request: Progress, decoder: Decoder, wait_s: float) -> Received:
+        incoming, asking = Incoming(), m.Receive(call=f"{request.call:x}", wait_s=wait_s)
+        try:
+            has_come = or_none(self._fetch, asking, incoming)
+            return (decoder.read_copy(incoming.copy, True),) if has_come else None
+        finally:
+            self.give_up(incoming)
+
+    def _fetch(self, request: m.Receive, incoming: Incoming) -> bool:
+        """Copy an item, which the worker keeps until `_confirm`."""
+        context, request.keep = self._connection.context, True
+        context.fall_back(reason := context.fallback_reason("dlpack"))
+        try:
+            opened, fetched = self._connection.requests.inline.fetch(request, reason)
+            incoming.release = m.Release(opened.receipt or "", take=True)
+            incoming.call = int(opened.call or "0", 16)
+            incoming.copy = fetched
+        except WaitTimeout:
+            raise
+        except BaseException:
+            self._transport.abandon(request)
+            raise
+        return True
+
+    def _confirm(self, incoming: Incoming) -> bool:
+        """False if this client's lease has lapsed meanwhile, and the item has gone elsewhere."""
+        if release := incoming.release:
+            release.retry = self._transport.arena if release.id else ""
+            try:
+                self._transport.ask(release, m.Done)
+            except HandleNotFound:
+                incoming.clear()
+                return False
+            incoming.release = None
+        return True
+
+    def give_up(self, incoming: Incoming) -> None:
+        """Nobody else is to have this item."""
+        if incoming.release and self.forks == self._connection.forks:
+            self._transport.notify(m.Release(incoming.release.receipt))
+        incoming.clear()
+
+    def reply(self, call: int, handle: int) -> None:
+        self._transport.ask(
+            m.Answer(f"{call:x}", self._connection.context.ids.format(handle)), m.Done
+        )
+
+    def fail(self, call: int, message: str) -> None:
+        self._transport.ask(m.Answer(f"{call:x}", error=message), m.Done)
+
+    def drop(self, call: int) -> None:
+        if call and self.forks == self._connection.forks:
+            self._transport.notify(m.Answer(f"{call:x}"))

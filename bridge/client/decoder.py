@@ -1,0 +1,137 @@
+"""One way of importing: which handles it takes, where their data goes, and what it becomes."""
+
+import traceback
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
+
+from bridge._native import Progress, Reader, Readers, Region
+from bridge.client.view import View
+from bridge.codecs import registry
+from bridge.codecs.stored import Data, Stored
+from bridge.common import interrupt
+from bridge.errors import invalid_kind
+from bridge.frameworks.known import Choice
+from bridge.gpu import api as gpu_api
+from bridge.tensors.context import Context
+from bridge.tensors.host import HostTensor, dense_reader, is_plain
+from bridge.wire.descriptor import Details, Kind, Layout, decode_layout, encode
+
+Convert = Callable[[Any], Any]  # takes `stored.Data`. It runs before a take closes the handle.
+
+
+class NeedsRequests(Exception):
+    """The settings forbid sharing this handle's kind of data."""
+
+    def __init__(self, kind: Kind) -> None:
+        self.kind = kind
+
+
+class Decoder(Readers):
+    def __init__(
+        self,
+        context: Context,
+        convert: Convert,
+        kind: Kind | None = None,
+        device: Any = None,
+        choice: Choice | None = None,
+    ) -> None:
+        """`choice` says that `convert` is the registry's `decode` with that choice."""
+        self.context, self.convert, self.kind, self._device = context, convert, kind, device
+        if device is not None:
+            gpu_api.parse_device(device)  # before anything is opened or taken
+        super().__init__(partial(_compile, context, convert, kind, device, choice))
+
+    @classmethod
+    def for_values(cls, context: Context, choice: Choice) -> "Decoder":
+        return cls(context, partial(registry.decode, choice=choice), choice=choice)
+
+    def read_copy(self, copy: "Copy", is_taken: bool) -> Any:
+        """An item that is taken already is the caller's own to write to."""
+        region = copy.region if is_taken else copy.region.as_read_only()
+        details, context = encode(copy.details), self.context
+        data = _data_of(context, copy.layout, False, copy.ref_id, [region], details, copy.progress)
+        if isinstance(data, HostTensor) and (self._device is not None or copy.layout.uuid):
+            data = gpu_api.Importer(context, self._device, copy.progress).from_copy(data, is_taken)
+        return self.convert(data)
+
+
+class Copy(NamedTuple):
+    """A handle's data, as the inline route has brought it."""
+
+    ref_id: str
+    region: Region
+    layout: Layout
+    details: Details
+    progress: Progress
+
+
+def _data_of(
+    context: Context,
+    layout: Layout,
+    is_reported: bool,
+    ref_id: str,
+    buffers: list[Region],
+    details: bytes,
+    progress: Progress,
+) -> Data:
+    if layout.kind != "dlpack":
+        return Stored(layout, details, buffers, context, progress)
+    region = buffers[0]
+    exposed = region.as_writable() if layout.mutable else region
+    return HostTensor(ref_id, layout, details, context, is_reported, exposed, region.writable)
+
+
+def _compile(
+    context: Context,
+    convert: Convert,
+    kind: Kind | None,
+    device: Any,
+    choice: Choice | None,
+    encoded_layout: bytes,
+) -> Reader:
+    """Decide once how to read every handle that has this layout."""
+    layout = decode_layout(encoded_layout)
+
+    def refuse(ref_id: str, *_: object) -> NoReturn:
+        if kind not in (None, layout.kind):
+            raise invalid_kind(ref_id, layout.kind)
+        raise NeedsRequests(layout.kind)
+
+    def read_on_gpu(ref_id: str, buffers: Any, details: bytes, progress: Progress) -> Data:
+        importer = gpu_api.Importer(context, device, progress)
+        return importer.from_table(ref_id, buffers[0], layout, details)
+
+    def read_view(ref_id: str, details: bytes, region: Region) -> View:
+        return View(HostTensor(ref_id, layout, details, context, True, region, False, dense))
+
+    if kind not in (None, layout.kind) or context.policy.fallback_reasons[layout.kind]:
+        return Reader(partial(_read, refuse, convert), 0, is_direct=False)
+    if layout.uuid or device is not None:
+        return Reader(partial(_read, read_on_gpu, convert), 0, is_direct=False)
+    if dense := array_reader(layout, Choice("numpy") if convert is View else choice):
+        return dense.giving(read_view) if convert is View else dense
+    return Reader(
+        partial(_read, partial(_data_of, context, layout, True), convert), layout.size_bytes
+    )
+
+
+def _read(find: Callable[..., Data], convert: Convert, *arguments: Any) -> Any:
+    try:
+        value = convert(find(*arguments))
+        interrupt.check()
+    except BaseException as error:
+        # These frames would keep the blocks pinned for as long as the error is kept.
+        value, arguments = None, ()
+        traceback.clear_frames(error.__traceback__)
+        raise
+    return value
+
+
+def array_reader(layout: Layout, choice: Choice | None) -> Reader | None:
+    """The reader that the tensor codec would come to, if the value is a plain NumPy array."""
+    if choice is None or layout.kind != "dlpack":
+        return None
+    is_numpy = (choice.tensors or layout.framework or "numpy") == "numpy"
+    is_simple = is_plain(layout) and not (layout.mutable or layout.uuid)
+    return dense_reader(layout.dtype, layout.shape) if is_numpy and is_simple else None

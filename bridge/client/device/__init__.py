@@ -1,1 +1,0 @@
-"""The routes of tensors that are on a GPU, or wanted on one. Loaded on first use."""

@@ -1,0 +1,173 @@
+"""What integrations, commands and the asyncio client may do beyond the public `Client`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+from msgspec.structs import replace
+
+from bridge import _native
+from bridge._native import DeviceBlock, ExportOptions, Progress, Reader, Readers, Region
+from bridge.client.backends.link import ImmediateLink, WouldWait
+from bridge.client.client import Client
+from bridge.client.decoder import Convert, Decoder, array_reader
+from bridge.codecs import registry, tensor
+from bridge.codecs.registry import Encode
+from bridge.common.waiting import DEFAULT
+from bridge.errors import WorkerUnavailable
+from bridge.frameworks.known import Choice
+from bridge.ref import Ref, RefLike
+from bridge.tensors.payload import Payload
+from bridge.tensors.sources import Array
+from bridge.wire import messages as m
+from bridge.wire.descriptor import Details, Layout, decode_layout, encode
+from bridge.wire.export_options import PLAIN_OPTIONS
+from bridge.wire.transport import all_entries
+
+
+class LowLevel:
+    def __init__(self, client: Client) -> None:
+        self._connection = client._connection
+        self._context = self._connection.context
+
+    # The connection
+
+    def fallback_reason(self) -> str:
+        """Why tensors have to be copied through requests. Empty if they need not."""
+        return self._context.fallback_reason("dlpack")
+
+    def fall_back(self, reason: str) -> None:
+        """Raise if the settings forbid a copy for that reason, and otherwise warn once."""
+        self._context.fall_back(reason)
+
+    def check_size(self, size_bytes: int, exact: bool = True) -> None:
+        self._context.policy.check_size(size_bytes, exact)
+
+    def require_worker(self) -> None:
+        """Raises `WorkerUnavailable` if the client has disconnected, or sees its worker gone."""
+        self._connection.transport.check_open()
+        if session := self._context.session:
+            session.require_worker()
+
+    @property
+    def is_disconnected(self) -> bool:
+        return self._connection.transport.closed
+
+    @property
+    def session_id(self) -> int:
+        return self._session().attachment.session
+
+    @property
+    def listen(self) -> str | None:
+        """The worker's URL for remote clients."""
+        return self._connection.welcome.listen
+
+    def entries(self) -> Iterator[m.Entry]:
+        return all_entries(self._connection.transport)
+
+    # Handles
+
+    def export(
+        self,
+        value: Any,
+        options: ExportOptions,
+        encoder: Encode | None = None,
+        timeout_s: float | None = DEFAULT,
+    ) -> str:
+        """Gives the id of a transient handle. By default, the value is encoded as for `put`."""
+        encoder = encoder or registry.encoder_for(value)
+        with self._connection.undoing(timeout_s) as progress:
+            self._connection.backend.export(
+                encoder(value, self._context, progress), options, progress
+            )
+            return self._context.ids.format(progress.handle)
+
+    def put(self, payload: Payload, options: ExportOptions) -> Ref:
+        ref: Ref = self._connection.export(lambda *_: payload, None, options)
+        return ref
+
+    def load(self, ref: RefLike, convert: Convert) -> Any:
+        return self._connection.backend.load(ref, False, Decoder(self._context, convert))
+
+    def is_open(self, ref_id: str) -> bool:
+        return bool(self._session().await_ready(self._context.ids.parse(ref_id), 0))
+
+    def discard(self, ref_id: str) -> None:
+        """Close a handle. It never fails."""
+        self._connection.backend.discard(self._context.ids.parse(ref_id))
+
+    def retain(self, ref_id: str, options: ExportOptions) -> str | None:
+        """A new handle on the blocks of a tree. None if that has closed."""
+        if (opened := self._session().open(self._context.ids.parse(ref_id))) is None:
+            return None
+        return self._seal(
+            opened.buffers, replace(decode_layout(opened.layout), route="shared"), options
+        )
+
+    def copy_tree(self, source: "LowLevel", ref_id: str, options: ExportOptions) -> str:
+        """Copies another worker's tree straight into this arena, and checks it for all readers."""
+
+        def allocate(size_bytes: int) -> Region:
+            with self._connection.undoing() as progress:
+                (block,) = self._session().allocate("tree", [size_bytes], True, progress)
+            if block.is_cold:
+                block.populate()
+            return block
+
+        _, copy = source._connection.requests.inline.fetch(
+            m.Import(ref_id, "tree"), "not_attached", allocate
+        )
+        unchecked = copy._replace(layout=replace(copy.layout, route="inline"))
+        self._connection.decoder_for(("numpy", "pyarrow")).read_copy(unchecked, False)
+        return self._seal([copy.region], replace(copy.layout, route="staged"), options)
+
+    def _seal(
+        self, buffers: Sequence[Region | DeviceBlock], layout: Layout, options: ExportOptions
+    ) -> str:
+        with self._connection.undoing() as progress:
+            self._session().seal(buffers, encode(layout), encode(Details()), options, progress)
+            return self._context.ids.format(progress.handle)
+
+    def _session(self) -> _native.Session:
+        self._connection.transport.check_open()
+        if (session := self._context.session) is None:
+            raise WorkerUnavailable("this process could not attach to its host's worker")
+        return session
+
+    def immediate(self) -> "Immediate | None":
+        """None unless the client shares tensors."""
+        context = self._context
+        if context.session is None or context.policy.fallback_reasons["dlpack"]:
+            return None
+        link = ImmediateLink(
+            context.session.attachment, context.transport, context.policy, context.sink
+        )
+        return Immediate(link.open_session())
+
+
+class Immediate:
+    """Calls on plain NumPy arrays for an event loop. They raise `WouldWait` rather than wait."""
+
+    def __init__(self, session: _native.Session) -> None:
+        self._session = session
+        self._readers = Readers(_array_reader)
+
+    def put(self, array: Array) -> Ref:
+        ref: Ref = self._session.export(_encode_array(array), PLAIN_OPTIONS, Progress())
+        return ref
+
+    def get(self, ref: RefLike, take: bool = False) -> Any:
+        return self._session.import_value(ref, take, self._readers)
+
+    def close(self, ref: RefLike) -> None:
+        if not self._session.close_by_id(ref):
+            raise WouldWait
+
+
+_encode_array = tensor.encoder_for().encode
+
+
+def _array_reader(encoded_layout: bytes) -> Reader:
+    def refuse(*_: object) -> NoReturn:
+        raise WouldWait
+
+    return array_reader(decode_layout(encoded_layout), Choice()) or Reader(refuse, 0, False)

@@ -1,0 +1,1 @@
+"""Turns a value into buffers and a description, and back. `registry` lists the codecs."""

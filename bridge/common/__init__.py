@@ -1,0 +1,1 @@
+"""What every part needs: settings, endpoints, keys, sizes and waits."""

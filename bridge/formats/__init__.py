@@ -1,1 +1,0 @@
-"""Tensors and Arrow data, to and from the bytes of a block."""

@@ -1,0 +1,74 @@
+"""What a framework's file provides."""
+
+from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
+from typing import Any, ClassVar
+
+from bridge.errors import MissingFramework
+from bridge.tensors import sources
+from bridge.tensors.payload import Admit
+from bridge.tensors.sources import Array
+from bridge.tensors.tensor import Tensor
+
+
+class Framework:
+    name: ClassVar[str]  # of its module, and as `framework=` takes it
+
+    def owns(self, x: Any) -> bool:
+        raise NotImplementedError
+
+    def load(self, needed_by: str) -> Any:
+        try:
+            return import_module(self.name)
+        except ImportError as error:
+            # Not through a local variable, which would tie the callers' views into a cycle.
+            raise self._missing(needed_by, error) from error
+
+    def _missing(self, needed_by: str, error: ImportError) -> MissingFramework:
+        missing = MissingFramework(
+            f"{needed_by} needs the {self.name} package, which is not installed "
+            f"or does not import: {error}"
+        )
+        missing.name = self.name
+        return missing
+
+
+class TensorFramework(Framework):
+    needs_gpu: ClassVar[bool] = False
+
+    def as_array(self, x: Any, admit: Admit) -> tuple[Array, str | None]:
+        """As `sources.as_array`, for one of its own tensors."""
+        return sources.as_array(x, admit)
+
+    def from_tensor(self, module: Any, tensor: Tensor) -> Any:
+        raise NotImplementedError
+
+    def can_adopt(self, array: Array, dtype: str) -> bool:
+        """Whether `adopt` takes a writable array like this one."""
+        return False
+
+    def adopt(self, module: Any, array: Array) -> Any:
+        """A tensor over an array that is the caller's alone. It is quicker than `from_tensor`."""
+        raise NotImplementedError
+
+    # For one of its own tensors that is on a GPU
+
+    def current_stream(self, x: Any, ordinal: int) -> object:
+        return None
+
+    def selected(self, x: Any) -> AbstractContextManager[object]:
+        """Makes the tensor's device the current one, if the framework exports it only then."""
+        return nullcontext()
+
+    def compact(self, x: Any) -> Any:
+        """A contiguous copy on the same GPU, or None if it cannot make one."""
+        return None
+
+
+class TableFramework(Framework):
+    def to_arrow(self, x: Any) -> tuple[Any, str | None]:
+        """What to export, and its origin: this framework's name, and any form after a dot."""
+        raise NotImplementedError
+
+    def from_arrow(self, module: Any, data: Any, form: str) -> Any:
+        raise NotImplementedError

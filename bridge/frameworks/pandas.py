@@ -1,0 +1,36 @@
+"""pandas's frames and series. A series goes as a frame, which keeps its name and its index."""
+
+from typing import Any
+
+from bridge.frameworks.base import TableFramework
+from bridge.tensors.sources import is_a
+
+_UNNAMED = "__series__"
+
+
+class Pandas(TableFramework):
+    name = "pandas"
+
+    def owns(self, x: Any) -> bool:
+        return is_a(x, "pandas", "DataFrame") or is_a(x, "pandas", "Series")
+
+    def to_arrow(self, x: Any) -> tuple[Any, str | None]:
+        if is_a(x, "pandas", "Series"):
+            return x.to_frame(_UNNAMED if x.name is None else x.name), "pandas.series"
+        return x, "pandas"
+
+    def from_arrow(self, module: Any, data: Any, form: str) -> Any:
+        """Copies the data."""
+        frame = data.to_pandas()
+        if form != "series":
+            return frame
+        series = frame.iloc[:, 0]
+        return series.rename(None) if series.name == _UNNAMED else series
+
+
+def with_named_series(data: Any, origin: str | None) -> Any:
+    """The stored table, with a series that has no name as the column `values`."""
+    if origin != "pandas.series" or data.column_names[0] != _UNNAMED:
+        return data
+    metadata = {k: v.replace(_UNNAMED.encode(), b"values") for k, v in data.schema.metadata.items()}
+    return data.rename_columns(["values", *data.column_names[1:]]).replace_schema_metadata(metadata)

@@ -1,0 +1,105 @@
+"""PyTorch's tensors."""
+
+import sys
+from contextlib import suppress
+from typing import Any
+
+from bridge import _native
+from bridge.errors import UnsupportedType
+from bridge.frameworks.base import TensorFramework
+from bridge.tensors import numpy_types
+from bridge.tensors.host import HostTensor
+from bridge.tensors.payload import Admit
+from bridge.tensors.sources import (
+    REFUSALS,
+    SPARSE,
+    Array,
+    from_producer,
+    is_a,
+    out_of_reach,
+    read_foreign,
+)
+from bridge.tensors.tensor import Tensor
+from bridge.wire.descriptor import extent
+
+_FROM_NUMPY = {"float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool"}
+
+
+class Torch(TensorFramework):
+    name = "torch"
+
+    def owns(self, x: Any) -> bool:
+        return is_a(x, "torch", "Tensor")
+
+    def as_array(self, x: Any, admit: Admit) -> tuple[Array, str | None]:
+        x = _plain(torch := sys.modules["torch"], x, admit)
+        if x.is_cpu and x.element_size() == 1 and x.is_floating_point():  # older capsules lack them
+            name = str(x.dtype).removeprefix("torch.")
+            bits, _ = from_producer(x.view(torch.uint8), admit)
+            return bits.view(numpy_types.resolve(name)), name
+        if type(x) is torch.Tensor and x.is_cpu and x.element_size() > 1:
+            with suppress(*REFUSALS):  # `__dlpack__` takes ten times as long, and has the errors
+                return read_foreign(_native.open_capsule(torch.to_dlpack(x)), admit)
+        return from_producer(x, admit)
+
+    def from_tensor(self, module: Any, tensor: Tensor) -> Any:
+        if not hasattr(module, tensor.dtype) or tensor.is_narrow:
+            raise UnsupportedType(f"PyTorch has no {tensor.dtype} tensors; use .numpy()")
+        if tensor.is_on_gpu and module.cuda.is_available():
+            return module.from_dlpack(tensor)
+        host = tensor.on_host()
+        assert isinstance(host, HostTensor)
+        # Before 2.9, PyTorch takes only the legacy capsule, and knows no 8-bit floats in one.
+        if not host.dtype.startswith("float8"):
+            return module.from_dlpack(host.legacy_capsule(host.is_addressable))
+        bits = module.from_dlpack(host.legacy_capsule(host.is_addressable, "uint8"))
+        return bits.view(getattr(module, host.dtype))
+
+    def can_adopt(self, array: Array, dtype: str) -> bool:
+        return array.flags.c_contiguous and array.flags.aligned and dtype in _FROM_NUMPY
+
+    def adopt(self, module: Any, array: Array) -> Any:
+        return module.from_numpy(array)
+
+    def current_stream(self, x: Any, ordinal: int) -> object:
+        return sys.modules["torch"].cuda.current_stream(x.device)
+
+    def selected(self, x: Any) -> Any:
+        return sys.modules["torch"].cuda.device(x.device)
+
+    def compact(self, x: Any) -> Any:
+        return x.contiguous()
+
+
+def _plain(torch: Any, x: Any, admit: Admit) -> Any:
+    if type(x) is not torch.Tensor and isinstance(x, torch.masked.MaskedTensor):
+        raise UnsupportedType("a masked tensor would lose its mask: export x.to_tensor(value)")
+    if x.is_nested:
+        raise UnsupportedType("a nested tensor has no one shape: export x.to_padded_tensor(0)")
+    if x.layout != torch.strided:
+        raise UnsupportedType(SPARSE.format("tensor", "to_dense()"))
+    if x.is_quantized:
+        raise UnsupportedType("a quantized tensor would lose its scale: export x.dequantize()")
+    if not (x.is_cpu or x.is_cuda):
+        raise out_of_reach(x.device)
+    if x.numel() and not _has_storage(x):
+        raise UnsupportedType(
+            f"this {type(x).__name__} has no memory of its own, as with a DTensor or a sharded "
+            "parameter that has been freed: gather it into a plain tensor first"
+        )
+    x = x.detach()
+    if x.is_conj() or x.is_neg():  # PyTorch's capsule refuses the first and ignores the second
+        admit(x.numel() * x.element_size())
+        x = x.resolve_conj().resolve_neg()
+    return x
+
+
+def _has_storage(x: Any) -> bool:
+    """PyTorch would give a capsule all the same, with an offset from address zero."""
+    try:
+        storage = x.untyped_storage()
+        count = x.numel() if x.is_contiguous() else extent(x.shape, x.stride(), 1)[1]
+        needed = (x.storage_offset() + count) * x.element_size()
+        return bool(storage.data_ptr() and needed <= storage.nbytes())
+    except RuntimeError:
+        return False

@@ -1,0 +1,105 @@
+"""An attached client's access to the worker's GPU memory."""
+
+import time
+
+from bridge import _native
+from bridge._native import DeviceBlock, DeviceRegion, Progress
+from bridge.common.waiting import limit_of, until, wait_s_of
+from bridge.errors import (
+    CapacityExceeded,
+    DeviceError,
+    DeviceMemoryError,
+    NotReady,
+    ZeroCopyUnavailable,
+    never_written,
+)
+from bridge.gpu import copies
+from bridge.gpu.devices import Gpu
+from bridge.tensors.context import Context
+from bridge.wire.messages import GetSegment, Lent, Loan, Segment
+from bridge.wire.transport import recorded
+
+_RELEASE_POLL_S = 0.005
+_LEAST_RELEASE_WAIT_S = 0.1
+
+
+class Unreachable(Exception):
+    """The worker's memory on that GPU cannot be used from here. The tensor can go by the host."""
+
+    def __init__(self, reason: str, cause: Exception | str) -> None:
+        super().__init__(str(cause))
+        self.reason = reason
+
+
+def borrow(
+    context: Context, gpu: Gpu, size_bytes: int, staged: bool, progress: Progress
+) -> tuple[DeviceBlock, DeviceRegion]:
+    """A block to fill."""
+    _check_ipc(gpu)
+    _native.release_kept()
+    renewed = context.attached().renew_on_device(gpu.native, size_bytes, staged)
+    block = renewed or _ask(context, gpu, size_bytes, staged, progress)
+    del renewed
+    try:
+        return block, map_block(context, gpu, block)
+    except BaseException:
+        del block  # or the traceback would keep it
+        raise
+
+
+def _ask(
+    context: Context, gpu: Gpu, size_bytes: int, staged: bool, progress: Progress
+) -> DeviceBlock:
+    transport = context.transport
+    deadline = time.monotonic() + max(progress.limit_s, _LEAST_RELEASE_WAIT_S)
+    while True:
+        releasing = _native.actions_pending()
+        _native.release_kept()
+        releasing = max(releasing, _native.actions_pending())
+        request = recorded(
+            progress, Loan("dlpack", size_bytes, staged, wait_s_of(progress), gpu.uuid)
+        )
+        try:
+            lent = transport.ask(request, Lent)
+            break
+        except ZeroCopyUnavailable as error:
+            if error.reason in ("worker_no_device", "ipc"):
+                raise Unreachable(error.reason, error) from None
+            raise
+        except CapacityExceeded as error:
+            # To the worker, what we have dropped looks like ours until our streams have passed it.
+            if isinstance(error, TimeoutError) or not releasing or time.monotonic() > deadline:
+                raise
+            time.sleep(_RELEASE_POLL_S)
+    block = context.attached().attachment.claim_on_device(lent.block, size_bytes, staged)
+    if block is None:
+        raise transport.gone("took its loan back")
+    return block
+
+
+def map_block(context: Context, gpu: Gpu, block: DeviceBlock) -> DeviceRegion:
+    """Only the first block of a segment takes a request and a driver call."""
+    if region := _native.map_block(block):
+        return region
+    _check_ipc(gpu)
+    segment = context.transport.ask(GetSegment(block.start >> _native.SEGMENT_BITS), Segment)
+    try:
+        return gpu.native.open_segment(block, segment.ipc_handle, segment.size_bytes)
+    except (DeviceError, DeviceMemoryError) as error:
+        raise Unreachable("ipc", error) from None
+
+
+def _check_ipc(gpu: Gpu) -> None:
+    if not gpu.native.supports_ipc:
+        raise Unreachable("ipc", f"the driver has no IPC for {gpu.name}")
+
+
+def await_written(context: Context, ref_id: str, timeout_s: float | None) -> None:
+    """Wait until its producer's stream has written a handle."""
+    handle = context.ids.parse(ref_id)
+
+    def attempt(wait_s: float) -> bool | None:
+        return context.attached().await_ready(handle, wait_s)
+
+    if not (is_ready := until(limit_of(timeout_s, None), copies.SLICE_S, attempt)):
+        raise NotReady.after(ref_id, timeout_s) if is_ready is None else never_written(ref_id)

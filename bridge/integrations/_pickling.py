@@ -1,0 +1,159 @@
+"""Pickles for `multiprocessing`'s own pipes, in which large data is only a handle's id.
+
+Only the bytes take another way, so a value comes out as the ordinary pickle would give it. Whatever
+the bridge refuses, or could not give back alike, is left to that pickle.
+"""
+
+import io
+import pickle
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+
+from bridge import api
+from bridge.client.client import Client
+from bridge.client.lowlevel import LowLevel
+from bridge.codecs import tensor
+from bridge.errors import BridgeError, FallbackWarning, UnsupportedType, WorkerUnavailable
+from bridge.tensors.sources import Array
+from bridge.wire.export_options import make_options
+
+Reducer = Callable[["Pickler", Any], Any]  # gives None to leave it to the ordinary pickle
+
+_clients: dict[str, Client] = {}
+
+
+def client_at(endpoint: str | None) -> Client:
+    """This process's one for that worker."""
+    if endpoint is None:
+        with api.connect() as found:
+            return client_at(found.endpoint)
+    with suppress(KeyError, WorkerUnavailable):
+        client = _clients[endpoint]
+        LowLevel(client).require_worker()
+        return client
+    client = _clients[endpoint] = api.connect(endpoint)
+    return client
+
+
+class Deferred:
+    """Is unpickled as the result of a call."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> Any:
+        return self._reduced
+
+
+class Pickler(ForkingPickler):
+    """Makes one pickle. Its handles end with the client whose session is `producer`, or ours."""
+
+    def __init__(
+        self,
+        endpoint: str,
+        least_bytes: int,
+        producer: int = 0,
+        protocol: int | None = None,
+        more: dict[type, Reducer] | None = None,
+    ) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, protocol)
+        self.endpoint, self.least_bytes = endpoint, max(least_bytes, 1)
+        self.protocol = pickle.DEFAULT_PROTOCOL if protocol is None else protocol
+        self.sent: list[tuple[str, int]] = []  # ids and sizes
+        self.shared: dict[object, Any] = {}  # for a reducer's use
+        self._producer = producer
+        own: dict[Any, Reducer] = {
+            np.ndarray: _reduce_array,
+            getattr(sys.modules.get("pyarrow"), "Buffer", None): _reduce_buffer,
+        }
+        # A reducer that the program has registered comes first.
+        self._reducers = {kind: own[kind] for kind in own.keys() - self.dispatch_table.keys()}
+        self._reducers |= more or {}
+
+    def pack(self, value: Any) -> memoryview:
+        try:
+            self.dump(value)
+        except BaseException:
+            for ref_id, _ in self.sent:
+                LowLevel(client_at(self.endpoint)).discard(ref_id)
+            raise
+        return self._file.getbuffer()
+
+    def reducer_override(self, x: Any) -> Any:
+        reduce = self._reducers.get(type(x))
+        return (reduce and reduce(self, x)) or NotImplemented
+
+    def has_room(self, size_bytes: int) -> bool:
+        return True
+
+    def export(self, x: Array, may_share: bool = False) -> Deferred | None:
+        """Stands for an array with the same elements that is the receiver's own to write to."""
+        try:
+            client = LowLevel(client_at(self.endpoint))
+            if client.fallback_reason() or not self.has_room(x.nbytes):
+                return None
+            # Unless it may be shared, it is copied, since its sender may go on using the array.
+            encoder = tensor.encoder_for(mutable=True, packs=not may_share)
+            options = make_options("pickle", transient=True, producer=self._producer)
+            ref_id = client.export(x, options, encoder.encode, timeout_s=0)
+        except UnsupportedType:
+            return None
+        except BridgeError as error:
+            message = f"Bridge is pickling data because of {type(error).__name__}"
+            warnings.warn(message, FallbackWarning, stacklevel=1)
+            return None
+        self.sent.append((ref_id, x.nbytes))
+        return Deferred(_take, self.endpoint, ref_id)
+
+
+def _take(endpoint: str, ref_id: str) -> Array:
+    return client_at(endpoint).from_dlpack(ref_id, take=True).numpy()
+
+
+def _reduce_array(pickler: Pickler, x: Array) -> Any:
+    """NumPy pickles a dense array's own buffer from protocol 5 on, and otherwise a packed copy."""
+    if x.nbytes < pickler.least_bytes or x.dtype.hasobject:
+        return None
+    if pickler.protocol not in range(5) and _is_dense(x):
+        reduced: Any = x.__reduce_ex__(5)
+        first, *others = reduced[1]
+        if isinstance(first, pickle.PickleBuffer):
+            exported = _export_bytes(pickler, first.raw())
+            return exported and (reduced[0], (exported, *others), *reduced[2:])
+    if not x.dtype.isnative:  # whether the copy is swapped depends on NumPy's version
+        return None
+    exported = pickler.export(x.T if x.flags.fnc else x)
+    return exported and (_as_array, (exported, x.dtype, x.flags.fnc))
+
+
+def _is_dense(x: Array) -> bool:
+    order = sorted(range(x.ndim), key=lambda axis: -x.strides[axis])
+    return x.transpose(order).flags.c_contiguous
+
+
+def _as_array(taken: Array, dtype: np.dtype[Any], is_fortran: bool) -> Array:
+    return taken.view(dtype).T if is_fortran else taken.view(dtype)
+
+
+def _reduce_buffer(pickler: Pickler, x: Any) -> Any:
+    """Arrow pickles a table as its types, its chunks and their buffers."""
+    if x.size < pickler.least_bytes or not x.is_cpu:
+        return None
+    exported = _export_bytes(pickler, memoryview(x))
+    return exported and (sys.modules["pyarrow"].py_buffer, (exported,))
+
+
+def _export_bytes(pickler: Pickler, data: memoryview) -> Deferred | None:
+    exported = pickler.export(np.frombuffer(data, np.uint8))
+    return exported and Deferred(_as_buffer, exported, data.readonly)
+
+
+def _as_buffer(taken: Array, is_read_only: bool) -> memoryview:
+    return taken.data.toreadonly() if is_read_only else taken.data

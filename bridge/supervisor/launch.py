@@ -1,0 +1,182 @@
+"""Starting worker processes: one that the caller owns, or this user's default worker."""
+
+import fcntl
+import os
+import selectors
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Self
+
+import msgspec
+
+from bridge.common import config
+from bridge.common.config import Settings
+from bridge.common.endpoint import Endpoint
+from bridge.errors import BadRequest, WorkerTimeout, WorkerUnavailable
+from bridge.supervisor.endpoint_lock import EndpointInUse, clear
+from bridge.wire import encoding
+from bridge.wire.messages import Failure
+
+_START_S = 60.0
+_STOP_S = 10.0
+_GPU_FILTERS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
+
+class Worker:
+    """A worker and its supervisor, from `bridge.serve`. Leaving its `with` block stops it."""
+
+    def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
+        self._endpoint = endpoint
+        self._owner_pid = os.getpid()
+        self._process, self._urls = _spawn(endpoint, settings, os.environ, str(self._owner_pid))
+        self._pid = endpoint.worker_pid() or 0
+        # Reaps it however it ends, so that it never lingers as a zombie.
+        self._reaper = threading.Thread(target=self._process.wait, daemon=True, name="bridge-reap")
+        self._reaper.start()
+
+    @property
+    def endpoint(self) -> str:
+        return self._endpoint.url
+
+    @property
+    def pid(self) -> int:
+        """The current worker's, which changes when it is restarted."""
+        if self._process.returncode is None:
+            self._pid = self._endpoint.worker_pid() or self._pid
+        return self._pid
+
+    @property
+    def listen(self) -> str | None:
+        """The URL for remote clients, with the port that it got."""
+        return next(iter(self._urls[1:]), None)
+
+    def stop(self) -> None:
+        """Stop the worker and wait for it. Views stay valid. In a forked child, does nothing."""
+        if os.getpid() != self._owner_pid:
+            return
+        self._process.terminate()
+        self._process.send_signal(signal.SIGCONT)
+        self._reaper.join(_STOP_S)
+        self._process.kill()
+        self._reaper.join()
+        if self._process.returncode and os.path.exists(self._endpoint.lock_path):
+            with suppress(BadRequest):  # another worker has taken its place
+                clear(self._endpoint)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"<bridge.Worker pid={self.pid} endpoint={self.endpoint!r}>"
+
+
+def ensure_default(endpoint: Endpoint, config_path: object) -> None:
+    """Start the default worker unless it runs."""
+    if endpoint.is_live():
+        return
+    # It serves all this user's programs, so the first one's switches and choice of GPUs must not
+    # become its own.
+    environ = {name: value for name, value in os.environ.items() if name not in _GPU_FILTERS}
+    loaded = config.load("worker", {"config": config_path})
+    settings = msgspec.structs.replace(
+        loaded,
+        **msgspec.structs.asdict(config.Switches()),
+        listen=None,  # a port is opened only on purpose
+        idle_exit_s=config.IDLE_EXIT_S if loaded.idle_exit_s is None else loaded.idle_exit_s,
+    )
+    ensure(endpoint, settings, environ)
+
+
+def ensure(endpoint: Endpoint, settings: Settings, environ: Mapping[str, str]) -> None:
+    """Start a worker that nobody owns. Of many callers at once, one does the starting."""
+    deadline = time.monotonic() + _START_S
+    directory = os.open(os.path.dirname(endpoint.path), os.O_RDONLY)
+    try:
+        while not endpoint.is_live():
+            try:
+                fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                clear(endpoint)
+                with suppress(BadRequest):  # `bridge serve` got there since; look again
+                    _spawn(endpoint, settings, environ)[0].wait()
+                    return
+            except (BlockingIOError, EndpointInUse):
+                pass  # someone else is starting it, or the last worker is still on its way out
+            if time.monotonic() > deadline:
+                raise WorkerTimeout(f"no worker came up at {endpoint.url}")
+            time.sleep(0.02)
+    finally:
+        fcntl.flock(directory, fcntl.LOCK_UN)  # closing would leave it with a forked child
+        os.close(directory)
+
+
+def _spawn(
+    endpoint: Endpoint, settings: Settings, environ: Mapping[str, str], *arguments: str
+) -> tuple[subprocess.Popen[bytes], list[str]]:
+    """Start a supervisor in a session of its own, and wait for the URLs that it serves."""
+    encoded = msgspec.json.encode(msgspec.structs.replace(settings, endpoint=endpoint.url))
+    search_path = os.pathsep.join(_search_path())
+    process = subprocess.Popen(
+        [_interpreter(), "-P", "-m", "bridge.supervisor", encoded.decode(), *arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        cwd="/",
+        env={**environ, "PYTHONPATH": search_path},
+        start_new_session=True,
+    )
+    try:
+        return process, _await_report(process, endpoint)
+    except BaseException:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGTERM)
+        process.wait()
+        raise
+
+
+def _search_path() -> Iterator[str]:
+    for entry in sys.path:
+        with suppress(FileNotFoundError):  # it is relative, and the working directory has gone
+            yield os.path.abspath(entry)
+
+
+def _interpreter() -> str:
+    """Where Python is embedded, as in uWSGI, `sys.executable` is the host program or nothing."""
+    if os.path.basename(sys.executable or "").startswith("python"):
+        return sys.executable
+    name = f"python{sys.version_info.major}.{sys.version_info.minor}{sys.abiflags}"
+    folders = [os.path.join(prefix, "bin") for prefix in (sys.exec_prefix, sys.base_exec_prefix)]
+    if found := shutil.which(name, path=os.pathsep.join([*folders, *os.get_exec_path()])):
+        return found
+    raise WorkerUnavailable(
+        f"cannot start a worker: {sys.executable!r} is not Python, and there is no {name} in "
+        f"{folders[0]} or on the PATH. Start one with `bridge serve`"
+    )
+
+
+def _await_report(process: subprocess.Popen[bytes], endpoint: Endpoint) -> list[str]:
+    assert process.stdout is not None
+    output = b""
+    with process.stdout as pipe, selectors.DefaultSelector() as selector:
+        selector.register(pipe, selectors.EVENT_READ)
+        while selector.select(_START_S) and (more := os.read(pipe.fileno(), 65536)):
+            output += more
+            with suppress(msgspec.DecodeError):
+                report = _decode_report(output.splitlines()[-1])
+                if isinstance(report, Failure):
+                    raise encoding.to_error(report)
+                urls: list[str] = report
+                return urls
+    text = output.decode(errors="replace").strip()[-2000:] or "it gave no reason"
+    raise WorkerUnavailable(f"the worker for {endpoint.url} did not start: {text}")
+
+
+_decode_report = msgspec.json.Decoder(Failure | list[str]).decode

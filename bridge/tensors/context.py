@@ -1,0 +1,96 @@
+"""What codecs and GPU code know of the client that they work for."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable
+
+from bridge import _native
+from bridge._native import Progress
+from bridge.common.policy import REQUESTED, Policy, explain
+from bridge.errors import FallbackWarning, ZeroCopyUnavailable
+from bridge.ref import RefIds
+from bridge.telemetry.trace import Sink, Trace
+from bridge.wire.descriptor import Kind, Layout, encode
+from bridge.wire.messages import Direction
+from bridge.wire.transport import Transport
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Context:
+    """Checks each copy of data against the client's policy, and reports it."""
+
+    def __init__(
+        self, transport: Transport, policy: Policy, ids: RefIds, sink: Sink | None
+    ) -> None:
+        self.transport, self.policy, self.ids, self.sink = transport, policy, ids, sink
+        self.copy_timeout_s = transport.patience_s
+        self.session: _native.Session | None = None  # while the client is attached
+        self.unattached_reason, self.attach_error = "not_attached", ""
+        self.keep_lease: Callable[[], None] = lambda: None
+        self._warned: set[str] = set()
+
+    def attached(self) -> _native.Session:
+        self.transport.check_open()
+        assert self.session is not None
+        return self.session
+
+    def fallback_reason(self, kind: Kind) -> str:
+        """Why data of this kind has to travel in requests. Empty if it need not."""
+        self.transport.check_open()
+        return self.policy.fallback_reasons[kind] or (
+            "" if self.session else self.unattached_reason
+        )
+
+    def admit_copy(self, kind: Kind, size_bytes: int, exact: bool = True) -> None:
+        """Raise what an export that copies would raise, before it has copied anything."""
+        self.policy.check_size(size_bytes, exact)
+        if reason := self.fallback_reason(kind):
+            self.policy.check_fallback(reason)
+        else:
+            self.policy.check_staging()
+
+    def fall_back(self, reason: str, cause: str = "") -> None:
+        """Raise if copying is forbidden, and otherwise warn, once for each reason."""
+        cause = self.attach_error if reason == "not_attached" else cause
+        self.policy.check_fallback(reason, cause)
+        self.keep_lease()
+        if reason not in self._warned:
+            self._warned.add(reason)
+            message = f"Bridge is copying data because {explain(reason, cause)}"
+            warnings.warn(message, FallbackWarning, stacklevel=_caller_level())
+
+    def fall_back_for_export(
+        self, layout: Layout, progress: Progress, reason: str, cause: str = ""
+    ) -> None:
+        self.policy.check_size(layout.size_bytes)
+        if layout.mutable:
+            raise ZeroCopyUnavailable(
+                f"mutable=True needs sharing, but {explain(reason, cause)}", reason
+            )
+        self.fall_back(reason, cause)
+        progress.reason = reason
+
+    def allow_move(self, reason: str, cause: str = "") -> None:
+        """The same as `fall_back`, but a copy that was asked for gets no warning."""
+        self.policy.check_move(reason, cause)
+        if reason != REQUESTED:
+            self.fall_back(reason, cause)
+
+    def trace(self, direction: Direction, progress: Progress) -> Trace:
+        """An attached client can see whether anyone listens, and makes no marks if not."""
+        is_unheard = (session := self.session) and not session.attachment.marks_wanted
+        return Trace(direction, None if is_unheard else self.sink, progress.id)
+
+    def report_copy(self, ref_id: str, layout: Layout, progress: Progress) -> None:
+        if session := self.session:
+            session.report_import(self.ids.parse(ref_id), encode(layout), progress)
+
+
+def _caller_level() -> int:
+    """The `stacklevel` of the first frame outside this package, as seen by our caller."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    return level

@@ -1,0 +1,23 @@
+"""The protocol's version and limits. `codegen` copies each constant here into C++."""
+
+VERSION = 1
+
+MAX_DIMENSIONS = 64
+MAX_BUFFERS = 1024  # of one handle
+MAX_DETAILS_BYTES = 1 << 20  # of a handle's owner and metadata, encoded
+MAX_METADATA_DEPTH = 32
+MAX_HEADER_BYTES = MAX_DETAILS_BYTES + (64 << 10)  # of a request
+MAX_SPANS = 1024  # in one request
+MAX_DEPTH = 65_536  # of a channel
+MAX_GROUPS = 64  # of a channel
+MAX_ERROR_CHARACTERS = 4096
+MAX_TREE_DEPTH = 64
+TREE_ALIGNMENT = 64  # of each tensor and table in a tree
+
+# The worker copies a piece on its one thread, so larger ones would hold other clients up.
+PIECE_BYTES = 4 << 20
+# A client sends anything larger only once the worker has found room for it.
+EAGER_BYTES = 64 << 10
+# A client takes a TCP connection for dead after this much silence and then this many probes.
+KEEP_ALIVE_IDLE_S = 15
+KEEP_ALIVE_PROBES = 3

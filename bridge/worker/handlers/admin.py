@@ -1,0 +1,121 @@
+"""Greets clients, ends their requests and leases, and reports on the worker."""
+
+import os
+from collections import Counter
+from collections.abc import Callable
+
+from bridge.common.config import Switches
+from bridge.wire import messages as m
+from bridge.wire.limits import VERSION
+from bridge.worker.handlers.channel_proxy import ChannelProxy
+from bridge.worker.handlers.parts import Parts
+from bridge.worker.net.connections import check_descriptors
+from bridge.worker.sessions import Session
+from bridge.worker.store.wait_queue import PendingRequest, WaitQueue
+
+_ROUNDS_FOR_STATS = 4  # a close, the release that follows it, and a few slices of either
+
+
+class AdminHandlers:
+    def __init__(
+        self,
+        parts: Parts,
+        wait_queue: WaitQueue,
+        proxy: ChannelProxy,
+        poll: Callable[[float], object],
+        urls: tuple[list[str], str | None],
+    ) -> None:
+        """`urls` are those for local and any remote subscribers, and any for remote clients."""
+        self.stopping = False
+        self._parts, self._wait_queue, self._proxy, self._poll = parts, wait_queue, proxy, poll
+        self._telemetry_urls, self._listen = urls
+
+    def hello(self, request: m.Hello, pending: PendingRequest, now: float) -> m.Welcome:
+        store, policy, settings = self._parts.store, self._parts.policy, self._parts.settings
+        if request.stays:
+            check_descriptors()
+        return m.Welcome(
+            VERSION,
+            os.getpid(),
+            store.ids.arena,
+            store.capacity_bytes,
+            policy.max_bytes,
+            settings.max_frame_bytes,
+            settings.lease_s,
+            Switches(**{name: getattr(settings, name) for name in Switches.__struct_fields__}),
+            self._telemetry_urls[-pending.connection.is_remote],
+            policy.device_max_bytes,
+            self._listen,
+        )
+
+    def ping(self, request: m.Ping, pending: PendingRequest, now: float) -> m.Done:
+        return m.Done()
+
+    def bye(self, request: m.Bye, pending: PendingRequest, now: float) -> m.Done:
+        if pending.session and pending.session.area is None:
+            self._parts.sessions.remove(pending.session, now)
+        return m.Done()
+
+    def stop(self, request: m.Stop, pending: PendingRequest, now: float) -> m.Done:
+        self.stopping = True
+        return m.Done()
+
+    def cancel(self, request: m.Cancel, pending: PendingRequest, now: float) -> m.Done:
+        if not (session := pending.session):
+            return m.Done()
+        self.drop_request(session, request.request)
+        if (transfer := session.transfers.pop(request.transfer or 0, None)) and transfer.undo:
+            transfer.undo(now)
+        if request.call:
+            self._proxy.hang_up(session, int(request.call, 16))
+        if request.request is not None and (undo := session.undo.pop(request.request, None)):
+            undo(now)
+        return m.Done()
+
+    def drop_request(self, session: Session, request_id: int | None) -> None:
+        """Drop what is in progress for that request."""
+        session.transfers.drop_request(request_id)
+        self._wait_queue.drop(
+            lambda pending: pending.session is session and pending.request.id == request_id
+        )
+
+    def marks(self, request: m.Marks, pending: PendingRequest, now: float) -> m.Done:
+        if self._parts.policy.marks:
+            pid = request.pid or None
+            self._parts.publisher.publish_spans(request.spans, request.lost, pid, request.rank)
+        return m.Done()
+
+    def stats(self, request: m.GetStats, pending: PendingRequest, now: float) -> m.Stats:
+        store = self._parts.store
+        for _ in range(_ROUNDS_FOR_STATS):
+            if store.follower.has_work or store.channel_admin.is_sweeping:
+                self._poll(now)
+        totals = (len(store.index), store.used_bytes(now), store.capacity_bytes)
+        return m.Stats(*totals, self._parts.sessions.count(), store.devices.stats())
+
+    def activity(self, request: m.GetActivity, pending: PendingRequest, now: float) -> m.Activity:
+        index, sessions = self._parts.store.index, self._parts.sessions
+        counters = self._parts.publisher.counters
+        counters.keep(now, request.keep_s, {session.id for session in sessions})
+        handles, held = Counter(index.handles_by_producer()), Counter[int]()
+        for producer, _, size in index.bytes_by_producer():
+            held[producer] += size
+        holders = [
+            m.Holder(
+                session.id,
+                sessions.pid_of(session),
+                any(connection.is_remote for connection in session.connections),
+                handles.pop(session.id, 0),
+                held.pop(session.id, 0),
+                0 if session.area is None else sum(n for _, n in index.pinned_by(session.area)),
+                *counters.by_session.get(session.id, (0, 0)),
+            )
+            for session in sessions
+        ]
+        if handles:
+            holders.append(m.Holder(0, None, False, handles.total(), held.total(), 0, 0, 0))
+        totals = (counters.transfers, counters.moved_bytes, counters.copied_bytes)
+        fallbacks, waiting = dict(counters.fallbacks), len(self._wait_queue.requests())
+        return m.Activity(
+            counters.since_s, now, *totals, counters.latency(), fallbacks, holders, waiting
+        )

@@ -1,0 +1,109 @@
+"""Closes and lists handles."""
+
+import math
+
+from bridge._native import now_ns
+from bridge.errors import HandleNotFound, handle_not_found
+from bridge.telemetry import events
+from bridge.telemetry.events import Caller
+from bridge.wire import messages as m
+from bridge.wire.descriptor import Layout
+from bridge.worker.handlers.parts import Parts
+from bridge.worker.recovery.journal import Step
+from bridge.worker.sessions import Session
+from bridge.worker.store.transfers import Transfer
+from bridge.worker.store.wait_queue import PendingRequest
+
+_LISTING_BYTES = 4 << 20  # of details in one reply
+
+
+class ObjectHandlers:
+    def __init__(self, parts: Parts) -> None:
+        self._store, self._journal, self._names = parts.store, parts.journal, parts.names
+        self._sessions, self._publisher = parts.sessions, parts.publisher
+
+    def close(self, request: m.Close, pending: PendingRequest, now: float) -> m.Closed:
+        store, session = self._store, pending.session
+        handle, closed, started_ns = self._names.handle_of(request.ref), m.Closed(), now_ns()
+        if request.unused and not (session and store.channel_admin.is_unplaced(handle, session.id)):
+            return closed
+        if request.describe and store.handles.describe(handle):
+            closed = m.Closed(*store.handles.ref_of(handle)[:2])
+        caller = self._sessions.caller_of(session)
+        if not request.take:
+            return closed if self.close_handle(handle, "closed", caller, now) else m.Closed()
+        if layout := self.take_once(session, request, request.ref, now):
+            self._publisher.publish(
+                events.CLOSE, handle, layout, caller, started_ns, reason="taken"
+            )
+        return closed
+
+    def list(self, request: m.List, pending: PendingRequest, now: float) -> m.Listing:
+        store, sessions = self._store, self._sessions
+        handles = store.index.handles_after(store.ids.parse(request.after), request.limit + 1)
+        pids = {session.id: sessions.pid_of(session) for session in sessions if session.connected}
+        listing, size = m.Listing([], more=True), 0
+        for handle in handles:
+            if len(listing.entries) == request.limit or size > _LISTING_BYTES:
+                return listing
+            try:
+                ref, name, details_bytes = store.handles.ref_of(handle)
+            except HandleNotFound:  # it was corrupt
+                store.index.reconcile(handle, now)
+                continue
+            size += details_bytes
+            due, pid = store.index.due(handle), pids.get(store.index.producer_of(handle))
+            listing.entries.append(
+                m.Entry(ref, pid, None if math.isinf(due) else max(due - now, 0.0), name)
+            )
+        listing.more = bool(listing.entries) and len(handles) > request.limit
+        return listing
+
+    # For other handlers
+
+    def close_handle(self, handle: int, reason: str, caller: Caller, now: float) -> bool:
+        """True if this call is the one that closed it."""
+        started_ns = now_ns()
+        if (layout := self._store.handles.close(handle, now)) is not None:
+            self._publisher.publish(events.CLOSE, handle, layout, caller, started_ns, reason=reason)
+        return layout is not None
+
+    def take_once(
+        self, session: Session | None, request: m.Close | m.Release, ref: str, now: float
+    ) -> Layout | None:
+        """Close it, or raise if another has. None for a retry of a request that took it already."""
+        journal, own_ids = self._journal, (session.id, session.former_id) if session else (0,)
+        if any(own and journal.find(Step.TAKE, own, request) for own in own_ids):
+            return None
+        handle, taken = self._names.handle_of(ref), False
+        if described := self._store.handles.describe(handle):
+            journal.begin(Step.TAKE, own_ids[0], request.id, handle)
+            journal.end(taken := self._store.handles.session.close(handle))
+        if not (described and taken):
+            raise handle_not_found(ref)
+        self._store.index.reconcile(handle, now)
+        return described[0]
+
+    def undo_export(self, session: Session, handle: int, now: float) -> None:
+        """Unless it has been sent or named since."""
+        if not self._store.channel_admin.is_placed(handle):
+            self.close_handle(handle, "cancelled", session.caller, now)
+
+    def give_name(self, caller: Caller, handle: int, now: float) -> None:
+        self._names.publish(handle, lambda old, reason: self.close_handle(old, reason, caller, now))
+
+    def publish_transfer(self, session: Session, transfer: Transfer, handle: int) -> None:
+        trace = transfer.trace
+        if transfer.span:
+            trace.end(transfer.span, transfer.layout.size_bytes)
+        self._publisher.publish(
+            events.FALLBACK,
+            handle,
+            transfer.layout,
+            session.caller,
+            trace.started_ns,
+            route="inline",
+            operation=trace.operation,
+            reason=transfer.reason,
+            correlation_id=trace.id,
+        )

@@ -1,0 +1,1 @@
+"""The worker's sockets, and the loop that serves them."""

@@ -1,0 +1,131 @@
+"""The attach socket, which lets a local client attach and then shows that it is alive."""
+
+import errno
+import os
+import selectors
+import socket
+import struct
+import sys
+import time
+from contextlib import suppress
+from functools import partial
+
+from bridge.errors import BridgeError, NotAuthorized, WorkerTimeout
+from bridge.wire import encoding
+from bridge.wire.messages import AttachGrant
+from bridge.worker.net.supervisor_socket import SupervisorSocket
+from bridge.worker.recovery.inherited import InheritedState
+from bridge.worker.recovery.journal import Counter
+from bridge.worker.service import Service
+from bridge.worker.sessions import Session
+
+
+class AttachListener:
+    """Registers its sockets with the selector, each with the function to call when readable."""
+
+    def __init__(
+        self,
+        inherited: InheritedState,
+        selector: selectors.BaseSelector,
+        service: Service,
+        supervisor: SupervisorSocket,
+    ) -> None:
+        self._inherited = inherited
+        self._selector = selector
+        self._service = service
+        self._supervisor = supervisor
+        self._spare = os.open(os.devnull, os.O_RDONLY)
+        self.listen(inherited.attach)
+        for session in [session for session in service.sessions if session.area is not None]:
+            peer = inherited.attach_sockets.pop(session.id, None)
+            if peer is None:  # its client has gone
+                service.remove(session, time.monotonic())
+                continue
+            self._watch(peer, session)
+            if inherited.journal_words[Counter.UNGRANTED] == session.id:
+                self._send_grant(peer, session)
+        while inherited.attach_sockets:
+            _hang_up(inherited.attach_sockets.popitem()[1])
+
+    def listen(self, listener: socket.socket) -> None:
+        self._selector.register(listener, selectors.EVENT_READ, partial(self._accept, listener))
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            peer, _ = listener.accept()
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                self._turn_away(listener)
+            return
+        peer.setblocking(False)
+        try:
+            session = self._admit(peer)
+        except BridgeError as error:
+            with peer, suppress(OSError):
+                peer.send(encoding.encode(AttachGrant(error=encoding.to_failure(error))))
+            return
+        self._watch(peer, session)
+        self._send_grant(peer, session)
+
+    def _send_grant(self, peer: socket.socket, session: Session) -> None:
+        grant = AttachGrant(session.area or 0, session.id, str(session.key))
+        try:
+            socket.send_fds(peer, [encoding.encode(grant)], self._inherited.memory.fds)
+        except OSError:
+            self._drop(peer, session)
+        self._inherited.journal_words[Counter.UNGRANTED] = 0
+
+    def _watch(self, peer: socket.socket, session: Session) -> None:
+        peer.setblocking(False)
+        self._selector.register(peer, selectors.EVENT_READ, partial(self._read, peer, session))
+
+    def _turn_away(self, listener: socket.socket) -> None:
+        """With no descriptor left, a pending connection would keep the loop spinning."""
+        os.close(self._spare)
+        with suppress(OSError):
+            listener.accept()[0].close()
+        self._spare = os.open(os.devnull, os.O_RDONLY)
+
+    def _admit(self, peer: socket.socket) -> Session:
+        pid, uid = _credentials(peer)
+        if uid != os.geteuid():
+            raise NotAuthorized(f"the worker belongs to user {os.geteuid()}, not to user {uid}")
+        session = self._service.attach(pid)
+        self._inherited.journal_words[Counter.UNGRANTED] = session.id
+        if not self._supervisor.send("attach", session.id, [peer]):  # for the next worker
+            self._service.remove(session, time.monotonic())
+            raise WorkerTimeout("the worker takes no more clients until its supervisor runs again")
+        return session
+
+    def _read(self, peer: socket.socket, session: Session) -> None:
+        """Bytes only wake the loop. The end of the stream means that the client has gone."""
+        try:
+            if peer.recv(65536) and peer.recv(65536):  # no more, or one client could keep us here
+                return
+        except BlockingIOError:
+            return
+        except OSError:
+            pass
+        self._drop(peer, session)
+
+    def _drop(self, peer: socket.socket, session: Session) -> None:
+        self._selector.unregister(peer)
+        _hang_up(peer)
+        self._service.remove(session, time.monotonic())
+
+
+def _hang_up(peer: socket.socket) -> None:
+    """The supervisor sees that, and closes its copy."""
+    with peer, suppress(OSError):
+        peer.shutdown(socket.SHUT_RDWR)
+
+
+def _credentials(peer: socket.socket) -> tuple[int | None, int]:
+    """The peer's pid, where the system tells it, and its user."""
+    if sys.platform == "linux":
+        pid, uid, _ = struct.unpack(
+            "iII", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        )
+        return pid or None, uid
+    _, uid = struct.unpack_from("II", peer.getsockopt(0, socket.LOCAL_PEERCRED, 76))  # xucred
+    return None, uid

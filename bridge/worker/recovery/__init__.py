@@ -1,0 +1,1 @@
+"""What outlives a worker, and how the next one takes over."""

@@ -1,0 +1,83 @@
+"""The host arena: where blocks go, and how much memory they may take from the system."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+
+from bridge import _native
+from bridge._native import Allocator
+from bridge.common.sizes import exact_size
+from bridge.worker.store.waits import Extent, NoRoom
+
+IDLE_PAGES_S = 10.0  # free pages go back to the system after this long
+_TRIM_BYTES = 32 << 20  # for each call, so that requests are not held up
+_SPARE_BYTES = 16 << 20  # headroom left for everything else
+
+Taken = tuple[Extent, bool]  # and whether it lacks pages
+
+
+class HostArena:
+    def __init__(self, allocator: Allocator, arena_fd: int, headroom: Callable[[], int]) -> None:
+        self._allocator, self._arena_fd, self._host_headroom = allocator, arena_fd, headroom
+
+    def take(self, sizes: Sequence[int], now: float) -> list[Taken]:
+        """An extent for each size, or else none."""
+        allocator, spare_bytes = self._allocator, 0
+        taken: list[Taken] = []
+        try:
+            if sum(sizes) > allocator.size_bytes - allocator.used_bytes:
+                raise self._no_room(sizes)
+            for size_bytes in sizes:
+                if (extent := allocator.find(size_bytes)) is None:
+                    raise self._no_room(sizes)
+                if allocator.cold_bytes(extent) > spare_bytes:
+                    spare_bytes = self._spare_for(extent, sizes)
+                spare_bytes -= (cold_bytes := allocator.cold_bytes(extent))
+                allocator.take(extent)
+                taken.append((extent, bool(cold_bytes)))
+        except NoRoom:
+            self.give_back(taken, now)
+            raise
+        return taken
+
+    def give_back(self, taken: list[Taken], now: float) -> None:
+        """For extents that were never lent."""
+        for extent, is_cold in taken:
+            if is_cold:
+                self._allocator.forget_warmth(extent)
+            self._allocator.free(extent, now)
+
+    def preallocation_budget(self) -> int:
+        return max(self._headroom() // 2 - _SPARE_BYTES, 0)
+
+    def trim(self, now: float) -> bool:
+        """Give some idle pages back. True if there may be more."""
+        return self._release(now - IDLE_PAGES_S, _TRIM_BYTES)
+
+    def _no_room(self, sizes: Sequence[int], cause: str = "the arena has no room") -> NoRoom:
+        return NoRoom(sum(sizes), cause, self._allocator, max(sizes))
+
+    def _spare_for(self, extent: Extent, sizes: Sequence[int]) -> int:
+        """How much new memory may be touched. Raises if that is too little for the extent."""
+        cold_bytes = self._allocator.cold_bytes
+        if cold_bytes(extent) + _SPARE_BYTES > (headroom := self._headroom()):
+            self._release(math.inf, self._allocator.size_bytes)
+            if cold_bytes(extent) + _SPARE_BYTES > (headroom := self._headroom()):
+                raise self._no_room(
+                    sizes,
+                    f"the host or its cgroup has only {exact_size(headroom)} to spare, "
+                    "once the blocks that are lent have been written",
+                )
+        return headroom - _SPARE_BYTES
+
+    def _headroom(self) -> int:
+        """Less what is lent but untouched, which the host does not count until it is written."""
+        touched = os.fstat(self._arena_fd).st_blocks * 512
+        promised = max(self._allocator.warm_bytes, self._allocator.used_bytes)
+        return max(self._host_headroom() - max(promised - touched, 0), 0)
+
+    def _release(self, idle_before: float, most_bytes: int) -> bool:
+        pages = self._allocator.trim(idle_before, most_bytes)
+        for offset, size in pages:
+            _native.release_pages(self._arena_fd, offset, size)
+        return bool(pages)

@@ -1,0 +1,69 @@
+"""Which handle each name has. Only the worker changes a name, and clients read it in the table."""
+
+from collections.abc import Callable
+
+from bridge.errors import CapacityExceeded
+from bridge.ref import is_id
+from bridge.worker.store.store import Store
+
+_FIRST_SWEEP = 1024
+
+
+class Names:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._places: dict[str, int] = {}  # also of some whose handle has closed since
+        self._sweep_at = _FIRST_SWEEP
+        self.version = 0
+
+    def restore(self) -> None:
+        for place, handle in self._store.channel_admin.names():
+            if name := self._name_of(handle):
+                self._places[name] = place
+            else:
+                self._store.channel_admin.remove_name(place)
+
+    def place_of(self, name: str) -> int:
+        return self._places.get(name, 0)
+
+    def handle_of(self, id_or_name: str) -> int:
+        """Zero if no open handle has that name."""
+        if is_id(id_or_name):
+            return self._store.ids.parse(id_or_name)
+        place = self._places.get(id_or_name)
+        return self._store.handles.attachment.resolve(place) if place else 0
+
+    def publish(self, handle: int, close: Callable[[int, str], object]) -> None:
+        """Give a handle the name in its details. Importers find the old one open, or this one."""
+        admin = self._store.channel_admin
+        if not (name := self._name_of(handle)):
+            return
+        try:
+            place = self._places.get(name) or self._add(name)
+        except CapacityExceeded:
+            close(handle, "cancelled")
+            raise
+        old = admin.named(place)
+        if admin.set_name(place, handle) and old != handle:
+            close(old, "replaced")
+        self.version += 1
+
+    def _name_of(self, handle: int) -> str | None:
+        described = self._store.handles.describe(handle)
+        return described[0].name if described else None
+
+    def _add(self, name: str) -> int:
+        if len(self._places) >= self._sweep_at:
+            self._sweep()
+        try:
+            place = self._store.channel_admin.add_name()
+        except CapacityExceeded:
+            self._sweep()
+            place = self._store.channel_admin.add_name()
+        self._places[name] = place
+        return place
+
+    def _sweep(self) -> None:
+        for name in [name for name in self._places if not self.handle_of(name)]:
+            self._store.channel_admin.remove_name(self._places.pop(name))
+        self._sweep_at = 2 * len(self._places) + _FIRST_SWEEP

@@ -1,0 +1,129 @@
+"""The arenas and the handle table as one thing, which lends blocks and slots."""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+
+from bridge import _native
+from bridge._native import (
+    SEGMENTS,
+    Allocator,
+    ChannelAdmin,
+    HandleIndex,
+    Preallocator,
+    SharedMemory,
+    TableAdmin,
+)
+from bridge.errors import BadRequest, WorkerUnavailable
+from bridge.ref import RefIds
+from bridge.worker.store.devices import Arena, Devices
+from bridge.worker.store.follower import Follower
+from bridge.worker.store.handles import Handles
+from bridge.worker.store.host import HostArena
+from bridge.worker.store.preallocation import PreallocationPolicy
+
+ENTRIES = 1 << 21
+AREAS = 1024
+_NO_LIMIT = (1 << 64) - 1  # the handlers apply the policy
+
+
+class Store:
+    def __init__(
+        self,
+        memory: SharedMemory,
+        capacity_bytes: int,
+        orphan_ttl_s: float | None,
+        headroom: Callable[[], int],
+        device_capacity: int | None = None,
+    ) -> None:
+        self.capacity_bytes = capacity_bytes
+        self.ids = RefIds(memory.arena_id)
+        self.allocator = Allocator(capacity_bytes)
+        self.admin = TableAdmin(memory)
+        ttl_s = math.inf if orphan_ttl_s is None else orphan_ttl_s
+        self.index = HandleIndex(self.admin, self.allocator, ttl_s)
+        self.channel_admin = ChannelAdmin(self.admin, self.index)
+        self.preallocator = Preallocator(self.admin, self.index, self.allocator)
+        self.preallocation = PreallocationPolicy(self.preallocator)
+        self.host = HostArena(self.allocator, self.admin.arena_fd, headroom)
+        self.devices = Devices(self.admin, device_capacity)
+        self.follower = Follower(self.index, self.allocator, self.devices)
+        self._area = self.index.open_area()
+        attachment = _native.attach(*memory.fds, -1, self._area, 0, "", b"")
+        link = _OwnLink(weakref.proxy(self), self._area)
+        session = _native.Session(attachment, link, _NO_LIMIT, True)
+        self.handles = Handles(session, self.admin, self.index, self.ids)
+
+    def recover(self, areas: list[int], now: float) -> None:
+        """Rebuild the indexes from the table. These clients' areas are open, the oldest first."""
+        self.follower.polled_at = now
+        self.index.recover([self._area, *areas], now)
+        self.devices.skip(filter(self.index.is_lost, range(SEGMENTS)))
+
+    def lend(self, area: int, sizes: Sequence[int], now: float) -> list[int]:
+        self._require_blocks(len(sizes), now)
+        return [self.index.lend_block(area, *taken) for taken in self.host.take(sizes, now)]
+
+    def lend_on_device(self, area: int, arena: Arena, size_bytes: int, now: float) -> int:
+        self._require_blocks(1, now)
+        return self.index.lend_block(area, self.devices.take(arena, size_bytes, now), False)
+
+    def _require_blocks(self, count: int, now: float) -> None:
+        if self.index.blocks_left < count:
+            self.preallocator.recall(now)
+            self.follower.reclaim()
+            self.index.require_blocks(count)
+
+    def lend_slots(self, area: int, count: int, now: float) -> list[int]:
+        if self.index.slots_left < count:
+            self.preallocator.recall(now)
+        return self.index.lend_slots(area, count)
+
+    def transient_handle(self, ref_id: str, session: int, unplaced: bool = True) -> int:
+        """A transient handle of that session's, or zero if it has closed."""
+        if self.admin.descriptor(handle := self.ids.parse(ref_id)) is None:
+            return 0
+        if self.index.producer_of(handle) != session or (
+            unplaced and not self.channel_admin.is_unplaced(handle, session)
+        ):
+            raise BadRequest(
+                f"ref: {ref_id} is not a transient export of this client's, or was sent before"
+            )
+        return handle
+
+    def preallocate(self, now: float) -> None:
+        """Fill the clients' free lists. Only new pages need the costly look at the headroom."""
+        if self.preallocator.refill(0, now):
+            self.preallocator.refill(self.host.preallocation_budget(), now)
+
+    def used_bytes(self, now: float) -> int:
+        """Of the host arena, leaving out what is only preallocated."""
+        idle = self.preallocator.idle_bytes(now)
+        return self.allocator.used_bytes - idle
+
+    def trim(self, now: float) -> bool:
+        """Give some idle memory back. True if there may be more."""
+        self.devices.trim(now)
+        return self.host.trim(now)
+
+
+class _OwnLink:
+    """Answers the worker's own session, as a client's requests would be answered."""
+
+    def __init__(self, store: Store, area: int) -> None:
+        self._store, self._area = store, area
+
+    def lend_blocks(self, _kind: str, sizes: list[int], *_: object) -> list[int]:
+        return self._store.lend(self._area, sizes, self._store.follower.polled_at)
+
+    def lend_slots(self, count: int) -> list[int]:
+        return self._store.lend_slots(self._area, count, self._store.follower.polled_at)
+
+    def drain_events(self) -> None:
+        self._store.follower.catch_up()
+
+    def reattach(self, _cause: str) -> None:
+        raise WorkerUnavailable("the worker's supervisor has exited")
+
+    def report_events(self) -> None:
+        """The worker publishes its events, and has no handlers of its own."""

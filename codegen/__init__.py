@@ -1,0 +1,1 @@
+"""Writes the files that repeat facts from `bridge`. Run `python -m codegen` after changing one."""

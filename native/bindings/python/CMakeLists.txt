@@ -1,0 +1,14 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
+  allocating.cpp attachment.cpp capsules.cpp gpu.cpp memory.cpp module.cpp numpy.cpp packing.cpp
+  payloads.cpp readers.cpp recorder.cpp session.cpp store.cpp)
+target_compile_options(_native PRIVATE ${warnings})
+target_link_libraries(_native PRIVATE bridge_store bridge_gpu Python::NumPy)
+
+nanobind_add_stub(stub MODULE _native OUTPUT _native.pyi PATTERN_FILE
+  ${CMAKE_CURRENT_SOURCE_DIR}/stub_patterns.txt PYTHON_PATH $<TARGET_FILE_DIR:_native> DEPENDS _native)
+
+install(TARGETS _native LIBRARY DESTINATION bridge)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_native.pyi DESTINATION bridge)

@@ -1,0 +1,105 @@
+// Attachment, and the steps that only the worker takes on one by themselves.
+#include "bindings.hpp"
+#include "session/session.hpp"
+
+namespace bridge::python {
+namespace {
+
+AttachGrant grant_of(int socket_fd, uint32_t area, uint64_t session, std::string token) {
+  return {socket_fd < 0 ? UniqueFd() : UniqueFd::duplicate(socket_fd), area, session, token};
+}
+
+template <void (Attachment::*use)(AttachGrant)>
+void use_grant(Attachment& self, int socket_fd, uint32_t area, uint64_t session,
+               std::string token) {
+  (self.*use)(grant_of(socket_fd, area, session, token));
+}
+
+void bind_items(nb::module_& module) {
+  nb::class_<Opened>(module, "OpenHandle")
+      .def_prop_ro(
+          "buffers", [](const Opened& self) { return self.buffers; }, nb::rv_policy::move)
+      .def_prop_ro("layout", [](const Opened& self) { return bytes_of(self.descriptor.layout); })
+      .def_prop_ro("details", [](const Opened& self) { return bytes_of(self.descriptor.details); });
+  nb::class_<Item>(module, "Item")
+      .def_ro("handle", &Item::handle)
+      .def_ro("opened", &Item::opened)
+      .def_ro("cursor", &Item::cursor)
+      .def_ro("call", &Item::call)
+      .def_ro("is_failure", &Item::is_failure)
+      .def_ro("is_returned", &Item::is_returned)
+      .def_prop_ro("is_claimed", [](const Item& self) { return self.claim != Claim::kLost; });
+}
+
+}  // namespace
+
+EventFields fields_of(const ClientEvent& event) {
+  const EventHead& head = event.head;
+  return {static_cast<int>(head.type),
+          event.area,
+          head.id,
+          head.started_ns,
+          head.duration_ns,
+          head.correlation,
+          bytes_of(event.layout),
+          bytes_of(event.reason),
+          head.thread};
+}
+
+void bind_attachment(nb::module_& module) {
+  nb::exception<Detached>(module, "Detached");
+  nb::exception<OtherBuild>(module, "OtherBuild");
+  nb::exception<ChannelClosed>(module, "ChannelClosed");
+  nb::exception<CallEnded>(module, "CallEnded");
+  Attachment::children_keep_views = true;
+  module.attr("CALLS_EACH") = kCallsEach;
+
+  nb::class_<DeviceBlock>(module, "DeviceBlock")
+      .def_ro("start", &DeviceBlock::start)
+      .def_ro("size", &DeviceBlock::size);
+  bind_items(module);
+
+  nb::class_<Attachment>(module, "Attachment")
+      .def_prop_ro("arena_id", &Attachment::arena_id)
+      .def_prop_ro("arena_fd", &Attachment::arena_fd)
+      .def_prop_ro("socket_path",
+                   [](const Attachment& self) { return bytes_of(self.socket_path()); })
+      .def_prop_ro("token", [](const Attachment& self) { return self.grant().token; })
+      .def_prop_ro("session", [](const Attachment& self) { return self.grant().session; })
+      .def_prop_ro("marks_wanted", &Attachment::marks_wanted)
+      .def_prop_ro("is_severed", &Attachment::is_severed)
+      .def("require_worker", &Attachment::require_worker)
+      .def("leave", &Attachment::leave)
+      .def("prepare_fork", &use_grant<&Attachment::prepare_fork>)
+      .def("reattach", &use_grant<&Attachment::reattach>)
+      .def("claim", [](Attachment& self, BlockId block,
+                       uint64_t size) { return self.loans.claim(block, size, false); })
+      .def("claim_on_device",
+           [](Attachment& self, BlockId block, uint64_t size, bool staging) {
+             return self.loans.claim_on_device(block, size, staging);
+           })
+      .def("keep", [](Attachment& self, HandleId receipt,
+                      const Item& item) { self.channels.keep(receipt, item); })
+      .def("open_call", [](Attachment& self) { return self.channels.open_call(); })
+      .def("hang_up", [](Attachment& self, uint64_t call,
+                         HandleId request) { self.channels.hang_up(call, request); })
+      .def("resolve",
+           [](Attachment& self, uint64_t place) { return self.channels.resolve(place); });
+
+  module.def("attachments", &Attachment::all);
+  module.def("attach", [](int table_fd, int arena_fd, int socket_fd, uint32_t area,
+                          uint64_t session, std::string token, const nb::bytes& path) {
+    return Attachment::create(table_fd, arena_fd, grant_of(socket_fd, area, session, token),
+                              std::string(view_of(path)));
+  });
+  module.def("process_rank", &process_rank);
+  module.def("keep_event_copies", [](bool on) { EventWriter::keeps_copies = on; });
+  module.def("take_event_copies", [] {
+    std::vector<std::pair<uint64_t, EventFields>> events;
+    for (const auto& [arena, event] : EventWriter::take_copies())
+      events.emplace_back(arena, fields_of(event));
+    return events;
+  });
+}
+
+}  // namespace bridge::python

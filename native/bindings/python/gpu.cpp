@@ -1,0 +1,146 @@
+// Devices, their memory and copies. Whatever calls the driver does so without the GIL.
+#include <cstring>
+
+#include "bindings.hpp"
+#include "gpu/background.hpp"
+#include "gpu/transfer.hpp"
+
+namespace bridge::python {
+namespace {
+
+using namespace gpu;
+
+// Python objects whose last native owner has let go, perhaps on a thread that must not wait for the
+// GIL. The list has no lock, which a forked child could inherit held.
+struct Kept {
+  PyObject* object;
+  Kept* next;
+};
+std::atomic<Kept*> let_go{nullptr};
+
+void release_kept() {
+  for (Kept* kept = let_go.exchange(nullptr); kept;) {
+    Py_DECREF(kept->object);
+    delete std::exchange(kept, kept->next);
+  }
+}
+
+std::optional<DeviceRegion> region_of(DeviceMemoryPtr memory) {
+  return memory ? std::optional(DeviceRegion{std::move(memory)}) : std::nullopt;
+}
+
+using Runs = std::vector<std::tuple<uint64_t, uint64_t, uint64_t>>;
+
+struct FenceHandle {
+  std::shared_ptr<Fence> fence;
+};
+
+template <Direction direction>
+FenceHandle copy_runs(Device& device, uintptr_t stream, const Runs& runs, nb::handle owners) {
+  std::vector<Run> converted;
+  for (const auto& [to, from, size] : runs) converted.push_back({to, from, size});
+  Hold hold = keep(owners);
+  const GilReleased released;
+  return {copy(device, as_stream(stream), direction, converted, std::move(hold))};
+}
+
+void bind_device(nb::module_& module) {
+  nb::class_<Device>(module, "Device")
+      .def_ro("ordinal", &Device::ordinal)
+      .def_prop_ro("name", [](const Device& self) { return bytes_of(self.name); })
+      .def_ro("uuid", &Device::uuid)
+      .def_ro("total_bytes", &Device::total_bytes)
+      .def_ro("supports_ipc", &Device::supports_ipc)
+      .def(
+          "own_stream", [](Device& self) { return reinterpret_cast<uintptr_t>(self.own_stream()); },
+          WithoutGil())
+      .def(
+          "refuse_capture",
+          [](Device& self, uintptr_t stream) { Scope(self).refuse_capture(as_stream(stream)); },
+          WithoutGil())
+      .def("is_allocated", &is_allocated, WithoutGil())
+      .def(
+          "allocate",
+          [](Device& self, uint64_t size) { return DeviceRegion{allocate(self, size)}; },
+          WithoutGil())
+      .def("lock_pages", &lock_pages, WithoutGil())
+      .def("create_segment",
+           [](Device& self, uint64_t size) {
+             const auto [address, handle] = [&] {
+               const GilReleased released;
+               return gpu::create_segment(self, size);
+             }();
+             return std::pair(address, nb::bytes(handle.bytes, sizeof handle.bytes));
+           })
+      .def("free_segment", &free_segment, WithoutGil())
+      .def("open_segment",
+           [](Device& self, const DeviceBlock& block, const nb::bytes& bytes, uint64_t size) {
+             IpcHandle handle;
+             if (bytes.size() != sizeof handle) throw std::invalid_argument("not an IPC handle");
+             std::memcpy(&handle, bytes.data(), sizeof handle);
+             const GilReleased released;
+             return DeviceRegion{map_block(block, self, handle, size)};
+           })
+      .def("upload", &copy_runs<Direction::kUpload>)
+      .def("download", &copy_runs<Direction::kDownload>)
+      .def("copy", &copy_runs<Direction::kOnDevice>);
+}
+
+}  // namespace
+
+Hold keep(nb::handle object) {
+  if (object.is_none()) return nullptr;
+  return {new Kept{object.inc_ref().ptr(), nullptr}, [](Kept* kept) {
+            while (!let_go.compare_exchange_weak(kept->next, kept)) {
+            }
+          }};
+}
+
+void bind_gpu(nb::module_& module) {
+  bind_device(module);
+
+  nb::class_<Driver>(module, "Driver")
+      .def_static("get", &Driver::get, nb::rv_policy::reference, WithoutGil())
+      .def_prop_ro("is_cuda", [](const Driver& self) { return self.platform() == Platform::kCuda; })
+      .def_prop_ro("library", &Driver::library)
+      .def_prop_ro("version", &Driver::version)
+      .def_prop_ro(
+          "devices",
+          [](Driver& self) {
+            std::vector<Device*> devices;
+            for (Device& device : self.devices()) devices.push_back(&device);
+            return devices;
+          },
+          nb::rv_policy::reference)
+      .def(
+          "ordinal_of",
+          [](Driver& self, uintptr_t stream) { return self.device_of(as_stream(stream)).ordinal; },
+          WithoutGil());
+
+  nb::class_<DeviceRegion>(module, "DeviceRegion")
+      .def_prop_ro("address", [](const DeviceRegion& self) { return self.memory->address; })
+      .def_prop_ro("size", [](const DeviceRegion& self) { return self.memory->size; })
+      .def(
+          "use_on",
+          [](const DeviceRegion& self, uintptr_t stream, nb::handle owner) {
+            self.memory->use_on(as_stream(stream), keep(owner));
+          },
+          "stream"_a, "owner"_a.none());
+
+  nb::class_<FenceHandle>(module, "Fence")
+      .def(
+          "wait",
+          [](const FenceHandle& self, double timeout_s) {
+            return self.fence->wait(std::chrono::duration<double>(timeout_s));
+          },
+          WithoutGil());
+
+  module.def("map_block", [](const DeviceBlock& block) { return region_of(map_block(block)); });
+  module.def("locate_on_device", &gpu::locate);
+  module.attr("DEVICE_ALIGNMENT") = gpu::kAlignment;
+  module.def("actions_pending", &actions_pending);
+  module.def("seals_pending", &seals_pending);
+  module.def("release_kept", &release_kept);
+}
+
+}  // namespace bridge::python

@@ -1,0 +1,81 @@
+// Region as a Python buffer, and the strided copy.
+#include "numpy.hpp"
+
+namespace bridge::python {
+namespace {
+
+int get_buffer(PyObject* self, Py_buffer* buffer, int flags) {
+  if (!nb::inst_ready(self)) {
+    PyErr_SetString(PyExc_BufferError, "the region is not initialised");
+    return -1;
+  }
+  const Region& region = *nb::inst_ptr<Region>(self);
+  return PyBuffer_FillInfo(buffer, self, region.data, static_cast<Py_ssize_t>(region.size),
+                           !region.writable, flags);
+}
+
+PyType_Slot region_slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}, {0, nullptr}};
+
+Strided of_array(nb::handle array) {
+  return {numpy::elements_of(numpy::as_array(array)), nb::borrow(array)};
+}
+
+Strided of_region(nb::handle_t<Region> owner, const std::vector<int64_t>& shape,
+                  const std::vector<int64_t>& strides, int64_t item_bytes) {
+  const Region& region = nb::cast<const Region&>(owner);
+  const StridedView extent(region.data, shape, strides, item_bytes);
+  if (extent.span() > region.size)
+    throw std::invalid_argument("the tensor passes its region's end");
+  return {StridedView(region.data + extent.below(), shape, strides, item_bytes), nb::borrow(owner)};
+}
+
+}  // namespace
+
+void copy_elements(const StridedView& source, const Region& destination, uint64_t from, bool cold) {
+  if (!destination.writable) throw std::invalid_argument("the destination is read-only");
+  std::optional<GilReleased> released;
+  if (destination.size > kCopyWithGilBytes) released.emplace();
+  source.copy_to(destination.data, from, destination.size, cold);
+}
+
+void bind_memory(nb::module_& module) {
+  nb::class_<Region>(module, "Region", nb::type_slots(region_slots))
+      .def_static("allocate", &Region::allocate)
+      .def_prop_ro("address",
+                   [](const Region& self) { return reinterpret_cast<uintptr_t>(self.data); })
+      .def_ro("size", &Region::size)
+      .def_ro("writable", &Region::writable)
+      .def_prop_ro("in_arena", [](const Region& self) { return self.pin != nullptr; })
+      .def_prop_ro("is_cold", &is_cold)
+      .def_prop_ro("block", [](const Region& self) { return self.pin ? self.pin->block : 0; })
+      .def("slice", &Region::slice)
+      .def("as_read_only",
+           [](Region self) {
+             self.writable = false;
+             return self;
+           })
+      .def("as_writable", &as_writable)
+      .def("copy_on_write", [](const Region& self) { return remap(self, Access::kCopyOnWrite); })
+      .def(
+          "populate",
+          [](const Region& self) {
+            if (!populate(self.data, self.size)) throw std::bad_alloc();
+          },
+          WithoutGil());
+
+  nb::class_<Strided>(module, "Strided")
+      .def_static("of_array", &of_array)
+      .def_static("of_region", &of_region)
+      .def_prop_ro("size", [](const Strided& self) { return self.view.size(); })
+      .def("copy_to", [](const Strided& self, const Region& to, uint64_t from,
+                         bool cold) { copy_elements(self.view, to, from, cold); })
+      .def(
+          "copy_by",
+          [](const Strided& self, const Region& to, unsigned threads, bool streaming) {
+            if (!to.writable) throw std::invalid_argument("the destination is read-only");
+            self.view.copy_to(to.data, 0, to.size, false, {threads, streaming});
+          },
+          WithoutGil());
+}
+
+}  // namespace bridge::python

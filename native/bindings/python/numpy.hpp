@@ -1,0 +1,30 @@
+// NumPy's C API, which is loaded on first use so that the worker never imports NumPy.
+#pragma once
+
+#include "bindings.hpp"
+
+#define NPY_NO_DEPRECATED_API NPY_1_25_API_VERSION
+#define NPY_TARGET_VERSION NPY_1_25_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL bridge_numpy_api
+#ifndef BRIDGE_DEFINES_NUMPY_API
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+namespace bridge::python::numpy {
+
+void load();
+
+// Throws for anything but an ndarray or a subclass.
+PyArrayObject* as_array(nb::handle x);
+
+// Its elements in row-major order, or with `axes` in that order of its axes.
+StridedView elements_of(PyArrayObject* array, const std::vector<int>& axes = {});
+
+// A row-major array over the region, which it keeps alive. The region is large enough.
+nb::object make_array(nb::handle dtype, const std::vector<npy_intp>& shape, nb::handle region);
+
+// Makes an exported array read-only if it is all there is to a Region, or in the arena by itself.
+void freeze(nb::handle x, bool in_arena);
+
+}  // namespace bridge::python::numpy

@@ -1,0 +1,44 @@
+// How a session's imports become Python values.
+#pragma once
+
+#include "memo.hpp"
+#include "numpy.hpp"
+#include "session/session.hpp"
+
+namespace bridge::python {
+
+// A Progress that also keeps its requests to the worker, so that they can be cancelled.
+struct PythonProgress : Progress {
+  using Progress::Progress;
+  nb::object requests;
+};
+
+// Turns the buffers of any handle with one layout into a value.
+struct Reader {
+  // It takes the id, the buffers, the encoded details and the Progress. None for a plain array.
+  nb::object function;
+  // If not, the function needs the handle to be open still, and makes its own marks.
+  bool is_direct = true;
+  uint64_t size_bytes = 0;
+  nb::object dtype;  // of a plain, row-major NumPy array
+  std::vector<npy_intp> shape;
+  nb::object
+      wrap;  // takes the id, the encoded details and the region, in place of making the array
+
+  nb::object array_over(nb::handle region) const;
+  // It may set the trace's reason.
+  nb::object read(Session& session, HandleId handle, const Opened& opened, Trace& trace) const;
+};
+
+// Asks `compile(encoded_layout)` for a Reader once for each layout.
+class Readers {
+ public:
+  explicit Readers(nb::callable compile) : compile_(std::move(compile)) {}
+  nb::typed<nb::object, Reader> find(const std::string& layout);
+
+ private:
+  nb::object compile_;
+  Memo<nb::object> readers_;
+};
+
+}  // namespace bridge::python

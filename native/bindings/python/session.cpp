@@ -1,0 +1,210 @@
+// Session. It converts arguments and results, and passes the session's questions to Python.
+#include "gpu/transfer.hpp"
+#include "payloads.hpp"
+#include "readers.hpp"
+
+namespace bridge::python {
+namespace {
+
+// `link` has the methods of `WorkerLink`, under the same names.
+class PythonLink : public WorkerLink {
+ public:
+  explicit PythonLink(nb::object link) : link_(std::move(link)) {}
+
+  std::vector<BlockId> lend_blocks(std::string_view kind, const Payload::Sizes& sizes, bool staging,
+                                   Progress& progress) override {
+    const nb::object own = nb::find(static_cast<PythonProgress&>(progress));
+    return nb::cast<std::vector<BlockId>>(
+        call_method(link_, "lend_blocks", kind, sizes, staging, own));
+  }
+  std::vector<SlotId> lend_slots(uint64_t count) override {
+    return nb::cast<std::vector<SlotId>>(call_method(link_, "lend_slots", count));
+  }
+  void drain_events() override { call_method(link_, "drain_events"); }
+  uint64_t find_name(std::string_view name) override {
+    return nb::cast<uint64_t>(call_method(link_, "find_name", name));
+  }
+  void reattach(const char* cause) override { call_method(link_, "reattach", cause); }
+  void refuse(uint64_t size, bool is_copy) override { call_method(link_, "refuse", size, is_copy); }
+  uint64_t begin_span() override { return nb::cast<uint64_t>(call_method(link_, "begin_span")); }
+  void end_span(uint64_t span, const Trace& trace, bool is_export, uint64_t size) override {
+    call_method(link_, "end_span", span, trace.correlation, is_export, size);
+  }
+  void report_events() override { call_method(link_, "report_events"); }
+
+  void sleep(const std::function<void()>& wait) override {
+    {
+      const GilReleased released;
+      wait();
+    }
+    check_signals();
+  }
+
+ private:
+  nb::object link_;
+};
+
+struct PythonSession : private PythonLink, Session {
+  PythonSession(std::shared_ptr<Attachment> own, nb::object link, uint64_t max_bytes,
+                bool may_stage)
+      : PythonLink(std::move(link)), Session(std::move(own), *this, {max_bytes, may_stage}) {}
+};
+
+// The id or name in a Ref, its map or a string.
+nb::str text_of(nb::handle ref) {
+  static PyObject* const field = PyUnicode_InternFromString("ref");
+  const nb::object text = ref.type().is(ref_type()) ? nb::getattr(ref, field) : nb::borrow(ref);
+  if (PyUnicode_CheckExact(text.ptr()) && PyUnicode_IS_ASCII(text.ptr()) &&
+      PyUnicode_GET_LENGTH(text.ptr()) <= Py_ssize_t{kMaxNameCharacters}) {
+    return nb::borrow<nb::str>(text);
+  }
+  return nb::borrow<nb::str>(call(attribute_of("bridge.ref", "id_of"), text));
+}
+
+// Gives its Ref, or None for a transient handle with no name, which no caller refers to.
+Any export_value(PythonSession& self, nb::handle value, const Options& options,
+                 PythonProgress& progress) {
+  const auto run = [&](DescribedPayload& payload) -> Any {
+    const bool is_shared = self.export_value(payload, options, progress);
+    payload.finish(is_shared);
+    if (options.lifetime.transient && !options.name) return nb::none();
+    return make_ref(self.attachment->arena_id(), progress.handle, payload.description(is_shared),
+                    options, is_shared);
+  };
+  if (nb::isinstance<ArrayPayload>(value)) return run(*nb::inst_ptr<ArrayPayload>(value));
+  PythonPayload payload(value);
+  return run(payload);
+}
+
+Any import_value(PythonSession& self, nb::handle ref, nb::handle take, Readers& readers) {
+  const nb::str text = text_of(ref);
+  const auto id_or_name = nb::cast<std::string_view>(text);
+  Progress progress;
+  nb::object value;
+  const auto read = [&](HandleId handle, const Opened& opened) {
+    const nb::object reader = readers.find(opened.descriptor.layout);
+    try {
+      value = nb::inst_ptr<Reader>(reader)->read(self, handle, opened, progress.trace);
+      return true;
+    } catch (const nb::python_error& error) {
+      if (is_id(id_or_name) || !error.matches(attribute_of("bridge.errors", "HandleNotFound")))
+        throw;
+      return false;
+    }
+  };
+  if (self.import_value(id_or_name, static_cast<bool>(nb::bool_(take)), progress.trace, read))
+    return value;
+  const nb::object error = call(attribute_of("bridge.errors", "handle_not_found"), text);
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+  throw nb::python_error();
+}
+
+// Nothing if another receiver has won it.
+std::optional<std::tuple<Any>> accept(PythonSession& self, Item& item, bool answers,
+                                      const Reader& reader) {
+  Trace trace{item.started_ns, next_correlation_id(), {}};
+  nb::object value;
+  const auto read = [&](HandleId handle, const Opened& opened) {
+    value = reader.read(self, handle, opened, trace);
+  };
+  if (!self.accept(item, answers, trace, read)) return std::nullopt;
+  return std::tuple<Any>(std::move(value));
+}
+
+// False for a name, which only the worker can close.
+bool close_by_id(PythonSession& self, nb::handle ref) {
+  const nb::str text = text_of(ref);
+  const auto id = nb::cast<std::string_view>(text);
+  if (is_id(id)) self.close(parse_id(self.attachment->arena_id(), id));
+  return is_id(id);
+}
+
+void seal(PythonSession& self, const std::vector<Buffer>& buffers, const nb::bytes& layout,
+          const nb::bytes& details, const Options& options, PythonProgress& progress,
+          std::optional<nb::typed<nb::callable, Any(int)>> before) {
+  std::function<void(HandleId)> tell;
+  if (before) tell = [&](HandleId handle) { call(*before, nb::int_(handle)); };
+  self.seal(buffers, {std::string(view_of(layout)), std::string(view_of(details))}, options,
+            progress, tell);
+}
+
+// Gives its Ref. `owner` keeps the block mapped until the stream has written it.
+Any seal_after(PythonSession& self, gpu::Device& device, uintptr_t stream, const DeviceBlock& block,
+               nb::handle owner, const Description& description, bool is_shared,
+               const Options& options, PythonProgress& progress) {
+  const Descriptor descriptor = Session::with_options(description.descriptor, options);
+  const gpu::Hold hold = keep(owner);
+  self.run([&] {
+    const GilReleased released;
+    return progress.handle = gpu::seal_after(device, gpu::as_stream(stream), block, descriptor,
+                                             options.lifetime, progress.trace, hold);
+  });
+  return make_ref(self.attachment->arena_id(), progress.handle, description, options, is_shared);
+}
+
+}  // namespace
+
+void bind_session(nb::module_& module) {
+  using Self = PythonSession;
+  nb::class_<Self>(module, "Session")
+      .def(nb::init<std::shared_ptr<Attachment>, nb::object, uint64_t, bool>())
+      .def_prop_ro("attachment", [](const Self& self) { return self.attachment; })
+      .def("require_worker",
+           [](Self& self) { self.run([&] { return self.attachment->require_worker(), true; }); })
+      .def("allocate",
+           [](Self& self, std::string_view kind, const Payload::Sizes& sizes, bool staging,
+              PythonProgress& progress) { return self.allocate(kind, sizes, staging, progress); })
+      .def("allocate_array",
+           [](Self& self, const Reader& reader, PythonProgress& progress) -> Any {
+             return reader.array_over(nb::cast(
+                 std::move(self.allocate("dlpack", {reader.size_bytes}, false, progress)[0])));
+           })
+      .def("export", &export_value)
+      .def("seal", &seal, "buffers"_a, "layout"_a, "details"_a, "options"_a, "progress"_a,
+           "before"_a = nb::none())
+      .def("seal_after", &seal_after)
+      .def("renew_on_device",
+           [](Self& self, gpu::Device& device, uint64_t size, bool staging) {
+             return self.run([&] {
+               return self.attachment->require_worker(),
+                      gpu::renew(*self.attachment, device, size, staging);
+             });
+           })
+      .def("import_value", &import_value, nb::arg().none(), nb::arg().none(), nb::arg())
+      .def("open", [](Self& self, HandleId handle) { return self.open(handle); })
+      .def("await_ready",
+           [](Self& self, HandleId handle, double wait_s) -> std::optional<bool> {
+             const Status status = self.await_ready(handle, wait_s);
+             return status == Status::kPending ? std::nullopt
+                                               : std::optional(status == Status::kOpen);
+           })
+      .def(
+          "report_import",
+          [](Self& self, HandleId handle, const nb::bytes& layout, const PythonProgress& progress) {
+            self.report_import(handle, view_of(layout), progress.trace);
+          })
+      .def("close", [](Self& self, HandleId handle) { return self.close(handle); })
+      .def("close_by_id", &close_by_id, nb::arg().none())
+      .def("send", [](Self& self, ChannelId channel, bool as_request, PythonProgress& progress,
+                      double wait_s) { return self.send(channel, as_request, progress, wait_s); })
+      .def("withdraw", [](Self& self, PythonProgress& progress) { self.withdraw(progress); })
+      .def("peek", [](Self& self, ChannelId channel, uint64_t group,
+                      double wait_s) { return self.peek({channel, group}, wait_s); })
+      .def("peek_reply", [](Self& self, const PythonProgress& request,
+                            double wait_s) { return self.peek_reply(request, wait_s); })
+      .def("accept", &accept)
+      .def(
+          "claim",
+          [](Self& self, Item& item, bool answers, uint64_t session) {
+            return self.claim(item, answers, session);
+          },
+          "item"_a, "answers"_a, "session"_a = 0)
+      .def(
+          "answer",
+          [](Self& self, uint64_t call, HandleId handle, bool is_failure, uint64_t session) {
+            self.answer(call, handle, is_failure, session);
+          },
+          "call"_a, "handle"_a, "is_failure"_a = false, "session"_a = 0);
+}
+
+}  // namespace bridge::python

@@ -1,0 +1,187 @@
+// The worker's side of the table: SharedMemory, TableAdmin, Allocator, HandleIndex, Preallocator
+// and ChannelAdmin.
+#include <nanobind/stl/map.h>
+
+#include "bindings.hpp"
+#include "store/channel_admin.hpp"
+#include "store/preallocator.hpp"
+
+namespace bridge::python {
+namespace {
+
+// Whether anything had happened, the areas whose clients have left, and the events to publish.
+std::tuple<bool, std::vector<uint32_t>, std::vector<EventFields>> drain(HandleIndex& handle_index,
+                                                                        double now,
+                                                                        bool with_events) {
+  const Drained drained = handle_index.drain(now, with_events);
+  std::vector<EventFields> events;
+  for (const ClientEvent& event : drained.events) {
+    if (with_events || is_fallback(event.head)) events.push_back(fields_of(event));
+  }
+  return {!drained.events.empty() || !drained.released.empty(), drained.left, std::move(events)};
+}
+
+void bind_table_admin(nb::module_& module) {
+  nb::class_<SharedMemory>(module, "SharedMemory")
+      .def("__init__",
+           [](SharedMemory* self, uint64_t arena_id, uint64_t entries, uint64_t areas,
+              uint64_t arena_bytes) {
+             new (self) SharedMemory({arena_id, entries, areas}, arena_bytes);
+           })
+      .def_prop_ro("arena_id",
+                   [](const SharedMemory& self) { return self.table.geometry().arena_id; })
+      .def_prop_ro("fds", [](const SharedMemory& self) {
+        return std::pair(self.table_fd.get(), self.arena_fd.get());
+      });
+
+  nb::class_<TableAdmin>(module, "TableAdmin")
+      .def(nb::init<const SharedMemory&>(), nb::keep_alive<1, 2>())
+      .def("was_sealed", &TableAdmin::was_sealed)
+      .def("was_closed_by_worker", &TableAdmin::was_closed_by_worker)
+      .def_prop_ro("arena_fd", &TableAdmin::arena_fd)
+      .def("area_pid", &TableAdmin::area_pid)
+      .def("area_rank", &TableAdmin::area_rank)
+      .def("descriptor",
+           [](const TableAdmin& self,
+              SlotId slot) -> std::optional<std::pair<nb::bytes, nb::bytes>> {
+             const auto sealed = self.inspect(slot, true);
+             if (!sealed) return std::nullopt;
+             const Descriptor& descriptor = sealed->content.descriptor;
+             return std::pair(bytes_of(descriptor.layout), bytes_of(descriptor.details));
+           })
+      .def("hand_over", &TableAdmin::hand_over)
+      .def("is_mapped", &TableAdmin::is_mapped)
+      .def("maps_any", &TableAdmin::maps_any)
+      .def("want_back", &TableAdmin::want_back)
+      .def("want_marks", &TableAdmin::want_marks)
+      .def("want_room", &TableAdmin::want_room)
+      .def("discard_events", [](TableAdmin& self) { self.drain(false); })
+      .def("prepare_to_sleep", &TableAdmin::prepare_to_sleep)
+      .def("wake", &TableAdmin::wake);
+}
+
+void bind_allocator(nb::module_& module) {
+  nb::class_<Allocator>(module, "Allocator")
+      .def(nb::init<uint64_t>())
+      .def_ro("capacity_bytes", &Allocator::capacity_bytes)
+      .def_ro("size_bytes", &Allocator::size_bytes)
+      .def_prop_ro("used_bytes", &Allocator::used_bytes)
+      .def_prop_ro("warm_bytes", &Allocator::warm_bytes)
+      .def_prop_ro("largest_free", &Allocator::largest_free)
+      .def("holds", &Allocator::holds)
+      .def("find", &Allocator::find)
+      .def("cold_bytes", &Allocator::cold_bytes)
+      .def("take", &Allocator::take)
+      .def("free", &Allocator::free)
+      .def("forget_warmth", &Allocator::forget_warmth)
+      .def("trim", &Allocator::trim)
+      .def("fits_beside", &Allocator::fits_beside);
+}
+
+void bind_handle_index(nb::module_& module) {
+  nb::class_<IndexPool>(module, "IndexPool")
+      .def(nb::init<uint64_t, std::string>())
+      .def("require", &IndexPool::require)
+      .def("take", &IndexPool::take)
+      .def("give", &IndexPool::give);
+
+  nb::class_<HandleIndex>(module, "HandleIndex")
+      .def(nb::init<TableAdmin&, Allocator&, double>(), nb::keep_alive<1, 2>(),
+           nb::keep_alive<1, 3>())
+      .def("__len__", &HandleIndex::handles)
+      .def("recover", &HandleIndex::recover)
+      .def("is_lost", &HandleIndex::is_lost)
+      .def("open_area", &HandleIndex::open_area)
+      .def("close_area", &HandleIndex::close_area)
+      .def("add_producer", &HandleIndex::add_producer)
+      .def("remove_producer", &HandleIndex::remove_producer)
+      .def("lend_slots", &HandleIndex::lend_slots)
+      .def("revoke_slot", &HandleIndex::revoke_slot)
+      .def("lend_block", &HandleIndex::lend_block)
+      .def("revoke_block", &HandleIndex::revoke_block)
+      .def("reconcile", &HandleIndex::reconcile)
+      .def("rescan", &HandleIndex::rescan)
+      .def("set_aside", &HandleIndex::set_aside)
+      .def("take_set_aside", &HandleIndex::take_set_aside)
+      .def("drain", &drain)
+      .def_prop_ro("has_work", &HandleIndex::has_work)
+      .def("scan", &HandleIndex::scan)
+      .def("reclaim", &HandleIndex::reclaim)
+      .def("pop_due", &HandleIndex::pop_due)
+      .def_prop_ro("next_due", &HandleIndex::next_due)
+      .def("due", &HandleIndex::due)
+      .def_prop_ro("slots_left", &HandleIndex::slots_left)
+      .def_prop_ro("blocks_left", &HandleIndex::blocks_left)
+      .def("require_blocks", &HandleIndex::require_blocks)
+      .def("producer_of", &HandleIndex::producer_of)
+      .def("handles_after", &HandleIndex::handles_after)
+      .def("pending_from", &HandleIndex::pending_from)
+      .def("pinned_by", &HandleIndex::pinned_by)
+      .def("handles_by_producer", &HandleIndex::handles_by_producer)
+      .def("bytes_by_producer", &HandleIndex::bytes_by_producer)
+      .def("recount", &HandleIndex::recount);
+
+  nb::class_<Preallocator>(module, "Preallocator")
+      .def(nb::init<TableAdmin&, HandleIndex&, Allocator&>(), nb::keep_alive<1, 3>())
+      .def("supply_slots", &Preallocator::supply_slots)
+      .def("supply_blocks", &Preallocator::supply_blocks)
+      .def("cancel", &Preallocator::cancel)
+      .def("slots_taken", &Preallocator::slots_taken)
+      .def("blocks_taken", &Preallocator::blocks_taken)
+      .def("refill", &Preallocator::refill)
+      .def("recall", nb::overload_cast<double>(&Preallocator::recall))
+      .def("idle_bytes", &Preallocator::idle_bytes);
+}
+
+void bind_channel_admin(nb::module_& module) {
+  nb::class_<ChannelAdmin>(module, "ChannelAdmin")
+      .def(nb::init<TableAdmin&, HandleIndex&>(), nb::keep_alive<1, 3>())
+      .def("recover", &ChannelAdmin::recover)
+      .def("names", &ChannelAdmin::names)
+      .def("was_sent", &ChannelAdmin::was_sent)
+      .def("was_claimed", &ChannelAdmin::was_claimed)
+      .def("has_claimed", &ChannelAdmin::has_claimed)
+      .def("create", &ChannelAdmin::create)
+      .def("finish", &ChannelAdmin::finish)
+      .def("is_finished", &ChannelAdmin::is_finished)
+      .def("remove", &ChannelAdmin::remove)
+      .def("wake_all", &ChannelAdmin::wake_all)
+      .def("add_group", &ChannelAdmin::add_group)
+      .def("set_limit", &ChannelAdmin::set_limit)
+      .def("remove_group", &ChannelAdmin::remove_group)
+      .def("count_queued", &ChannelAdmin::count_queued)
+      .def("listen", &ChannelAdmin::listen)
+      .def("listen_for_reply", &ChannelAdmin::listen_for_reply)
+      .def("after_death", &ChannelAdmin::after_death)
+      .def("begin_sweep", &ChannelAdmin::begin_sweep)
+      .def_prop_ro("is_sweeping", &ChannelAdmin::is_sweeping)
+      .def("unreachable", &ChannelAdmin::unreachable)
+      .def("give_back", &ChannelAdmin::give_back)
+      .def("trim_returns", &ChannelAdmin::trim_returns)
+      .def("add_name", &ChannelAdmin::add_name)
+      .def("remove_name", &ChannelAdmin::remove_name)
+      .def("set_name", &ChannelAdmin::set_name)
+      .def("named", &ChannelAdmin::named)
+      .def("is_placed", &ChannelAdmin::is_placed)
+      .def("is_open_call", &ChannelAdmin::is_open_call)
+      .def("is_unplaced", &ChannelAdmin::is_unplaced);
+}
+
+}  // namespace
+
+void bind_store(nb::module_& module) {
+  module.def("die_with_parent", &die_with_parent);
+  module.attr("SEGMENT_BITS") = kSegmentBits;
+  module.attr("SEGMENTS") = kSegments;
+  module.attr("FREE_LISTS") = ClientArea::kFreeLists;
+  module.attr("EXPORTED") = static_cast<int>(EventType::kExported);
+  module.attr("IMPORTED") = static_cast<int>(EventType::kImported);
+  module.attr("CLOSED") = static_cast<int>(EventType::kClosed);
+  module.def("size_class", [](uint64_t size) { return size_class(block_bytes(size)); });
+  bind_table_admin(module);
+  bind_allocator(module);
+  bind_handle_index(module);
+  bind_channel_admin(module);
+}
+
+}  // namespace bridge::python

@@ -1,0 +1,861 @@
+// Generated from bridge/wire by `python -m codegen`. Do not edit it.
+// clang-format off
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace bridge::wire {
+
+// A value that stays as MessagePack. It is empty if it was left out.
+struct Encoded {
+  std::string bytes;
+};
+
+// `each_field` calls `visit(key, field, has_its_default)` for each field of a message.
+
+struct Request {
+  uint64_t v{1};
+  uint64_t id{0};
+  std::string token{""};
+  std::string session{""};
+  uint64_t pid{0};
+  int64_t rank{-1};
+  std::string retry{""};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("v", self.v, self.v == 1);
+    visit("id", self.id, self.id == 0);
+    visit("token", self.token, self.token == "");
+    visit("session", self.session, self.session == "");
+    visit("pid", self.pid, self.pid == 0);
+    visit("rank", self.rank, self.rank == -1);
+    visit("retry", self.retry, self.retry == "");
+  }
+};
+
+struct Failure {
+  std::string code{};
+  std::string message{};
+  std::string reason{""};
+  std::string stored_kind{""};
+  bool timed_out{false};
+  bool lost{false};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("code", self.code, false);
+    visit("message", self.message, false);
+    visit("reason", self.reason, self.reason == "");
+    visit("stored_kind", self.stored_kind, self.stored_kind == "");
+    visit("timed_out", self.timed_out, self.timed_out == false);
+    visit("lost", self.lost, self.lost == false);
+  }
+};
+
+struct Reply {
+  uint64_t id{};
+  bool ok{};
+  Encoded result{};
+  std::optional<Failure> error{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("id", self.id, false);
+    visit("ok", self.ok, false);
+    visit("result", self.result, self.result.bytes.empty());
+    visit("error", self.error, !self.error);
+  }
+};
+
+struct AttachGrant {
+  uint64_t area{0};
+  uint64_t session{0};
+  std::string token{""};
+  std::optional<Failure> error{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("board", self.area, self.area == 0);
+    visit("session", self.session, self.session == 0);
+    visit("token", self.token, self.token == "");
+    visit("error", self.error, !self.error);
+  }
+};
+
+struct Layout {
+  std::string kind{};
+  std::optional<std::string> dtype{};
+  std::vector<int64_t> shape{};
+  uint64_t size_bytes{};
+  std::string route{"staged"};
+  std::optional<std::vector<int64_t>> strides{};
+  std::string form{"table"};
+  bool is_mutable{false};
+  std::string device{"cpu"};
+  std::optional<std::string> uuid{};
+  std::optional<std::string> framework{};
+  std::optional<std::string> name{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("kind", self.kind, false);
+    visit("dtype", self.dtype, false);
+    visit("shape", self.shape, false);
+    visit("size_bytes", self.size_bytes, false);
+    visit("route", self.route, self.route == "staged");
+    visit("strides", self.strides, !self.strides);
+    visit("form", self.form, self.form == "table");
+    visit("mutable", self.is_mutable, self.is_mutable == false);
+    visit("device", self.device, self.device == "cpu");
+    visit("uuid", self.uuid, !self.uuid);
+    visit("framework", self.framework, !self.framework);
+    visit("name", self.name, !self.name);
+  }
+};
+
+struct Details {
+  std::string owner{"python"};
+  Encoded metadata{};
+  std::optional<Encoded> fields{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("owner", self.owner, self.owner == "python");
+    visit("metadata", self.metadata, self.metadata.bytes.empty());
+    visit("fields", self.fields, !self.fields);
+  }
+};
+
+struct Switches {
+  bool enabled{true};
+  bool dlpack{true};
+  bool arrow{true};
+  bool allow_fallback{true};
+  bool strict{false};
+  bool marks{true};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("enabled", self.enabled, self.enabled == true);
+    visit("dlpack", self.dlpack, self.dlpack == true);
+    visit("arrow", self.arrow, self.arrow == true);
+    visit("allow_fallback", self.allow_fallback, self.allow_fallback == true);
+    visit("strict", self.strict, self.strict == false);
+    visit("marks", self.marks, self.marks == true);
+  }
+};
+
+struct Welcome {
+  uint64_t version{};
+  uint64_t pid{};
+  std::string arena{};
+  uint64_t capacity_bytes{};
+  uint64_t max_bytes{};
+  uint64_t max_frame_bytes{};
+  double lease_s{};
+  Switches switches{};
+  std::string telemetry{};
+  std::optional<uint64_t> device_max_bytes{};
+  std::optional<std::string> listen{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("version", self.version, false);
+    visit("pid", self.pid, false);
+    visit("arena", self.arena, false);
+    visit("capacity_bytes", self.capacity_bytes, false);
+    visit("max_bytes", self.max_bytes, false);
+    visit("max_frame_bytes", self.max_frame_bytes, false);
+    visit("lease_s", self.lease_s, false);
+    visit("switches", self.switches, false);
+    visit("telemetry", self.telemetry, false);
+    visit("device_max_bytes", self.device_max_bytes, !self.device_max_bytes);
+    visit("listen", self.listen, !self.listen);
+  }
+};
+
+struct Hello : Request {
+  using Result = Welcome;
+  static constexpr const char* kOp = "hello";
+  bool stays{false};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("stays", self.stays, self.stays == false);
+  }
+};
+
+struct Done {
+  template <typename Self, typename Visit>
+  static void each_field(Self&, Visit) {
+  }
+};
+
+struct Ping : Request {
+  using Result = Done;
+  static constexpr const char* kOp = "ping";
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+  }
+};
+
+struct Bye : Request {
+  using Result = Done;
+  static constexpr const char* kOp = "bye";
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+  }
+};
+
+struct Stop : Request {
+  using Result = Done;
+  static constexpr const char* kOp = "stop";
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+  }
+};
+
+struct Stats {
+  uint64_t handles{};
+  uint64_t used_bytes{};
+  uint64_t capacity_bytes{};
+  uint64_t clients{};
+  Encoded devices{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("handles", self.handles, false);
+    visit("used_bytes", self.used_bytes, false);
+    visit("capacity_bytes", self.capacity_bytes, false);
+    visit("clients", self.clients, false);
+    visit("devices", self.devices, self.devices.bytes.empty());
+  }
+};
+
+struct GetStats : Request {
+  using Result = Stats;
+  static constexpr const char* kOp = "stats";
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+  }
+};
+
+struct Activity {
+  double since_s{};
+  double clock_s{};
+  uint64_t transfers{};
+  uint64_t moved_bytes{};
+  uint64_t copied_bytes{};
+  Encoded latency{};
+  Encoded fallbacks{};
+  Encoded holders{};
+  uint64_t waiting{0};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("since_s", self.since_s, false);
+    visit("clock_s", self.clock_s, false);
+    visit("transfers", self.transfers, false);
+    visit("moved_bytes", self.moved_bytes, false);
+    visit("copied_bytes", self.copied_bytes, false);
+    visit("latency", self.latency, false);
+    visit("fallbacks", self.fallbacks, false);
+    visit("holders", self.holders, false);
+    visit("waiting", self.waiting, self.waiting == 0);
+  }
+};
+
+struct GetActivity : Request {
+  using Result = Activity;
+  static constexpr const char* kOp = "activity";
+  double keep_s{10};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("keep_s", self.keep_s, self.keep_s == 10);
+  }
+};
+
+struct Listing {
+  Encoded entries{};
+  bool more{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("entries", self.entries, false);
+    visit("more", self.more, false);
+  }
+};
+
+struct List : Request {
+  using Result = Listing;
+  static constexpr const char* kOp = "list";
+  std::string after{""};
+  uint64_t limit{1000};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("after", self.after, self.after == "");
+    visit("limit", self.limit, self.limit == 1000);
+  }
+};
+
+struct Lent {
+  uint64_t block{0};
+  std::vector<uint64_t> slots{};
+  std::vector<uint64_t> blocks{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("block", self.block, self.block == 0);
+    visit("slots", self.slots, self.slots.empty());
+    visit("blocks", self.blocks, self.blocks.empty());
+  }
+};
+
+struct Loan : Request {
+  using Result = Lent;
+  static constexpr const char* kOp = "loan";
+  std::string kind{};
+  uint64_t size_bytes{};
+  bool staged{false};
+  std::optional<double> wait_s{0};
+  std::optional<std::string> gpu{};
+  std::optional<std::vector<uint64_t>> buffers{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("kind", self.kind, false);
+    visit("size_bytes", self.size_bytes, false);
+    visit("staged", self.staged, self.staged == false);
+    visit("wait_s", self.wait_s, self.wait_s == 0);
+    visit("gpu", self.gpu, !self.gpu);
+    visit("buffers", self.buffers, !self.buffers);
+  }
+};
+
+struct Reserve : Request {
+  using Result = Lent;
+  static constexpr const char* kOp = "reserve";
+  uint64_t slots{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("slots", self.slots, false);
+  }
+};
+
+struct Segment {
+  Encoded ipc_handle{};
+  uint64_t size_bytes{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("ipc_handle", self.ipc_handle, false);
+    visit("size_bytes", self.size_bytes, false);
+  }
+};
+
+struct GetSegment : Request {
+  using Result = Segment;
+  static constexpr const char* kOp = "segment";
+  uint64_t segment{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("segment", self.segment, false);
+  }
+};
+
+struct Download : Request {
+  using Result = Lent;
+  static constexpr const char* kOp = "download";
+  std::string ref{};
+  std::string reason{};
+  std::optional<double> wait_s{};
+  uint64_t correlation_id{};
+  bool marks{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("ref", self.ref, false);
+    visit("reason", self.reason, false);
+    visit("wait_s", self.wait_s, false);
+    visit("correlation_id", self.correlation_id, false);
+    visit("marks", self.marks, false);
+  }
+};
+
+struct Marks : Request {
+  using Result = Done;
+  static constexpr const char* kOp = "marks";
+  Encoded spans{};
+  uint64_t lost{0};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("spans", self.spans, false);
+    visit("lost", self.lost, self.lost == 0);
+  }
+};
+
+struct Ref {
+  std::string kind{};
+  std::string device{};
+  std::optional<std::string> dtype{};
+  std::vector<int64_t> shape{};
+  std::string owner{};
+  std::string ref{};
+  bool copy{};
+  uint64_t bytes{};
+  Encoded metadata{};
+  std::string route{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("kind", self.kind, false);
+    visit("device", self.device, false);
+    visit("dtype", self.dtype, false);
+    visit("shape", self.shape, false);
+    visit("owner", self.owner, false);
+    visit("ref", self.ref, false);
+    visit("copy", self.copy, false);
+    visit("bytes", self.bytes, false);
+    visit("metadata", self.metadata, false);
+    visit("route", self.route, false);
+  }
+};
+
+struct Written {
+  std::optional<Ref> ref{};
+  uint64_t transfer{0};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("ref", self.ref, !self.ref);
+    visit("transfer", self.transfer, self.transfer == 0);
+  }
+};
+
+struct Home {
+  std::string device{};
+  std::string uuid{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("device", self.device, false);
+    visit("uuid", self.uuid, false);
+  }
+};
+
+struct Export : Request {
+  using Result = Written;
+  static constexpr const char* kOp = "export";
+  std::string kind{"dlpack"};
+  std::optional<std::string> dtype{};
+  std::optional<std::vector<int64_t>> shape{};
+  std::optional<uint64_t> size_bytes{};
+  std::optional<Encoded> fields{};
+  std::string form{"table"};
+  std::string owner{"external"};
+  Encoded metadata{};
+  std::optional<double> ttl_s{};
+  std::optional<double> wait_s{0};
+  std::string reason{"not_attached"};
+  std::optional<Home> home{};
+  std::optional<std::string> framework{};
+  uint64_t correlation_id{0};
+  bool marks{true};
+  std::optional<std::string> name{};
+  bool transient{false};
+  std::optional<std::vector<uint64_t>> buffers{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("kind", self.kind, self.kind == "dlpack");
+    visit("dtype", self.dtype, !self.dtype);
+    visit("shape", self.shape, !self.shape);
+    visit("size_bytes", self.size_bytes, !self.size_bytes);
+    visit("fields", self.fields, !self.fields);
+    visit("form", self.form, self.form == "table");
+    visit("owner", self.owner, self.owner == "external");
+    visit("metadata", self.metadata, self.metadata.bytes.empty());
+    visit("ttl_s", self.ttl_s, !self.ttl_s);
+    visit("wait_s", self.wait_s, self.wait_s == 0);
+    visit("reason", self.reason, self.reason == "not_attached");
+    visit("home", self.home, !self.home);
+    visit("framework", self.framework, !self.framework);
+    visit("correlation_id", self.correlation_id, self.correlation_id == 0);
+    visit("marks", self.marks, self.marks == true);
+    visit("name", self.name, !self.name);
+    visit("transient", self.transient, self.transient == false);
+    visit("buffers", self.buffers, !self.buffers);
+  }
+};
+
+struct Write : Request {
+  using Result = Written;
+  static constexpr const char* kOp = "write";
+  uint64_t transfer{};
+  uint64_t offset{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("transfer", self.transfer, false);
+    visit("offset", self.offset, false);
+  }
+};
+
+struct Opened {
+  Ref ref{};
+  std::string form{"table"};
+  std::optional<Encoded> fields{};
+  uint64_t transfer{0};
+  std::optional<Home> home{};
+  std::optional<std::string> framework{};
+  std::optional<std::string> call{};
+  std::optional<std::string> receipt{};
+  std::optional<std::string> name{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("ref", self.ref, false);
+    visit("form", self.form, self.form == "table");
+    visit("fields", self.fields, !self.fields);
+    visit("transfer", self.transfer, self.transfer == 0);
+    visit("home", self.home, !self.home);
+    visit("framework", self.framework, !self.framework);
+    visit("call", self.call, !self.call);
+    visit("receipt", self.receipt, !self.receipt);
+    visit("name", self.name, !self.name);
+  }
+};
+
+struct Import : Request {
+  using Result = Opened;
+  static constexpr const char* kOp = "import";
+  std::string ref{};
+  std::optional<std::string> kind{};
+  bool take{false};
+  std::optional<uint64_t> piece_bytes{};
+  std::string reason{"not_attached"};
+  std::optional<double> wait_s{30};
+  uint64_t correlation_id{0};
+  bool marks{true};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("ref", self.ref, false);
+    visit("kind", self.kind, !self.kind);
+    visit("take", self.take, self.take == false);
+    visit("piece_bytes", self.piece_bytes, !self.piece_bytes);
+    visit("reason", self.reason, self.reason == "not_attached");
+    visit("wait_s", self.wait_s, self.wait_s == 30);
+    visit("correlation_id", self.correlation_id, self.correlation_id == 0);
+    visit("marks", self.marks, self.marks == true);
+  }
+};
+
+struct Read : Request {
+  using Result = Done;
+  static constexpr const char* kOp = "read";
+  uint64_t transfer{};
+  uint64_t offset{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("transfer", self.transfer, false);
+    visit("offset", self.offset, false);
+  }
+};
+
+struct Closed {
+  std::optional<Ref> ref{};
+  std::optional<std::string> name{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("ref", self.ref, !self.ref);
+    visit("name", self.name, !self.name);
+  }
+};
+
+struct Close : Request {
+  using Result = Closed;
+  static constexpr const char* kOp = "close";
+  std::string ref{};
+  bool take{false};
+  bool describe{false};
+  bool unused{false};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("ref", self.ref, false);
+    visit("take", self.take, self.take == false);
+    visit("describe", self.describe, self.describe == false);
+    visit("unused", self.unused, self.unused == false);
+  }
+};
+
+struct Cancel : Request {
+  using Result = Done;
+  static constexpr const char* kOp = "cancel";
+  std::optional<uint64_t> request{};
+  std::optional<uint64_t> transfer{};
+  std::optional<std::string> call{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("request", self.request, !self.request);
+    visit("transfer", self.transfer, !self.transfer);
+    visit("call", self.call, !self.call);
+  }
+};
+
+struct Found {
+  Ref ref{};
+  uint64_t place{0};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("ref", self.ref, false);
+    visit("place", self.place, self.place == 0);
+  }
+};
+
+struct Lookup : Request {
+  using Result = Found;
+  static constexpr const char* kOp = "lookup";
+  std::string name{};
+  std::string newer_than{""};
+  std::optional<double> wait_s{0};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("name", self.name, false);
+    visit("newer_than", self.newer_than, self.newer_than == "");
+    visit("wait_s", self.wait_s, self.wait_s == 0);
+  }
+};
+
+struct Publish : Request {
+  using Result = Done;
+  static constexpr const char* kOp = "publish";
+  std::string ref{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("ref", self.ref, false);
+  }
+};
+
+struct Port {
+  uint64_t channel{};
+  uint64_t depth{};
+  std::string overflow{};
+  uint64_t queue{0};
+  uint64_t group{0};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("channel", self.channel, false);
+    visit("depth", self.depth, false);
+    visit("overflow", self.overflow, false);
+    visit("queue", self.queue, self.queue == 0);
+    visit("group", self.group, self.group == 0);
+  }
+};
+
+struct Open : Request {
+  using Result = Port;
+  static constexpr const char* kOp = "open";
+  std::string name{};
+  std::optional<std::string> group{};
+  std::optional<uint64_t> depth{};
+  std::optional<std::string> overflow{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("name", self.name, false);
+    visit("group", self.group, !self.group);
+    visit("depth", self.depth, !self.depth);
+    visit("overflow", self.overflow, !self.overflow);
+  }
+};
+
+struct Join : Request {
+  using Result = Port;
+  static constexpr const char* kOp = "join";
+  uint64_t channel{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("channel", self.channel, false);
+  }
+};
+
+struct Leave : Request {
+  using Result = Done;
+  static constexpr const char* kOp = "leave";
+  uint64_t channel{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("channel", self.channel, false);
+  }
+};
+
+struct Finish : Request {
+  using Result = Done;
+  static constexpr const char* kOp = "finish";
+  uint64_t channel{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("channel", self.channel, false);
+  }
+};
+
+struct Delete : Request {
+  using Result = Done;
+  static constexpr const char* kOp = "delete";
+  uint64_t channel{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("channel", self.channel, false);
+  }
+};
+
+struct AwaitGroups : Request {
+  using Result = Done;
+  static constexpr const char* kOp = "groups";
+  uint64_t channel{};
+  uint64_t count{};
+  std::optional<double> wait_s{0};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("channel", self.channel, false);
+    visit("count", self.count, false);
+    visit("wait_s", self.wait_s, self.wait_s == 0);
+  }
+};
+
+struct Sent {
+  std::optional<std::string> call{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("call", self.call, !self.call);
+  }
+};
+
+struct Send : Request {
+  using Result = Sent;
+  static constexpr const char* kOp = "send";
+  uint64_t channel{};
+  std::string ref{};
+  bool request{false};
+  std::optional<double> wait_s{0};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("channel", self.channel, false);
+    visit("ref", self.ref, false);
+    visit("request", self.request, self.request == false);
+    visit("wait_s", self.wait_s, self.wait_s == 0);
+  }
+};
+
+struct Receive : Request {
+  using Result = Opened;
+  static constexpr const char* kOp = "receive";
+  uint64_t channel{0};
+  std::optional<std::string> call{};
+  bool serve{false};
+  bool keep{false};
+  std::optional<double> wait_s{0};
+  std::optional<uint64_t> piece_bytes{};
+  std::string reason{"not_attached"};
+  uint64_t correlation_id{0};
+  bool marks{true};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("channel", self.channel, self.channel == 0);
+    visit("call", self.call, !self.call);
+    visit("serve", self.serve, self.serve == false);
+    visit("keep", self.keep, self.keep == false);
+    visit("wait_s", self.wait_s, self.wait_s == 0);
+    visit("piece_bytes", self.piece_bytes, !self.piece_bytes);
+    visit("reason", self.reason, self.reason == "not_attached");
+    visit("correlation_id", self.correlation_id, self.correlation_id == 0);
+    visit("marks", self.marks, self.marks == true);
+  }
+};
+
+struct Release : Request {
+  using Result = Done;
+  static constexpr const char* kOp = "release";
+  std::string receipt{};
+  bool take{false};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("receipt", self.receipt, false);
+    visit("take", self.take, self.take == false);
+  }
+};
+
+struct Answer : Request {
+  using Result = Done;
+  static constexpr const char* kOp = "reply";
+  std::string call{};
+  std::optional<std::string> ref{};
+  std::optional<std::string> error{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("call", self.call, false);
+    visit("ref", self.ref, !self.ref);
+    visit("error", self.error, !self.error);
+  }
+};
+
+struct ChannelListing {
+  Encoded channels{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("channels", self.channels, false);
+  }
+};
+
+struct ListChannels : Request {
+  using Result = ChannelListing;
+  static constexpr const char* kOp = "channels";
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+  }
+};
+
+}  // namespace bridge::wire

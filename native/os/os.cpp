@@ -1,0 +1,282 @@
+#include "os/os.hpp"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#ifdef __linux__
+#include <linux/futex.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#endif
+
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
+#include <charconv>
+#include <chrono>
+#include <climits>
+#include <csignal>
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+#include <string>
+#include <system_error>
+#include <thread>
+
+namespace bridge {
+namespace {
+
+[[noreturn]] void fail(const char* call) {
+  throw std::system_error(errno, std::generic_category(), call);
+}
+
+std::byte* map(void* at, uint64_t size, int protection, int flags, int fd, off_t offset) {
+  void* address = mmap(at, size, protection, flags, fd, offset);
+  if (address == MAP_FAILED)
+    fail(errno == ENOMEM ? "this process has run out of address space (see ulimit -v)" : "mmap");
+  return static_cast<std::byte*>(address);
+}
+
+#ifdef __linux__
+// Older headers lack these, and older kernels answer EINVAL.
+constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, from 5.14
+constexpr int kCollapse = 25;       // MADV_COLLAPSE, from 6.1
+
+// Backs the whole huge pages inside the range with huge pages, where the system has them to give.
+// They are quicker to fault in, to fill and to read.
+void prefer_huge_pages(std::byte* data, uint64_t size) {
+  constexpr uint64_t kPauseNs = 10'000'000'000;  // a failure may have been a slow compaction
+  static std::atomic<uint64_t> resume_ns{0};
+  uint64_t at = -reinterpret_cast<uintptr_t>(data) % kHugePageBytes;
+  for (; at + kHugePageBytes <= size && now_ns() >= resume_ns; at += kHugePageBytes) {
+    madvise(data + at, page_size(), kPopulateWrite);  // a range with no page at all is refused
+    if (madvise(data + at, kHugePageBytes, kCollapse) != 0 && errno != EAGAIN) {
+      resume_ns = now_ns() + kPauseNs;
+    }
+  }
+}
+
+const void* high_half(const std::atomic<uint64_t>& word) {
+  return reinterpret_cast<const char*>(&word) + (__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? 4 : 0);
+}
+#endif
+
+}  // namespace
+
+UniqueFd UniqueFd::duplicate(int fd) {
+  UniqueFd copy(fcntl(fd, F_DUPFD_CLOEXEC, 3));
+  if (!copy) fail("dup");
+  return copy;
+}
+
+void UniqueFd::reset(int fd) {
+  if (fd_ >= 0) close(fd_);
+  fd_ = fd;
+}
+
+Mapping::Mapping(int fd, const std::vector<Range>& ranges, Access access) {
+  for (const Range& range : ranges) size_ += range.second;
+  const uint64_t offset = ranges.at(0).first;
+  const int protection = access == Access::kRead ? PROT_READ : PROT_READ | PROT_WRITE;
+  const int flags = (access == Access::kCopyOnWrite ? MAP_PRIVATE : MAP_SHARED) | MAP_NORESERVE;
+  if (access == Access::kCopyOnWrite && ranges.size() == 1) {
+    start_ = data_ =
+        map(nullptr, reserved_ = size_, protection, flags, fd, static_cast<off_t>(offset));
+    return;
+  }
+  // Huge pages are only used where address and offset agree, so place the mapping by hand.
+  reserved_ = size_ + kHugePageBytes;
+  start_ = map(nullptr, reserved_, PROT_NONE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
+  data_ = start_ + (offset - reinterpret_cast<uintptr_t>(start_)) % kHugePageBytes;
+  try {
+    std::byte* at = data_;
+    for (const auto& [start, size] : ranges)
+      at = map(at, size, protection, flags | MAP_FIXED, fd, static_cast<off_t>(start)) + size;
+  } catch (...) {
+    munmap(start_, reserved_);
+    throw;
+  }
+#ifdef MADV_DONTDUMP
+  // A core dump would read, and so allocate, every page of a sparse segment.
+  madvise(data_, size_, MADV_DONTDUMP);
+#endif
+}
+
+Mapping::~Mapping() { munmap(start_, reserved_); }
+
+uint64_t page_size() {
+  static const auto size = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
+  return size;
+}
+
+uint64_t file_size(int fd) {
+  struct stat status{};
+  if (fstat(fd, &status) != 0) fail("fstat");
+  return static_cast<uint64_t>(status.st_size);
+}
+
+uint64_t now_ns() {
+  const auto since_boot = std::chrono::steady_clock::now().time_since_epoch();
+  return static_cast<uint64_t>(std::chrono::nanoseconds(since_boot).count());
+}
+
+uint32_t thread_id() {
+#ifdef __linux__
+  return static_cast<uint32_t>(syscall(SYS_gettid));
+#else
+  uint64_t id = 0;
+  pthread_threadid_np(nullptr, &id);
+  return static_cast<uint32_t>(id);
+#endif
+}
+
+int32_t process_rank() {
+  for (const char* name : {"RANK", "RANK_ID"}) {
+    const char* const text = std::getenv(name);
+    if (!text) continue;
+    int32_t rank = -1;
+    const char* const end = text + std::strlen(text);
+    if (std::from_chars(text, end, rank).ptr == end && rank >= 0) return rank;
+  }
+  return -1;
+}
+
+unsigned usable_cpus() {
+#ifdef __linux__
+  cpu_set_t set;
+  if (sched_getaffinity(0, sizeof set, &set) == 0) return static_cast<unsigned>(CPU_COUNT(&set));
+#endif
+  return std::max(1u, std::thread::hardware_concurrency());
+}
+
+std::thread thread_without_signals(std::function<void()> body) {
+  struct Masked {
+    Masked() {
+      sigset_t all;
+      sigfillset(&all);
+      pthread_sigmask(SIG_SETMASK, &all, &before);
+    }
+    ~Masked() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
+    sigset_t before;
+  } const masked;
+  return std::thread(std::move(body));
+}
+
+uint64_t last_cache_bytes() {
+  // Not sysconf, which on AMD gives the sum of all the socket's caches.
+  uint64_t kib = 0;
+  std::ifstream("/sys/devices/system/cpu/cpu0/cache/index3/size") >> kib;
+  return kib ? kib << 10 : 16 << 20;
+}
+
+uint64_t max_mappings() {
+  static const uint64_t most = [] {
+    uint64_t count = 0;
+    std::ifstream("/proc/sys/vm/max_map_count") >> count;
+    return count ? count : 65530;
+  }();
+  return most;
+}
+
+void die_with_parent() {
+#ifdef __linux__
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+#endif
+}
+
+std::vector<std::pair<uint64_t, uint64_t>> ranges_with_pages(int fd) {
+  std::vector<std::pair<uint64_t, uint64_t>> ranges;
+  // Skipping to a hole would visit every page, so this goes by huge pages.
+  for (off_t at = 0; (at = lseek(fd, at, SEEK_DATA)) >= 0; at += off_t{kHugePageBytes}) {
+    at -= at % static_cast<off_t>(kHugePageBytes);
+    ranges.emplace_back(at, kHugePageBytes);
+  }
+  return ranges;
+}
+
+UniqueFd create_segment(const char* label, uint64_t size) {
+#ifdef __linux__
+  UniqueFd fd(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (!fd) fail("memfd_create");
+#else
+  (void)label;
+  const std::string name = "/b" + std::to_string(getpid()) + "-" + std::to_string(now_ns());
+  UniqueFd fd(shm_open(name.c_str(), O_RDWR | O_CREAT | O_EXCL, 0600));
+  if (!fd) fail("shm_open");
+  shm_unlink(name.c_str());
+#endif
+  if (ftruncate(fd.get(), static_cast<off_t>(size)) != 0) fail("ftruncate");
+#ifdef __linux__
+  // Shrinking would turn every reader's access into SIGBUS.
+  if (fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) fail("seal");
+#endif
+  return fd;
+}
+
+bool release_pages([[maybe_unused]] int fd, [[maybe_unused]] uint64_t offset,
+                   [[maybe_unused]] uint64_t size) {
+#ifdef __linux__
+  return fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
+                   static_cast<off_t>(size)) == 0;
+#else
+  return false;
+#endif
+}
+
+bool is_mapped(const std::byte* data, uint64_t size) {
+  const uint64_t lead = reinterpret_cast<uintptr_t>(data) % page_size();
+  return msync(const_cast<std::byte*>(data) - lead, size + lead, MS_ASYNC) == 0 || errno != ENOMEM;
+}
+
+bool populate([[maybe_unused]] std::byte* data, [[maybe_unused]] uint64_t size) {
+#ifdef __linux__
+  prefer_huge_pages(data, size);
+  const uint64_t lead = reinterpret_cast<uintptr_t>(data) % page_size();
+  if (madvise(data - lead, size + lead, kPopulateWrite) != 0) {
+    return errno != ENOMEM && errno != EFAULT;
+  }
+#endif
+  return true;
+}
+
+void futex_wait([[maybe_unused]] const std::atomic<uint64_t>& word, [[maybe_unused]] uint64_t seen,
+                uint64_t timeout_ns) {
+#ifdef __linux__
+  const timespec timeout{static_cast<time_t>(timeout_ns / 1'000'000'000),
+                         static_cast<long>(timeout_ns % 1'000'000'000)};
+  syscall(SYS_futex, high_half(word), FUTEX_WAIT, static_cast<uint32_t>(seen >> 32), &timeout);
+#else
+  std::this_thread::sleep_for(std::chrono::nanoseconds(std::min<uint64_t>(timeout_ns, 100'000)));
+#endif
+}
+
+void futex_wake([[maybe_unused]] const std::atomic<uint64_t>& word) {
+#ifdef __linux__
+  syscall(SYS_futex, high_half(word), FUTEX_WAKE, INT_MAX);
+#endif
+}
+
+std::pair<UniqueFd, UniqueFd> make_pipe() {
+  int ends[2];
+  if (pipe(ends) != 0) return {};
+  for (const int end : ends) fcntl(end, F_SETFD, FD_CLOEXEC);
+  return {UniqueFd(ends[0]), UniqueFd(ends[1])};
+}
+
+void send_byte(int socket) {
+  const char byte = 0;
+  (void)send(socket, &byte, 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+bool peer_closed(int socket) {
+  char byte;
+  const ssize_t received = recv(socket, &byte, 1, MSG_PEEK | MSG_DONTWAIT);
+  return received == 0 || (received < 0 && errno != EAGAIN && errno != EINTR);
+}
+
+}  // namespace bridge

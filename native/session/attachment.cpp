@@ -1,0 +1,107 @@
+#include "session/attachment.hpp"
+
+#include <pthread.h>
+
+#include <algorithm>
+
+namespace bridge {
+namespace {
+
+struct Registry {
+  std::mutex mutex;
+  std::vector<Attachment*> attachments;
+  std::map<const std::byte*, const Attachment*, std::greater<>> by_address;  // of each mapping
+};
+
+// Never destroyed: a DLPack deleter may run after static destructors have.
+Registry& registry() {
+  static auto* const instance = new Registry;
+  return *instance;
+}
+
+}  // namespace
+
+std::mutex& Attachment::mutex() { return registry().mutex; }
+
+const std::vector<Attachment*>& Attachment::registered() { return registry().attachments; }
+
+const Attachment* Attachment::mapping(const std::byte* address) {
+  const auto below = registry().by_address.lower_bound(address);
+  if (below == registry().by_address.end()) return nullptr;
+  const Attachment* found = below->second;
+  return found->writable_.contains(address) || found->readable_.contains(address) ? found : nullptr;
+}
+
+Attachment::Attachment(int table_fd, int arena_fd, AttachGrant grant, std::string socket_path)
+    : table(table_fd),
+      arena_fd_(UniqueFd::duplicate(arena_fd)),
+      readable_(arena_fd, 0, file_size(arena_fd), Access::kRead),
+      writable_(arena_fd, 0, file_size(arena_fd), Access::kWrite),
+      socket_path_(std::move(socket_path)),
+      grant_(std::move(grant)) {}
+
+std::shared_ptr<Attachment> Attachment::create(int table_fd, int arena_fd, AttachGrant grant,
+                                               std::string socket_path) {
+  static std::once_flag hooks;
+  std::call_once(hooks, pthread_atfork, before_fork, after_fork_in_parent, after_fork_in_child);
+  std::shared_ptr<Attachment> attachment(
+      new Attachment(table_fd, arena_fd, std::move(grant), std::move(socket_path)));
+  const Lock lock(mutex());
+  registry().attachments.push_back(attachment.get());
+  for (const Mapping* own : {&attachment->readable_, &attachment->writable_})
+    registry().by_address[own->data()] = attachment.get();
+  return attachment;
+}
+
+std::vector<std::shared_ptr<Attachment>> Attachment::all() {
+  std::vector<std::shared_ptr<Attachment>> live;
+  const Lock lock(mutex());
+  live.reserve(registered().size());
+  for (Attachment* attachment : registered()) {
+    if (auto shared = attachment->weak_from_this().lock()) live.push_back(std::move(shared));
+  }
+  return live;
+}
+
+Attachment::~Attachment() {
+  const Lock lock(mutex());
+  auto& all = registry().attachments;
+  all.erase(std::remove(all.begin(), all.end(), this), all.end());
+  for (const Mapping* own : {&readable_, &writable_}) registry().by_address.erase(own->data());
+  // Under the mutex, or a fork just now would keep them open unseen.
+  grant_.socket.reset();
+  to_parent_.reset();
+}
+
+uint64_t Attachment::offset_of(const std::byte* address) const {
+  const Mapping& own = writable_.contains(address) ? writable_ : readable_;
+  if (!own.contains(address)) throw std::invalid_argument("not in a mapping of the whole arena");
+  return static_cast<uint64_t>(address - own.data());
+}
+
+void Attachment::require_worker() const {
+  if (severed_) throw Detached("could not be attached to when this process was forked");
+  const uint32_t liveness = table.liveness().load();
+  if (liveness ? liveness & kServiceStopped : grant_.socket && peer_closed(grant_.socket.get()))
+    throw Detached("has exited");
+}
+
+void Attachment::count_mapping(uint32_t segment, bool opened) {
+  const Lock lock(mutex());
+  uint32_t& count = mappings_[segment];
+  opened ? ++count : --count;
+  area().mapped.set(segment, count > 0);
+}
+
+void Attachment::leave() {
+  const Lock lock(mutex());
+  left_ = true;
+  if (!severed_) signal_left();
+}
+
+void Attachment::signal_left() {
+  area().left.store(1);
+  events.signal(ClientArea::kLeft);
+}
+
+}  // namespace bridge

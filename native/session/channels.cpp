@@ -1,0 +1,328 @@
+#include "session/attachment.hpp"
+
+namespace bridge {
+namespace {
+
+// Being put to sleep and woken costs about this much, so a wait that is likely to be shorter polls.
+constexpr uint64_t kSpinNs = 60'000;
+
+int64_t queued_before(uint64_t number, uint64_t cursor) {
+  return static_cast<int64_t>(number - Queue::number_of(cursor));
+}
+
+int64_t depth_of(uint64_t limit) { return static_cast<int64_t>(limit & ~Queue::kDropsOldest); }
+
+bool holds_back(Queue::Group& group, uint64_t cursor, uint64_t number) {
+  const uint64_t limit = group.limit.load();
+  return !(limit & Queue::kDropsOldest) && queued_before(number, cursor) >= depth_of(limit);
+}
+
+}  // namespace
+
+ChannelOps::ChannelOps(Attachment& attachment)
+    : attachment_(attachment), table_(attachment.table) {}
+
+Queue& ChannelOps::open_queue(ChannelId channel) const {
+  Queue& queue = table_.queue(channel);
+  if (queue.state.load() != make_state(channel, Status::kOpen)) throw ChannelClosed("deleted");
+  return queue;
+}
+
+void ChannelOps::require_room() const {
+  attachment_.require_worker();
+  attachment_.events.require_room();
+}
+
+void ChannelOps::close(HandleId handle, const char* reason) {
+  if (handle) attachment_.handles.close_regardless(handle, reason);
+}
+
+// Channels
+
+void ChannelOps::retire(ChannelId channel, uint64_t number, const char* reason) {
+  // Of two that pass an item at once, this fence makes at least one see the other.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  if (!table_.queue(channel).awaits(number)) close(table_.queued(channel, number), reason);
+}
+
+bool ChannelOps::pass(ChannelId channel, Queue::Group& group, uint64_t cursor, const char* reason) {
+  if (!group.advance(cursor)) return false;
+  retire(channel, Queue::number_of(cursor), reason);
+  attachment_.events.notify(table_.queue(channel).departures);
+  return true;
+}
+
+// Makes room for that item where it can, by passing closed items and by dropping old ones.
+bool ChannelOps::is_full(ChannelId channel, uint64_t number) {
+  Queue& queue = table_.queue(channel);
+  bool full = false;
+  queue.each_group([&](Queue::Group& group, uint64_t cursor) {
+    for (; !full && cursor && holds_back(group, cursor, number); cursor = group.cursor.load()) {
+      full = table_.queued(channel, Queue::number_of(cursor));
+      if (!full) pass(channel, group, cursor, "dropped");
+    }
+  });
+  queue.each_group([&](Queue::Group& group, uint64_t cursor) {
+    for (; !full && cursor; cursor = group.cursor.load()) {
+      const uint64_t limit = group.limit.load();
+      if (!(limit & Queue::kDropsOldest) || queued_before(number, cursor) < depth_of(limit)) break;
+      pass(channel, group, cursor, "dropped");
+    }
+  });
+  return full;
+}
+
+bool ChannelOps::send(ChannelId channel, HandleId handle, uint64_t call) {
+  require_room();
+  if (!table_.in_range(handle)) throw std::invalid_argument("no such handle");
+  Queue& queue = table_.queue(channel);
+  while (true) {
+    auto [number, found] = queue.tail();
+    open_queue(channel);  // only now: deleting puts the end in that cell, or in a later one
+    if (Queue::is_for(found, number)) throw ChannelClosed("finished");
+    if (is_full(channel, number)) return !table_.place(handle, unplaced(handle), 0);
+    retire(channel, number - Queue::kCells, "taken");  // if its last receiver was stopped just then
+    if (!table_.place(handle, make_place(Placed::kQueued, index_of(channel), number), call)) {
+      return true;  // its time to live has run out already
+    }
+    if (!queue.cell(number).compare_exchange_strong(found,
+                                                    Queue::make_cell(number, index_of(handle)))) {
+      continue;
+    }
+    uint64_t head = number;
+    queue.head.compare_exchange_strong(head, number + 1);
+    retire(channel, number, "dropped");  // if there is no group
+    attachment_.events.notify(queue.arrivals);
+    return true;
+  }
+}
+
+std::optional<Item> ChannelOps::open(HandleId handle) {
+  if (!handle) return std::nullopt;
+  const uint64_t started_ns = now_ns(), call = table_.slot(handle).request_call();
+  auto opened = attachment_.handles.open(handle, true);
+  if (!opened) return std::nullopt;
+  return Item{handle, std::move(*opened), {}, 0, call, false, started_ns};
+}
+
+std::pair<Id, uint64_t> ChannelOps::oldest_returned(Port port) const {
+  Queue& queue = table_.queue(port.channel);
+  const uint64_t wanted = receipt_place(Receipt::kReturned, index_of(port.channel), port.group, 0);
+  std::pair<Id, uint64_t> oldest;
+  for (uint64_t i = 0, used = queue.returns_used.load(); i < used && i < Queue::kReturns; ++i) {
+    const HandleId receipt = queue.returns[i].load();
+    const uint64_t place = table_.slot(receipt).place.load();
+    if ((place & ~kReceiptNumberMask) != wanted ||
+        !is_live(table_.slot(receipt).state.load(), receipt)) {
+      continue;
+    }
+    const uint64_t next = Queue::number_of(queue.group(port.group).cursor.load());
+    const uint64_t number = next - ((next - place) & kReceiptNumberMask);
+    if (!oldest.first || number < oldest.second) oldest = {receipt, number};
+  }
+  return oldest;
+}
+
+std::optional<Item> ChannelOps::peek(Port port) {
+  while (true) {
+    require_room();
+    Queue& queue = open_queue(port.channel);
+    Queue::Group& group = queue.group(port.group);
+    const uint64_t cursor = group.cursor.load(), number = Queue::number_of(cursor);
+    if (!Queue::is_current(cursor, port.group)) throw ChannelClosed("deleted");
+    if (const auto [receipt, its_number] = oldest_returned(port); receipt) {
+      auto item = open(receipt);
+      if (!item) continue;  // another receiver has it
+      item->port = port;
+      item->cursor = its_number;
+      item->is_returned = true;
+      return item;
+    }
+    const uint64_t head = queue.head.load(), cell = queue.cell(number).load();
+    if (!Queue::is_for(cell, number) && head <= number) return std::nullopt;
+    if (cell == Queue::make_cell(number, Queue::kEnd)) {
+      open_queue(port.channel);
+      throw ChannelClosed("finished");
+    }
+    if (auto item = open(table_.queued(port.channel, number))) {
+      item->port = port;
+      item->cursor = cursor;
+      return item;
+    }
+    pass(port.channel, group, cursor, "dropped");
+  }
+}
+
+bool ChannelOps::is_unshared(const Item& item) const {
+  if (!item.port.channel) return true;
+  Queue& queue = table_.queue(item.port.channel);
+  int groups = 0;
+  queue.each_group([&](Queue::Group&, uint64_t) { ++groups; });
+  return groups == 1 && Queue::number_of(item.cursor) >= queue.unshared.load();
+}
+
+Claim ChannelOps::claim(Item& item, bool answers, uint64_t session, const Trace* trace) {
+  if (item.claim != Claim::kLost) return item.claim;
+  require_room();
+  const ChannelId channel = item.port.channel;
+  Queue::Group& group = table_.queue(channel).group(item.port.group);
+  const uint64_t cursor = item.cursor;
+  if (item.is_returned) {
+    if (!attachment_.handles.close_regardless(item.handle, "taken")) return Claim::kLost;
+  } else if (channel && item.call && answers) {
+    uint64_t waiting = make_call(item.call, CallState::kWaiting);
+    if (!table_.call(item.call).compare_exchange_strong(waiting, claimed(item.call, session))) {
+      pass(channel, group, cursor, "taken");
+      return Claim::kLost;
+    }
+    group.advance(cursor);  // unless a loser has done it
+  } else if (channel && !group.advance(cursor, attachment_.is_worker())) {
+    return Claim::kLost;
+  }
+  if (trace) attachment_.handles.report_import(item.handle, item.opened.descriptor.layout, *trace);
+  if (!channel) {
+    close(item.handle, "taken");
+    hang_up(item.call, 0);
+  } else if (!item.is_returned) {
+    retire(channel, Queue::number_of(item.cursor), "taken");
+    attachment_.events.notify(table_.queue(channel).departures);
+  }
+  const bool is_own = is_unshared(item) && attachment_.handles.take_over(item.opened);
+  return item.claim = is_own ? Claim::kOwn : Claim::kShared;
+}
+
+void ChannelOps::keep(HandleId receipt, const Item& item) {
+  const uint32_t queue = index_of(item.port.channel);
+  table_.place(receipt, receipt_place(Receipt::kKept, queue, item.port.group, item.cursor), 0);
+}
+
+void ChannelOps::discard(HandleId handle) {
+  if (!table_.in_range(handle)) return;
+  const uint64_t place = table_.slot(handle).place.load();
+  const bool was_sent =
+      kind_of(place) == Placed::kQueued
+          ? table_.queued(make_id(where_of(place), 0), place & kSerialMask) == handle
+          : kind_of(place) != Placed::kNot;
+  if (!was_sent) close(handle, "closed");
+}
+
+// Calls
+
+uint64_t ChannelOps::claimed(uint64_t call, uint64_t session) const {
+  return make_call(call, CallState::kClaimed, session ? session : attachment_.grant().session);
+}
+
+uint64_t ChannelOps::open_call() {
+  attachment_.require_worker();
+  // Client areas are reused, so the clock keeps this serial apart from those of the last client's.
+  static std::atomic<uint64_t> last{0};
+  uint64_t serial = now_ns() >> 8, seen = last.load();
+  while (!last.compare_exchange_weak(seen, serial = std::max(serial, seen + 1))) {
+  }
+  const uint64_t first = uint64_t{attachment_.grant().area} * kCallsEach;
+  for (uint64_t where = first; where < first + kCallsEach; ++where) {
+    const uint64_t call = make_place(Placed::kReply, where, serial & kCallSerialMask);
+    uint64_t unused = 0;
+    if (table_.call(call).compare_exchange_strong(unused, make_call(call, CallState::kWaiting)))
+      return call;
+  }
+  throw TooManyCalls();
+}
+
+bool ChannelOps::answer(uint64_t call, uint64_t session, CallState status, HandleId handle) {
+  attachment_.require_worker();
+  if (handle && !table_.place(handle, call, 0)) status = CallState::kDropped;
+  uint64_t mine = claimed(call, session);
+  const uint64_t answered = make_call(call, status, index_of(handle));
+  if (!table_.call(call).compare_exchange_strong(mine, answered) && mine != answered) {
+    close(handle, "cancelled");
+    return false;
+  }
+  attachment_.events.notify(table_.replies(call));
+  return true;
+}
+
+std::optional<Item> ChannelOps::peek_reply(uint64_t call, HandleId request) {
+  require_room();
+  const bool queued = is_live(table_.slot(request).state.load(), request);  // before the call
+  const uint64_t state = table_.call(call).load();
+  const CallState status = call_state(state);
+  if (status == CallState::kClaimed || (status == CallState::kWaiting && queued))
+    return std::nullopt;
+  if (status == CallState::kDropped) throw CallEnded("dropped");
+  if (status == CallState::kDied) throw CallEnded("died");
+  auto item = open(status == CallState::kWaiting ? 0 : table_.find(call_who(state), call));
+  if (!item) throw CallEnded("discarded");
+  item->call = call;
+  item->is_failure = status == CallState::kFailed;
+  return item;
+}
+
+void ChannelOps::hang_up(uint64_t call, HandleId request) {
+  if (attachment_.is_severed()) return;
+  Atomic& state = table_.call(call);
+  uint64_t seen = state.load();
+  do {
+    if (!seen || (seen ^ call) & kCallSerialMask) return;
+  } while (!state.compare_exchange_weak(seen, 0));
+  close(request, "cancelled");
+  close(table_.find(call_who(seen), call), "cancelled");
+}
+
+// Waiting
+
+template <typename Ready>
+void ChannelOps::await(EventCount& count, uint64_t timeout_ns, Ready ready) {
+  const uint64_t started_ns = now_ns();
+  while (spins_.load(std::memory_order_relaxed) && now_ns() - started_ns < kSpinNs) {
+    if (ready()) return;
+    std::this_thread::yield();  // the other side may need this very core
+  }
+  const uint64_t seen = count.listen(EventCount::kSleeper);
+  if (!ready()) futex_wait(count.state, seen, timeout_ns);
+  spins_.store(now_ns() - started_ns < 2 * kSpinNs, std::memory_order_relaxed);
+}
+
+void ChannelOps::await_room(ChannelId channel, uint64_t timeout_ns) {
+  Queue& queue = table_.queue(channel);
+  await(queue.departures, timeout_ns, [&] {
+    const auto tail = queue.tail();
+    bool full = false;
+    queue.each_group([&](Queue::Group& group, uint64_t cursor) {
+      full = full || (holds_back(group, cursor, tail.first) &&
+                      table_.queued(channel, Queue::number_of(cursor)));
+    });
+    return !full || Queue::is_for(tail.second, tail.first) ||
+           queue.state.load() != make_state(channel, Status::kOpen);
+  });
+}
+
+void ChannelOps::await_item(Port port, uint64_t timeout_ns) {
+  Queue& queue = table_.queue(port.channel);
+  await(queue.arrivals, timeout_ns, [&] {
+    const uint64_t cursor = queue.group(port.group).cursor.load();
+    const uint64_t number = Queue::number_of(cursor);
+    return !Queue::is_current(cursor, port.group) || queue.head.load() > number ||
+           Queue::is_for(queue.cell(number).load(), number) || oldest_returned(port).first;
+  });
+}
+
+void ChannelOps::await_reply(uint64_t call, HandleId request, uint64_t timeout_ns) {
+  await(table_.replies(call), timeout_ns, [&] {
+    const bool queued = is_live(table_.slot(request).state.load(), request);
+    const CallState status = call_state(table_.call(call).load());
+    return status != CallState::kClaimed && !(status == CallState::kWaiting && queued);
+  });
+}
+
+// Names
+
+Id ChannelOps::resolve(uint64_t place) const {
+  attachment_.require_worker();
+  for (HandleId handle = 0, next; (next = table_.name(place).load()) != handle; handle = next) {
+    if (next && table_.find(index_of(next), place) == next) return next;
+  }
+  return 0;
+}
+
+}  // namespace bridge

@@ -1,0 +1,88 @@
+#include "session/region.hpp"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <new>
+#include <stdexcept>
+#include <system_error>
+
+#include "session/attachment.hpp"
+
+namespace bridge {
+namespace {
+
+const Attachment& attachment_of(const Region& region) {
+  if (!region.pin) throw std::invalid_argument("not arena memory");
+  return *region.pin->attachment;
+}
+
+// The rest of the process needs mappings too, and crashes rather than fails without them.
+std::shared_ptr<Mapping> map_ranges(int fd, const std::vector<Range>& ranges, Access access) {
+  static std::atomic<uint64_t> in_use{0};
+  const uint64_t count = ranges.size();
+  if (in_use.load() + count > max_mappings() / 4 * 3)
+    throw std::system_error(ENOMEM, std::generic_category(), "mmap");
+  auto* const mapping = new Mapping(fd, ranges, access);
+  in_use += count;
+  return {mapping, [count](Mapping* unused) { delete unused, in_use -= count; }};
+}
+
+}  // namespace
+
+Region Region::allocate(uint64_t size) {
+  const bool huge = size >= 2 * kHugePageBytes;
+  void* memory = nullptr;
+  if (posix_memalign(&memory, huge ? kHugePageBytes : 64, std::max<uint64_t>(size, 1)) != 0) {
+    throw std::bad_alloc();
+  }
+#ifdef MADV_HUGEPAGE
+  if (huge) madvise(memory, size, MADV_HUGEPAGE);  // page faults cost more than filling it does
+#endif
+  return {static_cast<std::byte*>(memory), size, true, nullptr, {memory, std::free}};
+}
+
+Region Region::slice(uint64_t offset, uint64_t length) const {
+  if (offset > size || length > size - offset) throw std::out_of_range("slice passes the region");
+  return {data + offset, length, writable, pin, owner};
+}
+
+Region as_writable(const Region& region) {
+  const Attachment& attachment = attachment_of(region);
+  return attachment.region_at(attachment.offset_of(region.data), region.size, true, region.pin);
+}
+
+Region remap(const Region& region, Access access) {
+  const Attachment& attachment = attachment_of(region);
+  const uint64_t start = attachment.offset_of(region.data), lead = start % page_size();
+  const Range range{start - lead, std::max<uint64_t>(lead + region.size, 1)};
+  const auto mapping = map_ranges(attachment.arena_fd(), {range}, access);
+  return {mapping->data() + lead, region.size, access != Access::kRead, region.pin, mapping};
+}
+
+bool can_join(const std::vector<Region>& regions) {
+  return std::all_of(regions.begin(), regions.end(), [&](const Region& region) {
+    return region.size && attachment_of(region).offset_of(region.data) % page_size() == 0 &&
+           (region.size % page_size() == 0 || &region == &regions.back());
+  });
+}
+
+Region join(const std::vector<Region>& regions) {
+  const Attachment& attachment = attachment_of(regions.at(0));
+  std::vector<Range> ranges;
+  uint64_t size = 0;
+  bool writable = true;
+  for (const Region& region : regions) {
+    ranges.emplace_back(attachment.offset_of(region.data), region.size);
+    size += region.size;
+    writable = writable && region.writable;
+  }
+  const auto mapping =
+      map_ranges(attachment.arena_fd(), ranges, writable ? Access::kWrite : Access::kRead);
+  using Owner = std::pair<std::vector<Region>, std::shared_ptr<Mapping>>;
+  return Region{mapping->data(), size, writable, nullptr,
+                std::make_shared<Owner>(regions, mapping)};
+}
+
+}  // namespace bridge

@@ -1,0 +1,52 @@
+// A run of bytes together with whatever keeps them valid.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "os/os.hpp"
+
+namespace bridge {
+
+class Pin;
+
+// Copies share ownership. The last one may be dropped on any thread, without Python's GIL, unless
+// `owner` came from a foreign DLPack capsule.
+struct Region {
+  std::byte* data = nullptr;
+  uint64_t size = 0;
+  bool writable = false;
+  std::shared_ptr<Pin> pin;     // set when the bytes are an arena block's
+  std::shared_ptr<void> owner;  // set when they live anywhere but in a kept mapping
+
+  // Uninitialised private memory, 64-byte aligned.
+  static Region allocate(uint64_t size);
+
+  // Throws std::out_of_range.
+  Region slice(uint64_t offset, uint64_t length) const;
+};
+
+// Pinned bytes in one of the GPU segments. `gpu/memory.hpp` gives them an address.
+struct DeviceBlock {
+  std::shared_ptr<Pin> pin;
+  uint64_t start;  // a segment and an offset in it, as in the table's blocks
+  uint64_t size;
+};
+
+using Buffer = std::variant<Region, DeviceBlock>;
+
+// These take arena memory, and throw std::invalid_argument for any other. None copies it.
+
+// The same bytes through the writable mapping of the whole arena.
+Region as_writable(const Region& region);
+// The same bytes through a new mapping, which is their `owner`.
+Region remap(const Region& region, Access access);
+// The regions one after another in a new mapping. They must meet at page boundaries.
+bool can_join(const std::vector<Region>& regions);
+Region join(const std::vector<Region>& regions);
+
+}  // namespace bridge

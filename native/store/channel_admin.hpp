@@ -1,0 +1,81 @@
+// The worker's side of channels, calls and names: it makes and ends them, and repairs what a dead
+// client left. It decides nothing. Use it from one thread.
+#pragma once
+
+#include "store/handle_index.hpp"
+
+namespace bridge {
+
+class ChannelAdmin {
+ public:
+  ChannelAdmin(TableAdmin& admin, HandleIndex& handle_index)
+      : admin_(admin), table_(admin.table()), index_(handle_index) {}
+
+  // After `HandleIndex::recover`. Only these channels and groups are kept.
+  void recover(const std::map<Id, std::vector<uint64_t>>& channels);
+  std::vector<std::pair<uint64_t, Id>> names() const;  // each one's place and handle
+
+  // How far the last worker had got with a step. A handle that was not sent can be sent again.
+  bool was_sent(HandleId handle) const;
+  bool was_claimed(ChannelId channel, uint64_t group, uint64_t cursor) const;
+  bool has_claimed(uint64_t call, uint64_t session) const;
+
+  Id create();  // with no group. Throws TableFull, as `add_group` does.
+  void finish(ChannelId channel);
+  bool is_finished(ChannelId channel) const;
+  void remove(ChannelId channel);
+  void wake_all(ChannelId channel) { wake(table_.queue(channel)); }
+
+  // It gets what is sent from now on.
+  uint64_t add_group(ChannelId channel, uint32_t depth, bool drops_oldest);
+  void set_limit(ChannelId channel, uint64_t group, uint32_t depth, bool drops_oldest);
+  void remove_group(ChannelId channel, uint64_t group);
+  uint64_t count_queued(ChannelId channel, uint64_t group) const;
+
+  // Asks clients to wake the worker at the next change of that channel, or of its own calls.
+  // The result differs from the last one if there has been such a change since.
+  uint64_t listen(ChannelId channel);
+  uint64_t listen_for_reply(uint64_t call) { return count_of(table_.replies(call)); }
+
+  // Fails the calls that a session had claimed. Also wakes everyone, as it may have been about to.
+  void after_death(uint64_t session);
+
+  // A sweep finds the handles that were meant to be sent or named, and that nobody will ever get.
+  // Each call of `unreachable` gives a slice of them.
+  void begin_sweep() { sweeps_ = sweep_from_ ? 2 : 1; }
+  bool is_sweeping() const { return sweeps_; }
+  std::vector<Id> unreachable();
+
+  // Returns a receipt to its group. False if it has none any more, and so must be closed.
+  bool give_back(HandleId receipt);
+  void trim_returns();  // so that receivers need not look at them
+
+  // A name's entry is known by the place that its handles have.
+  uint64_t add_name();
+  void remove_name(uint64_t place);
+  bool set_name(uint64_t place, HandleId handle);  // false if the handle has closed
+  Id named(uint64_t place) const { return table_.name(place).load(); }
+
+  bool is_unplaced(HandleId handle, uint64_t producer) const;  // and open, and that session's
+  bool is_placed(HandleId handle) const;                       // it has been sent or named
+  bool is_open_call(uint64_t call) const;                      // its sender has not hung up
+
+ private:
+  bool is_wanted(HandleId handle) const;
+  bool is_open(HandleId handle) const { return is_live(table_.slot(handle).state.load(), handle); }
+  bool has_group(uint64_t receipt_place) const;
+  void wake(Queue& queue);
+  static uint64_t count_of(EventCount& count) {
+    return count.listen(EventCount::kWorker) / (2 * EventCount::kWorker);
+  }
+
+  const TableAdmin& admin_;
+  const Table& table_;
+  HandleIndex& index_;
+  IndexPool queue_pool_{kQueues, "channels"}, name_pool_{kNames, "names"};
+  std::vector<Id> open_;
+  uint64_t last_group_ = 0, last_name_ = 0;
+  uint32_t sweeps_ = 0, sweep_from_ = 0;  // passes over the slots, and where the first has got to
+};
+
+}  // namespace bridge

@@ -1,0 +1,171 @@
+// The shared state of channels, calls and names. `session/channels.hpp` has the steps that clients
+// take on them.
+//
+// A channel is one ring of cells, with a cursor for each group of receivers. Sending is one
+// compare-and-swap of a cell, and receiving one compare-and-swap of a cursor. Whoever moves the
+// last cursor past an item closes it. A request also has a call: a state on its sender's area,
+// where one compare-and-swap records who took it. `tests/model` checks these steps; change the two
+// together.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "generated/limits.hpp"
+#include "os/os.hpp"
+
+namespace bridge {
+
+using Atomic = std::atomic<uint64_t>;
+
+// Lets processes sleep until something changes: listen, look again, and then sleep on the state.
+struct EventCount {
+  static constexpr uint64_t kSleeper = uint64_t{1} << 32, kWorker = 2 * kSleeper;
+  Atomic state;  // those two bits, under a count
+
+  uint64_t listen(uint64_t who) {
+    const uint64_t seen = state.fetch_or(who) | who;
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    return seen;
+  }
+
+  // After the change. True if the worker was listening, and must now be woken through its socket.
+  bool notify() {
+    std::atomic_thread_fence(std::memory_order_seq_cst);  // it sees the bit, or they see the change
+    uint64_t seen = state.load();
+    do {
+      if (!(seen & (kSleeper | kWorker))) return false;
+    } while (!state.compare_exchange_weak(seen, (seen | kSleeper | kWorker) + kSleeper));
+    if (seen & kSleeper) futex_wake(state);
+    return seen & kWorker;
+  }
+};
+
+// Cells, calls and names hold only a slot's index, or may be stale. The slot says whether it is the
+// one meant by naming them in turn: its place is a kind (2 bits), where (22) and a serial (40).
+constexpr int kSerialBits = 40;
+constexpr uint64_t kSerialMask = (uint64_t{1} << kSerialBits) - 1;
+enum class Placed : uint64_t { kNot, kQueued, kReply, kNamed };
+
+constexpr uint64_t make_place(Placed kind, uint64_t where, uint64_t serial) {
+  return static_cast<uint64_t>(kind) << 62 | where << kSerialBits | (serial & kSerialMask);
+}
+// Of a transient handle, until it is sent or named. An ordinary one has zero.
+constexpr uint64_t unplaced(uint64_t handle) { return make_place(Placed::kNot, 1, handle); }
+constexpr Placed kind_of(uint64_t place) { return static_cast<Placed>(place >> 62); }
+constexpr uint32_t where_of(uint64_t place) { return place >> kSerialBits & ((1 << 22) - 1); }
+
+// A receipt is a second handle of an item, which keeps it until a receiver that is not attached has
+// it whole. If that receiver gives up, the receipt is returned to its group, ahead of the ring. Its
+// place names the channel's entry, the group, and the low bits of the item's number.
+enum class Receipt : uint64_t { kNone, kKept, kReturned };
+constexpr uint64_t kReceiptNumberMask = 0xffffff;
+
+constexpr uint64_t receipt_place(Receipt status, uint64_t queue, uint64_t group, uint64_t number) {
+  return make_place(Placed::kNot, static_cast<uint64_t>(status) << 16 | queue << 6 | (group & 63),
+                    group >> 16 << 24 | (number & kReceiptNumberMask));
+}
+constexpr Receipt receipt_state(uint64_t place) {
+  return static_cast<Receipt>(kind_of(place) == Placed::kNot ? where_of(place) >> 16 : 0);
+}
+constexpr uint32_t receipt_queue(uint64_t place) { return (where_of(place) & 0xffff) >> 6; }
+constexpr uint64_t receipt_group(uint64_t place) {
+  return (place & kSerialMask) >> 24 << 16 | (where_of(place) & 63);
+}
+
+// A call's id is the place of its reply. Its state is a status (3 bits), the session that has
+// claimed it or the reply's slot (24), and the id's serial (37).
+enum class CallState : uint64_t { kNone, kWaiting, kClaimed, kReplied, kFailed, kDropped, kDied };
+constexpr uint32_t kCallsEach = 1024;  // for each area
+constexpr uint64_t kCallSerialMask = (uint64_t{1} << 37) - 1;
+
+constexpr uint64_t make_call(uint64_t id, CallState status, uint64_t who = 0) {
+  return static_cast<uint64_t>(status) << 61 | (who & 0xffffff) << 37 | (id & kCallSerialMask);
+}
+constexpr CallState call_state(uint64_t state) { return static_cast<CallState>(state >> 61); }
+constexpr uint32_t call_who(uint64_t state) { return state >> 37 & 0xffffff; }
+
+// Items are numbered from 1, and the numbers go on when a channel's entry is reused. So a process
+// that was stopped in mid-step finds that the state which it meant to change has moved on.
+struct Queue {
+  static constexpr uint32_t kCells = kMaxDepth, kGroups = kMaxGroups, kReturns = 4096;
+  static constexpr uint32_t kEnd = 0xffffff;  // in a cell, in place of a slot: no more will come
+  static constexpr uint64_t kDropsOldest = uint64_t{1} << 63, kByWorker = uint64_t{1} << 47;
+
+  struct alignas(64) Group {
+    Atomic cursor;     // a generation (16 bits), kByWorker and its next item's number (47); zero if
+                       // unused
+    Atomic limit;      // its depth, and kDropsOldest
+    Atomic by_worker;  // the number that the cursor last had with kByWorker, once that has moved on
+
+    // A worker's successor must be able to tell whether it was the worker that moved it.
+    bool advance(uint64_t from, bool as_worker = false) {
+      for (uint64_t seen = by_worker.load(); from & kByWorker && seen < number_of(from);)
+        by_worker.compare_exchange_weak(seen, number_of(from));
+      return cursor.compare_exchange_strong(from, next(from) | as_worker * kByWorker);
+    }
+  };
+  static constexpr uint64_t number_of(uint64_t cursor) { return cursor & (kByWorker - 1); }
+  static constexpr uint64_t next(uint64_t cursor) { return (cursor & ~kByWorker) + 1; }
+
+  Atomic state;         // as a slot's: Open, or Free
+  Atomic groups_used;   // one more than the highest in use
+  Atomic unshared;      // no group that has gone can hold an item from this number on
+  Atomic under_end;     // the cell that the end took the place of, which a full ring still needs
+  Atomic returns_used;  // one more than the highest in use
+  alignas(64) Atomic head;  // the first empty cell, or the last full one: anyone may move it on
+  EventCount arrivals;
+  alignas(64) EventCount departures;
+  Group groups[kGroups];
+  Atomic cells[kCells];
+  Atomic returns[kReturns];  // receipts, which only the worker adds; closing one claims it
+
+  // A group's id is its index in the low 16 bits, under its generation.
+  Group& group(uint64_t id) { return groups[(id & 0xffff) % kGroups]; }
+  static constexpr bool is_current(uint64_t cursor, uint64_t id) {
+    return cursor && cursor >> 48 == id >> 16;
+  }
+
+  Atomic& cell(uint64_t number) { return cells[number % kCells]; }
+  static constexpr uint64_t make_cell(uint64_t number, uint32_t slot) {
+    return number << 24 | slot;
+  }
+  static constexpr uint32_t slot_in(uint64_t cell) { return cell & kEnd; }
+  static constexpr bool is_for(uint64_t cell, uint64_t number) {
+    return cell >> 24 == (number & kSerialMask);
+  }
+
+  // The number of the first cell that is empty or has the end in it, and what that cell holds.
+  std::pair<uint64_t, uint64_t> tail() {
+    while (true) {
+      uint64_t number = head.load();
+      const uint64_t found = cell(number).load();
+      if (is_for(found, number) && slot_in(found) != kEnd) {
+        head.compare_exchange_strong(number, number + 1);
+      } else if (head.load() == number) {
+        return {number, found};
+      }
+    }
+  }
+
+  template <typename Visit>
+  void each_group(Visit visit) {
+    for (uint64_t i = 0, used = groups_used.load(); i < used && i < kGroups; ++i) {
+      if (const uint64_t cursor = groups[i].cursor.load()) visit(groups[i], cursor);
+    }
+  }
+
+  // Whether some group has yet to pass that item. Only the number's low 40 bits count.
+  bool awaits(uint64_t number) {
+    bool found = false;
+    each_group([&](Group&, uint64_t cursor) {
+      found = found || static_cast<int64_t>((number - cursor) << 24) >= 0;
+    });
+    return found;
+  }
+};
+
+constexpr uint32_t kQueues = 1024, kNames = 1 << 16;
+static_assert(Queue::kGroups == 1 << 6 && kQueues == 1 << 10, "as in a receipt's place");
+
+}  // namespace bridge

@@ -1,0 +1,53 @@
+"""Each language's client, built once."""
+
+import os
+import shutil
+
+import pytest
+from filelock import FileLock
+
+from tests.support.common import ROOT, snippets
+from tests.support.toolchains import build, need, need_c_client_tools
+
+
+@pytest.fixture(scope="session")
+def prefix(builds):
+    """Where the C client is installed, by the manual's commands."""
+    need_c_client_tools()
+    with FileLock(builds / "c.lock"):
+        (folder := builds / "c").mkdir(exist_ok=True)
+        for name in {"native", "examples"} - set(os.listdir(folder)):
+            (folder / name).symlink_to(ROOT / name)
+        place = f"-DCMAKE_INSTALL_PREFIX={builds}/prefix -DCMAKE_INSTALL_LIBDIR=lib"
+        (script,) = snippets(ROOT / "docs/c.md", "sh")
+        environ = os.environ | {"PKG_CONFIG_PATH": f"{builds}/prefix/lib/pkgconfig"}
+        build("sh", "-ec", script.replace(" -B ", f" {place} -B "), cwd=folder, env=environ)
+    return builds / "prefix"
+
+
+@pytest.fixture(scope="session")
+def mix(builds):
+    """Gives `Popen`'s arguments for a Mix command against a worker."""
+    need_c_client_tools()
+    headers = 'File.stat!(Path.join(:code.root_dir(), "usr/include/erl_nif.h"))'
+    need("Elixir, with Erlang's headers", "elixir", "-e", headers)
+
+    def command(endpoint, *arguments):
+        settings = {"MIX_BUILD_PATH": builds / "elixir", "MIX_ENV": "test", "LC_ALL": "C.UTF-8"}
+        environ = os.environ | settings | {"BRIDGE_ENDPOINT": endpoint}
+        return {"args": ["mix", *arguments], "cwd": ROOT / "clients/elixir", "env": environ}
+
+    with FileLock(builds / "elixir.lock"):
+        options = command("", "compile", "--warnings-as-errors")
+        build(*options.pop("args"), **options)
+    return command
+
+
+@pytest.fixture(scope="session")
+def node_example(tmp_path_factory):
+    need("Node and npm", "npm", "--version")
+    folder = tmp_path_factory.mktemp("node")
+    for name in ("package.json", "client.js"):
+        shutil.copy(ROOT / "examples/node" / name, folder)
+    need("npm to install the example's packages", "npm", "install", "--no-audit", cwd=folder)
+    return folder / "client.js"

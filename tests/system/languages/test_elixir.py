@@ -1,0 +1,102 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import bridge
+from benchmarks.elixir import import_and_port
+from tests.support.common import ROOT, eventually, snippets
+from tests.support.observe import is_empty
+from tests.support.samples import IN_SEVERAL_BLOCKS, OWN, TABLE, TENSORS, assert_equal
+from tests.unit.codecs.test_trees import assert_same
+
+
+def output(command):
+    result = subprocess.run(**command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture
+def elixir(mix, worker, stack):
+    command = mix(worker.endpoint, "run", "--no-compile", Path(__file__).with_name("peer.exs"))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    process = stack.enter_context(subprocess.Popen(**command, **pipes))
+    stack.callback(process.kill)
+
+    def ask(line):
+        print(line, file=process.stdin, flush=True)
+        return next(s for s in process.stdout if s.startswith(("ok", "{"))).strip()
+
+    ask.process = process
+    return ask
+
+
+def test_its_own_suite(mix, worker, attached):
+    assert " 0 failures" in output(mix(worker.endpoint, "test", "--no-compile"))
+    eventually(lambda: is_empty(attached))
+
+
+def test_values_cross_both_ways_and_pins_end_with_their_binaries(elixir, attached):
+    assert elixir("own") == "ok" and attached.lookup("out").owner == "elixir"
+    assert_equal(attached.get("out"), OWN)
+    plain = [None, True, -1.5, float("inf"), "é", b"\xff", -(1 << 70), 1 << 63, ("t", {1: 2})]
+    for value in (
+        *TENSORS.values(),
+        TABLE,
+        pa.array([1]),
+        IN_SEVERAL_BLOCKS,
+        {"all": [TENSORS, TABLE, plain]},
+    ):
+        attached.put(value, name="in")
+        assert elixir("pass") == "ok"
+        found = attached.get("out", take=True)
+        if isinstance(value, dict):  # Elixir's maps have no order
+            found["all"][0] = {key: found["all"][0][key] for key in TENSORS}
+        assert_same(found, value)
+    del found
+    assert attached.stats().used_bytes > 2 * TENSORS["in pieces"].nbytes
+    assert elixir("forget") == "ok"
+    eventually(lambda: is_empty(attached))
+
+    attached.put(TENSORS["in pieces"], name="in")
+    assert elixir("pass") == "ok" and attached.lookup("out").route == "shared"
+    attached.close("out")
+    assert not is_empty(attached)
+    elixir.process.kill()
+    eventually(lambda: is_empty(attached) and attached.stats().clients == 1)
+
+
+def test_a_mutable_handle_is_copied_and_a_new_worker_is_found(elixir, attached, worker, serve):
+    attached.to_dlpack(np.zeros(999), name="in", mutable=True)
+    assert elixir("pass") == "ok" and attached.lookup("out").route == "staged"
+    worker.stop()
+    assert elixir("own").startswith("{:error, {:worker_unavailable")
+    client = bridge.connect(serve(worker.endpoint).endpoint)
+    assert elixir("own") == "ok" and client.get("out").sum() == 21
+
+
+def test_the_example(mix, worker, attached):
+    folder, channel = ROOT / "examples/elixir", attached.channel("model")
+    environ = os.environ | {"BRIDGE_ENDPOINT": worker.endpoint}
+    with subprocess.Popen([sys.executable, folder / "model.py"], env=environ):
+        try:
+            printed = output(mix(worker.endpoint, "run", "--no-compile", folder / "call_model.exs"))
+        finally:
+            channel.finish()
+    assert printed == "{[4.0, 5.0, 10.0, 9.0], [2, 2], [1, 0]}\n"
+
+
+def test_the_manuals_snippet(mix, worker):
+    (code,) = snippets(ROOT / "docs/elixir.md", "elixir")
+    assert output(mix(worker.endpoint, "run", "--no-compile", "-e", code)) == ""
+
+
+def test_the_benchmark_runs(mix, monkeypatch):
+    for name in ("MIX_BUILD_PATH", "MIX_ENV"):
+        monkeypatch.setenv(name, str(mix("")["env"][name]))
+    assert min(import_and_port(1)) > 0

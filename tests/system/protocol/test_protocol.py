@@ -1,0 +1,124 @@
+"""What is in `protocol/` agrees with the worker."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import types
+
+import jsonschema
+import msgpack
+import numpy as np
+import pytest
+
+import bridge
+from bridge.common import keys
+from bridge.telemetry import events
+from bridge.wire.operations import BY_NAME
+from codegen import schema
+from protocol import conformance
+from tests.support.common import ROOT, snippets
+from tests.support.observe import is_empty
+from tests.support.processes import python
+
+FOLDER = ROOT / "protocol"
+SCHEMA = json.loads((FOLDER / "schema.json").read_text())
+VECTORS = conformance.VECTORS
+TEXT = "".join(page.read_text() for page in FOLDER.glob("*.md"))
+
+
+def fits(value, reference):
+    return jsonschema.Draft202012Validator({"$defs": SCHEMA["$defs"], **reference}).is_valid(value)
+
+
+def named(name):
+    return {"$ref": f"#/$defs/{name}"}
+
+
+def peer_of(worker):
+    return conformance.Peer(types.SimpleNamespace(endpoint=worker.endpoint, client_key=None))
+
+
+def run_conformance(*arguments):
+    code = f"""
+        import runpy, sys
+        sys.modules["bridge"] = sys.modules["numpy"] = sys.modules["msgspec"] = None
+        sys.argv[1:] = {arguments!r}
+        runpy.run_path({str(FOLDER / "conformance.py")!r}, run_name="__main__")
+    """
+    return python(code)
+
+
+def test_the_schema_is_the_generated_one():
+    jsonschema.Draft202012Validator.check_schema(SCHEMA)
+    assert json.loads(schema.generate()) == SCHEMA
+
+
+def test_the_text_names_every_operation_field_and_code():
+    fields = {field for kind in SCHEMA["$defs"].values() for field in kind.get("properties", ())}
+    codes = {error.code for error in (bridge.BridgeError, *bridge.BridgeError.__subclasses__())}
+    words = {*BY_NAME, *fields, *codes}
+    assert {word for word in words if not re.search(f'[`"]{word}[`":]', TEXT)} == set()
+
+
+def test_the_worker_gives_the_vectors_exact_bytes(worker):
+    replies = conformance.replay(peer_of(worker))
+    assert len(replies) == len(VECTORS["exchanges"])
+    for exchange, header in replies:
+        request, reply = exchange["request"], exchange["reply"]
+        assert msgpack.packb(request).hex() == exchange["request_frames"][0]
+        assert header.hex() == exchange["reply_frames"][0] == msgpack.packb(reply).hex()
+        assert fits(request, SCHEMA) == (request["op"] != "launch") and fits(reply, named("Reply"))
+
+
+def test_every_reply_of_a_conformance_run_fits_the_schema(worker, monkeypatch):
+    ask, seen = conformance.Peer.ask, set()
+
+    def checked(self, op, *piece, **fields):
+        result = ask(self, op, *piece, **fields)
+        assert fits({"op": op, **fields}, SCHEMA) and fits(result, SCHEMA["results"][op])
+        seen.add(op)
+        return result
+
+    monkeypatch.setattr(conformance.Peer, "ask", checked)
+    monkeypatch.setattr(sys, "argv", ["conformance", worker.endpoint])
+    assert conformance.main() == 0
+    attached_only = {"loan", "reserve", "segment", "download", "publish", "join"}
+    assert set(BY_NAME) - seen - attached_only == {"ping", "stop", "marks"}
+    assert not fits({"op": "close", "ref": 5}, SCHEMA) and not fits({}, named("Welcome"))
+
+
+def test_the_data_vectors(worker, attached):
+    ref = bridge.Ref.from_map(VECTORS["exchanges"][0]["reply"]["result"]["ref"])
+    assert ref.pack().hex() == VECTORS["packed_ref"]["bytes"]
+    for name, kind in (("event", events.Event), ("sync", events.Position)):
+        assert events.pack(kind(**VECTORS[name]["value"])).hex() == VECTORS[name]["bytes"]
+        assert fits(VECTORS[name]["value"], named(kind.__name__))
+    tree = VECTORS["tree"]
+    ref = attached.put(tree["value"] | {"x": np.array(tree["value"]["x"], "int16")})
+    peer_of(worker).read("import", bytes.fromhex(tree["bytes"]), ref=ref.ref)
+    assert msgpack.packb(tree["index"]).hex() in tree["bytes"] and fits(
+        tree["index"], named("Index")
+    )
+
+
+def test_the_runner_passes_with_keys_and_leaves_nothing(serve, tmp_path):
+    public, secret = keys.create(f"{tmp_path}/both")
+    worker = serve(listen="tcp://127.0.0.1:0", secret_key=secret, authorized_keys=public)
+    result = run_conformance(worker.listen, "--client-key", secret, "--worker-key", public)
+    assert (result.returncode, result.stderr, result.stdout.count("ok  ")) == (0, "", 15)
+    assert is_empty(bridge.connect(worker.endpoint))
+
+
+def test_the_runner_can_fail(serve):
+    result = run_conformance(serve(allow_fallback=False).endpoint)
+    assert result.returncode == 1 and "FAILED  pieces" in result.stdout
+
+
+@pytest.mark.parametrize(
+    "code", [code for page in FOLDER.glob("*.md") for code in snippets(page, "python")]
+)
+def test_the_first_client(worker, code):
+    environ = os.environ | {"BRIDGE_ENDPOINT": worker.endpoint}
+    assert subprocess.run([sys.executable, "-c", code], env=environ).returncode == 0

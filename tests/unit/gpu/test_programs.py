@@ -1,0 +1,88 @@
+"""`bridge doctor`, the GPU example, the GPU page's snippets and the GPU benchmark."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+from tests.support.common import ROOT
+from tests.support.gpu import NO_GPU
+from tests.support.processes import cli, python
+from tests.system.test_docs import GPU_PAGE
+
+
+def routes(report):
+    return {(r["framework"], r["device"]): (r["route"], r["why"]) for r in report["routes"]}
+
+
+def test_doctor_with_no_gpu(short_dir):
+    with open(f"{short_dir}/cupy.py", "w") as file:
+        file.write("import os, sys; print('\\x1b[2Jboom', file=sys.stderr); os.abort()")
+    environ = (
+        os.environ | NO_GPU | {"XDG_RUNTIME_DIR": short_dir, "PYTHONPATH": f"{ROOT}:{short_dir}"}
+    )
+    result = cli("doctor", env=environ)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert re.match(
+        r"Driver: .*(no GPU driver|no usable GPU).*\nWorker: none was running", result.stdout
+    )
+    for framework in ("numpy", "torch", "jax", "pyarrow"):
+        assert re.search(
+            rf"^{framework} +\d\S+ +cpu +staged +one copy", result.stdout, re.MULTILINE
+        )
+    assert re.search(r"^cupy .*ended with status -6: \\x1b\[2Jboom", result.stdout, re.MULTILINE)
+    missing = cli("doctor", "--endpoint", f"{short_dir}/none", env=environ)
+    assert missing.returncode == 1 and "no worker" in missing.stderr
+
+
+def test_doctor_tries_each_device(cupy_rig):
+    worker = cupy_rig.serve({} if cupy_rig.is_real else {"CUDA_VISIBLE_DEVICES": "0"}, arrow=False)
+    report = json.loads(
+        cli("doctor", "--json", "--endpoint", worker.endpoint, env=cupy_rig.environ).stdout
+    )
+    first, found = report["devices"][0], routes(report)
+    assert report["worker"] == worker.endpoint and first["ipc"] and len(first["uuid"]) == 32
+    assert found["cupy", first["device"]][0] == "staged"
+    assert "arena on that GPU" in found["cupy", first["device"]][1]
+    assert found["pyarrow", "cpu"] == (
+        "inline",
+        "fallback: zero-copy is switched off for Arrow data (arrow=false)",
+    )
+    if not cupy_rig.is_real:
+        assert report["driver"] == {
+            "platform": "HIP",
+            "version": "7.1",
+            "library": "libamdhip64.so.7",
+        }
+        assert found["cupy", "rocm:1"][1].startswith("fallback: the worker does not see the GPU")
+        assert found["torch", "rocm:0"][1].startswith("cannot use this device")
+    assert cupy_rig.connect(worker).stats().handles == 0
+
+
+def run(rig, *arguments):
+    return subprocess.check_output(
+        [sys.executable, *arguments], text=True, cwd=ROOT, env=rig.environ
+    )
+
+
+def test_the_example(cupy_rig):
+    output = run(cupy_rig, "examples/gpu/cupy_batches.py")
+    assert output == "".join(f"{n} shared [{n}. {n}. {n}.]\n" for n in range(3))
+
+
+def test_the_pages_snippets(cupy_rig):
+    result = python(GPU_PAGE, env=cupy_rig.environ)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_the_benchmark_reports_every_system(cupy_rig):
+    report = run(cupy_rig, "-m", "benchmarks.gpu", "--rounds", "1", "--seconds", "0.01")
+    for system in (
+        "Bridge, shared",
+        "Bridge, shared, with marks",
+        "Bridge, staged",
+        "Host round trip",
+    ):
+        assert re.search(rf"^\| {system}( \| [\d,]+){{3}} \|$", report, re.MULTILINE)
+    assert "torch.multiprocessing" in report

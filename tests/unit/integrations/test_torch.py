@@ -1,0 +1,190 @@
+import gc
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+from collections import namedtuple
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch.utils import data
+
+import bridge
+from bridge.integrations.torch import DataLoader
+from tests.support.common import eventually
+from tests.support.observe import in_arena, is_empty
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:Sparse inv")
+
+Pair = namedtuple("Pair", "left right")
+
+
+class Samples(data.Dataset):
+    def __len__(self):
+        return 22
+
+    def __getitem__(self, index):
+        image = torch.rand(3, 64, 64) + index
+        return {
+            "image": image,
+            "pair": Pair(image.bfloat16(), np.full((100, 100), index)),
+            "tiny": torch.ones(2, dtype=torch.bfloat16),
+            "none": torch.ones(0, 2),
+            "label": index,
+            "text": f"sample {index}",
+        }
+
+
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        worker = data.get_worker_info().id
+        return (torch.full((10_000,), worker * 100 + n) for n in range(5 + 7 * worker))
+
+
+@dataclass
+class Custom:
+    stacked: torch.Tensor
+    padded: torch.Tensor
+    array: np.ndarray
+    sparse: torch.Tensor
+
+
+def custom(samples):
+    images = [sample["image"] for sample in samples]
+    padded = torch.stack(images).contiguous(memory_format=torch.channels_last)
+    stacked = data.default_collate(images)[:, 1:]
+    return Custom(stacked, padded, padded.numpy().copy(), torch.eye(3).to_sparse())
+
+
+def assert_same(ours, theirs):
+    assert type(ours) is type(theirs)
+    if isinstance(ours, Custom | dict):
+        ours, theirs = (x if isinstance(x, dict) else vars(x) for x in (ours, theirs))
+        assert_same(list(ours.items()), list(theirs.items()))
+    elif isinstance(ours, list | tuple):
+        for pair in zip(ours, theirs, strict=True):
+            assert_same(*pair)
+    elif isinstance(ours, str | int):
+        assert ours == theirs
+    else:
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_stride=0 not in ours.shape)
+
+
+def epochs(kind, dataset, **options):
+    loader = kind(dataset, generator=torch.Generator().manual_seed(1), **options)
+    return [list(loader), list(loader), [] if isinstance(dataset, Stream) else [str(len(loader))]]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options"),
+    [
+        (Samples(), {"batch_size": 4, "shuffle": True}),
+        (Samples(), {"batch_size": 4, "drop_last": True, "persistent_workers": True}),
+        (
+            Samples(),
+            {"batch_size": 4, "multiprocessing_context": "spawn", "persistent_workers": True},
+        ),
+        (Samples(), {"batch_size": 4, "collate_fn": custom}),
+        (Samples(), {"batch_size": None}),
+        (Stream(), {"batch_size": 2}),
+    ],
+    ids=["shuffled", "persistent", "spawned", "custom", "unbatched", "iterable"],
+)
+def test_the_same_batches_in_the_same_order(worker, attached, dataset, options):
+    ours = epochs(DataLoader, dataset, num_workers=2, endpoint=worker.endpoint, **options)
+    forked = options | {"multiprocessing_context": "fork"}
+    assert_same(ours, epochs(data.DataLoader, dataset, num_workers=2, **forked))
+    del ours
+    gc.collect()
+    eventually(lambda: is_empty(attached))
+
+
+def test_batches_are_collated_in_the_arena_and_are_the_consumers_own(worker, stack):
+    events = stack.enter_context(bridge.subscribe(worker.endpoint))
+    dataset = torch.arange(40.0).repeat(10_000, 1).T.contiguous()
+    batches = []
+    for batch in DataLoader(dataset, 2, num_workers=2, endpoint=worker.endpoint):
+        assert in_arena(batch.data_ptr())
+        batches.append(batch.mul_(2))
+    assert torch.equal(torch.cat(batches), dataset * 2)
+    assert {events.receive(5).metadata["route"] for _ in range(60)} == {"shared"}
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_an_abandoned_epoch_leaves_nothing(worker, attached, persistent):
+    options = {"num_workers": 2, "persistent_workers": persistent, "endpoint": worker.endpoint}
+    loader = DataLoader(Samples(), 2, **options)
+    for _ in range(3):
+        batches = iter(loader)
+        assert next(batches)["label"].tolist() == [0, 1]
+        eventually(lambda: attached.stats().handles > 0)
+    del batches, loader
+    eventually(lambda: is_empty(attached))
+
+
+class Failing(Samples):
+    def __getitem__(self, index):
+        return os.kill(os.getpid(), signal.SIGKILL) if index else torch.ones(9999) / "text"
+
+
+def test_a_workers_error_or_death_is_reported_as_ever(worker):
+    for index, error in ((0, TypeError), (1, RuntimeError)):
+        with pytest.raises(error, match="DataLoader worker"):
+            list(DataLoader(Failing(), sampler=[index], num_workers=1, endpoint=worker.endpoint))
+
+
+@pytest.mark.parametrize("settings", [{"capacity": "300KiB"}, {"enabled": False}, {"strict": True}])
+def test_it_goes_on_where_the_bridge_refuses(serve, settings):
+    options = {"batch_size": 4, "num_workers": 1}
+    ours = epochs(DataLoader, Samples(), endpoint=serve(**settings).endpoint, **options)
+    assert_same(ours, epochs(data.DataLoader, Samples(), **options))
+
+
+@pytest.mark.parametrize("odd_one", [lambda x: x, torch.t, torch.conj, lambda x: x.real.half()])
+def test_a_large_batch_is_stacked_past_the_cache(worker, odd_one):
+    sample = torch.randn(1025, 1025, dtype=torch.complex64)
+    dataset = [sample, sample + 1, odd_one(sample)]
+    options = {"num_workers": 1, "multiprocessing_context": "fork"}  # pickling would drop `conj`
+    (batch,) = DataLoader(dataset, 3, endpoint=worker.endpoint, **options)
+    assert torch.equal(batch, torch.stack(dataset))
+
+
+def test_with_no_workers_it_needs_no_bridge():
+    assert next(iter(DataLoader[int](range(4), 2, endpoint="/none"))).tolist() == [0, 1]
+
+
+def test_a_killed_trainer_leaves_nothing(worker, attached, peer):
+    (trainer := peer(worker))("""
+        import torch, bridge.integrations.torch as bt
+        batches = iter(bt.DataLoader(torch.ones(9, 9999), num_workers=1, endpoint=client.endpoint))
+    """)
+    eventually(lambda: attached.stats().handles == 2)
+    family = psutil.Process(trainer.pid).children(recursive=True)
+    assert family
+    trainer.kill()
+    eventually(lambda: is_empty(attached))
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def test_with_a_small_dev_shm(serve):
+    worker = serve(capacity="1GiB")
+    code = f"""
+        import torch, bridge.integrations.torch as bt
+        samples = [torch.ones(3, 224, 224)] * 512
+        loader = bt.DataLoader(samples, 128, num_workers=2, endpoint={worker.endpoint!r})
+        print(sum(batch.mul_(2)[:, 0, 0, 0].sum().item() for batch in loader))
+    """
+    script = 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"'
+    unshared = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+    if not shutil.which("unshare") or subprocess.run([*unshared, "true"]).returncode:
+        pytest.skip("this user cannot make a mount namespace")
+    command = [*unshared, sys.executable, "-c", textwrap.dedent(code)]
+    assert subprocess.check_output(command, text=True) == "1024.0\n"
