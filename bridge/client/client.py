@@ -7,7 +7,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
-import numpy as np
+from numpy import ndarray
 
 from bridge._native import Progress
 from bridge.client.allocating import allocating
@@ -105,8 +105,8 @@ class Client:
         """
         is_plain = metadata is None and name is None and ttl_s is None and owner is DEFAULT_OWNER
         options = PLAIN_OPTIONS if is_plain else make_options(owner, metadata, name, ttl_s)
-        if type(x) is np.ndarray and device is dtype is shape is stream is None and not mutable:
-            encode = encoders[np.ndarray]
+        if type(x) is ndarray and device is dtype is shape is stream is None and not mutable:
+            encode = encoders[ndarray]
         else:
             arguments = tensor.Arguments(dtype, shape, bool(mutable), device, stream)
             encode = partial(tensor.encode, arguments=arguments)

@@ -48,7 +48,7 @@ class Connection:
         self._link: WorkerLink | None = None
         self._lease: Lease | None = None
         if attachment := self._attach(endpoint):
-            self._link = WorkerLink(attachment, transport, policy, sink)
+            self._link = WorkerLink(attachment, context)
             self._link.identify()
             context.session = self._link.open_session()
             backend = MixedBackend if any(policy.fallback_reasons.values()) else SharedMemoryBackend
@@ -125,7 +125,10 @@ class Connection:
             self._lease.end()
 
     def close(self) -> None:
-        """The attachment itself lasts until the last view has gone."""
+        """The attachment itself lasts until the last view has gone.
+
+        The context must let go of the session: their cycle is hidden from Python's collector.
+        """
         self.end_lease()
         self.transport.close()
         session, self.context.session = self.context.session, None

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from bridge._native import Progress, Reader, Readers, Region
-from bridge.client.view import View
+from bridge.client.view import View, view_reader
 from bridge.codecs import registry
 from bridge.codecs.stored import Data, Stored
 from bridge.common import interrupt
@@ -102,15 +102,12 @@ def _compile(
         importer = gpu_api.Importer(context, device, progress)
         return importer.from_table(ref_id, buffers[0], layout, details)
 
-    def read_view(ref_id: str, details: bytes, region: Region) -> View:
-        return View(HostTensor(ref_id, layout, details, context, True, region, False, dense))
-
     if kind not in (None, layout.kind) or context.policy.fallback_reasons[layout.kind]:
         return Reader(partial(_read, refuse, convert), 0, is_direct=False)
     if layout.uuid or device is not None:
         return Reader(partial(_read, read_on_gpu, convert), 0, is_direct=False)
     if dense := array_reader(layout, Choice("numpy") if convert is View else choice):
-        return dense.giving(read_view) if convert is View else dense
+        return view_reader(dense, layout, context) if convert is View else dense
     return Reader(
         partial(_read, partial(_data_of, context, layout, True), convert), layout.size_bytes
     )

@@ -138,10 +138,7 @@ class LowLevel:
         context = self._context
         if context.session is None or context.policy.fallback_reasons["dlpack"]:
             return None
-        link = ImmediateLink(
-            context.session.attachment, context.transport, context.policy, context.sink
-        )
-        return Immediate(link.open_session())
+        return Immediate(ImmediateLink(context.session.attachment, context).open_session())
 
 
 class Immediate:

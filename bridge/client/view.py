@@ -2,13 +2,16 @@
 
 from typing import Any
 
+from bridge._native import Reader, Region
 from bridge.codecs.tensor import in_framework
 from bridge.frameworks import known
 from bridge.gpu import api as gpu_api
 from bridge.ref import Ref
+from bridge.tensors.context import Context
+from bridge.tensors.host import HostTensor
 from bridge.tensors.sources import Array, OnDevice
 from bridge.tensors.tensor import Tensor
-from bridge.wire.descriptor import decode_details, make_ref
+from bridge.wire.descriptor import Layout, decode_details, make_ref
 
 
 class View:
@@ -97,3 +100,15 @@ class View:
     def _in(self, name: str) -> Any:
         framework = known.FOR_TENSORS[name]
         return in_framework(self._tensor, framework, framework.load(f".{name}()"))
+
+
+def view_reader(dense: Reader, layout: Layout, context: Context) -> Reader:
+    """Makes a view of each handle that `dense` would make an array of."""
+    new = object.__new__  # calling the class would add a fifth to the cost of an import
+
+    def read(ref_id: str, details: bytes, region: Region) -> View:
+        view = new(View)
+        view._tensor = HostTensor(ref_id, layout, details, context, True, region, False, dense)
+        return view
+
+    return dense.giving(read)

@@ -38,17 +38,15 @@ def misfit(shape: tuple[int, ...], count: int) -> BadRequest:
 
 def blank(shape: Any, dtype: Any) -> tuple[Layout, Reader]:
     """Check the arguments of `empty`. The reader makes its array."""
-    if type(shape) is tuple and type(dtype) is str:
-        try:
-            return _remembered_blank(dtype, *shape)
-        except TypeError:  # an extent that cannot be hashed, or an error that comes again below
-            pass
-    is_hashable = isinstance(dtype, _DTYPE_TYPES)
-    return (_remembered_blank if is_hashable else _blank)(dtype, *parse_shape(shape))
+    is_hashable = type(dtype) is str or isinstance(dtype, _DTYPE_TYPES)
+    for extent in shape if type(shape) is tuple else (None,):
+        if type(extent) is not int:  # such as 4.0, which the cache would take for 4
+            shape = parse_shape(shape)
+            break
+    return (_remembered_blank if is_hashable else _blank)(dtype, shape)
 
 
-def _blank(dtype: Any, *extents: Any) -> tuple[Layout, Reader]:
-    shape = parse_shape(extents)
+def _blank(dtype: Any, shape: tuple[int, ...]) -> tuple[Layout, Reader]:
     name, fields = numpy_types.parse(dtype)
     resolved = numpy_types.resolve(name, fields)
     size_bytes = tensor_bytes(shape, resolved.itemsize)
@@ -56,4 +54,4 @@ def _blank(dtype: Any, *extents: Any) -> tuple[Layout, Reader]:
 
 
 _DTYPE_TYPES = (str, type, np.dtype)
-_remembered_blank = lru_cache(maxsize=1024, typed=True)(_blank)
+_remembered_blank = lru_cache(maxsize=1024)(_blank)

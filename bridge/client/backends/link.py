@@ -1,29 +1,29 @@
-"""What an attached client's native session asks of Python. `session.hpp` describes each method."""
+"""What an attached client's native session asks of Python. `session.hpp` describes most methods."""
 
 from typing import TypeVar
 
 from bridge import _native
-from bridge._native import Attachment, Progress
+from bridge._native import Attachment, ExportOptions, Progress
 from bridge.client.attach import ask_for_another_grant
-from bridge.common.policy import Policy
 from bridge.common.waiting import wait_s_of
 from bridge.errors import BadRequest, WaitTimeout
-from bridge.ref import check_name
+from bridge.gpu import api as gpu_api
+from bridge.ref import Ref, check_name
 from bridge.telemetry import hooks
-from bridge.telemetry.trace import Sink, Trace
+from bridge.telemetry.trace import Trace
+from bridge.tensors.context import Context
+from bridge.tensors.payload import Payload
 from bridge.wire import messages as m
 from bridge.wire.descriptor import Kind
-from bridge.wire.transport import Transport, recorded
+from bridge.wire.transport import recorded
 
 T = TypeVar("T")
 
 
 class WorkerLink:
-    def __init__(
-        self, attachment: Attachment, transport: Transport, policy: Policy, sink: Sink | None
-    ) -> None:
-        self._attachment, self._transport = attachment, transport
-        self._policy, self._sink = policy, sink
+    def __init__(self, attachment: Attachment, context: Context) -> None:
+        self._attachment, self._context, self._transport = attachment, context, context.transport
+        self._policy, self._sink = context.policy, context.sink
 
     def open_session(self) -> _native.Session:
         policy = self._policy
@@ -54,6 +54,18 @@ class WorkerLink:
             return self._ask(m.Lookup(check_name(name, "name")), m.Found).place
         except (WaitTimeout, BadRequest):  # no handle has it, or none could
             return 0
+
+    def publish(self, ref: Ref) -> None:
+        """Give a new handle the name that it was exported with."""
+        self._ask(m.Publish(ref.ref), m.Done)
+
+    def export_to_gpu(
+        self, payload: Payload, options: ExportOptions, progress: Progress
+    ) -> Ref | None:
+        """None if it is to go by the host instead."""
+        if ref := gpu_api.export(self._context, payload, options, progress):
+            payload.finish(False)
+        return ref
 
     def reattach(self, cause: str) -> None:
         self._transport.check_open()

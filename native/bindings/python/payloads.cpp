@@ -5,6 +5,8 @@
 namespace bridge::python {
 namespace {
 
+bool names_gpu(nb::handle layout) { return static_cast<bool>(nb::bool_(layout.attr("uuid"))); }
+
 // Makes the payloads of arrays, and asks `plan(array)` once for each dtype, shape and strides.
 class ArrayEncoder {
  public:
@@ -77,6 +79,8 @@ PythonPayload::PythonPayload(nb::handle payload)
       kind_(nb::cast<std::string>(payload.attr("layout").attr("kind"))),
       sizes_(nb::cast<Sizes>(payload.attr("sizes"))) {}
 
+bool PythonPayload::is_for_gpu() const { return names_gpu(payload_.attr("layout")); }
+
 std::optional<std::pair<const std::byte*, uint64_t>> PythonPayload::in_place() {
   const auto region = nb::cast<std::optional<Region>>(call_method(payload_, "in_place"));
   if (!region) return std::nullopt;
@@ -128,6 +132,7 @@ void bind_payloads(nb::module_& module) {
                                  shared,
                                  axes,
                                  nb::cast<bool>(layout.attr("mutable")),
+                                 names_gpu(layout),
                                  {nb::cast<uint64_t>(staged.size_bytes)}};
           },
           "layout"_a, "fields"_a.none(), "staged"_a, "shared"_a.none(), "axes"_a);

@@ -27,6 +27,7 @@ Any make_ref(uint64_t arena_id, HandleId handle, const Description& description,
 class DescribedPayload : public Payload {
  public:
   virtual const Description& description(bool is_shared) = 0;
+  virtual bool is_for_gpu() const = 0;  // its layout names one
   virtual void finish(bool /*is_shared*/) {}
   const Descriptor& describe(bool is_shared) final { return description(is_shared).descriptor; }
 };
@@ -37,7 +38,7 @@ struct ArrayPlan {
   Description staged;
   std::optional<Description> shared;  // nothing if it must be copied
   std::vector<int> axes;              // the order to copy them in; none for row-major
-  bool is_mutable;
+  bool is_mutable, is_for_gpu;
   Payload::Sizes sizes;
 };
 
@@ -54,6 +55,7 @@ class ArrayPayload : public DescribedPayload {
   std::string_view kind() const override { return "dlpack"; }
   const Sizes& sizes() const override { return plan.sizes; }
   bool is_mutable() const override { return plan.is_mutable; }
+  bool is_for_gpu() const override { return plan.is_for_gpu; }
   std::optional<std::pair<const std::byte*, uint64_t>> in_place() override;
   void stage(const std::vector<Region>& blocks) override;
   const Description& description(bool is_shared) override {
@@ -77,6 +79,7 @@ class PythonPayload : public DescribedPayload {
 
   std::string_view kind() const override { return kind_; }
   bool makes_marks() const override { return nb::cast<bool>(payload_.attr("makes_marks")); }
+  bool is_for_gpu() const override;
   const Sizes& sizes() const override { return sizes_; }
   std::optional<std::pair<const std::byte*, uint64_t>> in_place() override;
   void stage(const std::vector<Region>& blocks) override;

@@ -40,11 +40,20 @@ class PythonLink : public WorkerLink {
     check_signals();
   }
 
+  // The C client has no GPU memory, and names its handles itself.
+  nb::object export_to_gpu(nb::handle payload, const Options& options,
+                           const PythonProgress& progress) {
+    return call_method(link_, "export_to_gpu", payload, nb::find(options), nb::find(progress));
+  }
+  void publish(nb::handle ref) { call_method(link_, "publish", ref); }
+
  private:
   nb::object link_;
 };
 
 struct PythonSession : private PythonLink, Session {
+  using PythonLink::export_to_gpu, PythonLink::publish;
+
   PythonSession(std::shared_ptr<Attachment> own, nb::object link, uint64_t max_bytes,
                 bool may_stage)
       : PythonLink(std::move(link)), Session(std::move(own), *this, {max_bytes, may_stage}) {}
@@ -64,12 +73,20 @@ nb::str text_of(nb::handle ref) {
 // Gives its Ref, or None for a transient handle with no name, which no caller refers to.
 Any export_value(PythonSession& self, nb::handle value, const Options& options,
                  PythonProgress& progress) {
-  const auto run = [&](DescribedPayload& payload) -> Any {
+  const auto make_handle = [&](DescribedPayload& payload) -> Any {
+    if (payload.is_for_gpu()) {
+      if (nb::object ref = self.export_to_gpu(value, options, progress); !ref.is_none()) return ref;
+    }
     const bool is_shared = self.export_value(payload, options, progress);
     payload.finish(is_shared);
     if (options.lifetime.transient && !options.name) return nb::none();
     return make_ref(self.attachment->arena_id(), progress.handle, payload.description(is_shared),
                     options, is_shared);
+  };
+  const auto run = [&](DescribedPayload& payload) {
+    Any ref = make_handle(payload);
+    if (options.name) self.publish(ref);
+    return ref;
   };
   if (nb::isinstance<ArrayPayload>(value)) return run(*nb::inst_ptr<ArrayPayload>(value));
   PythonPayload payload(value);

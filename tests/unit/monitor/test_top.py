@@ -132,6 +132,7 @@ def test_the_screen_sorts_filters_and_outlives_its_worker(peer):
         asyncio.run(drive(Top(sampler), worker, small, large))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", [b"q", b"\x03"])
 def test_in_a_terminal(worker, key):
     ours, theirs = pty.openpty()

@@ -141,7 +141,7 @@ def test_a_stuck_disk_holds_nobody_up_and_the_buffer_is_bounded(tmp_path, monkey
     monkeypatch.setattr(
         file_writer, "_append", lambda *a: (entered.set(), release.wait(), append(*a))
     )
-    file, sink = file_writer.File(tmp_path / "f", "head\n"), file_writer.Spool(reports.append)
+    file, sink = file_writer.File(tmp_path / "f", "head\n"), file_writer.FileWriter(reports.append)
     sink.add({file: ["first\n"]})
     entered.wait()
     for line in ("second\n", "third\n"):
