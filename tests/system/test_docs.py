@@ -21,6 +21,7 @@ GPU_PAGE = PAGES.pop("gpu.md")  # run by the GPU tests
 
 
 @pytest.mark.parametrize("page", PAGES)
+@pytest.mark.slow
 def test_a_pages_snippets_run_in_order(page, short_dir):
     environment = os.environ | {"XDG_RUNTIME_DIR": short_dir}
     result = python(PAGES[page], env=environment)
@@ -32,6 +33,7 @@ def test_a_pages_snippets_run_in_order(page, short_dir):
     ("page", "made"),
     [("integrations", "model.npz"), ("monitoring", "timeline.json"), ("deployment", "laptop.key")],
 )
+@pytest.mark.slow
 def test_a_pages_commands_run(page, made, short_dir, stack):
     environment = os.environ | {"XDG_RUNTIME_DIR": short_dir}
     stack.callback(cli, "stop", env=environment)

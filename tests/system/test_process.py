@@ -37,6 +37,7 @@ def home(short_dir, monkeypatch):
     cli("stop")
 
 
+@pytest.mark.slow
 def test_twenty_processes_at_once_get_one_default_worker(home, stack):
     peers = [stack.enter_context(Peer()) for _ in range(20)]
     for peer in peers:

@@ -64,6 +64,7 @@ def test_lookup_sleeps_until_there_is_a_newer_version(worker, client, other, poo
     assert client.lookup("w", newer_than=first).ref == latest
 
 
+@pytest.mark.slow
 def test_a_thousand_replacements_fail_no_reader_and_leak_nothing(client, worker, peer):
     client.put(np.zeros(4096), name="w")
     readers = [peer(worker, mode) for mode in ("attached", "plain") * 2]

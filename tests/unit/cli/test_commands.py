@@ -33,6 +33,7 @@ def test_demo(tmp_path):
         assert word in result.stdout
 
 
+@pytest.mark.slow
 def test_demo_on_a_given_worker_leaves_it_empty(worker, attached):
     assert cli("demo", "--endpoint", worker.endpoint).returncode == 0
     assert attached.stats() == bridge.Stats(0, 0, 256 * MiB, 1)

@@ -237,6 +237,7 @@ def race(seconds):
 """
 
 
+@pytest.mark.slow
 def test_racing_processes_killed_and_stopped_at_random(serve, peer, stack):
     worker = serve(capacity="64MiB")
     client = stack.enter_context(bridge.connect(worker.endpoint))

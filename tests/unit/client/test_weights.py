@@ -37,6 +37,7 @@ def make_model():
     return names["Model"](), names["answer"]
 
 
+@pytest.mark.slow
 def test_a_state_dict_loads_in_place_and_stays_tied(attached, worker, peer, mode):
     model, answer = make_model()
     ref = attached.put(model.state_dict())

@@ -191,6 +191,7 @@ def test_numpy_only_types_say_so(any_client, dtype):
         np.from_dlpack(view)
 
 
+@pytest.mark.slow
 def test_a_clean_exit_with_tensors_alive(worker, mode):
     result = python(
         f"""
@@ -210,6 +211,7 @@ def test_a_framework_that_is_half_imported_is_no_obstacle(any_client, monkeypatc
     assert any_client.to_dlpack(b"abc").shape == (3,)
 
 
+@pytest.mark.slow
 def test_a_tensor_with_no_memory_of_its_own_is_refused(module_worker, peer):
     assert peer(module_worker)("""
         import torch

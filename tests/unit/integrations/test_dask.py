@@ -128,6 +128,7 @@ def test_misuse():
         bd.BridgePlugin(strict=True)
 
 
+@pytest.mark.slow
 def test_a_lost_host_gives_an_error_or_a_recomputation_and_bridges_end_with_the_cluster(stack):
     client = start(stack)
     hosts = [bridge.common.endpoint.Endpoint.parse(host) for host in client.hosts]

@@ -35,6 +35,7 @@ def double(x):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.slow
 def test_pools_and_executors_both_ways(enabled, attached, method):
     context = multiprocessing.get_context(method)
     with context.Pool(1, maxtasksperchild=2) as pool, ProcessPoolExecutor(1, context) as executor:

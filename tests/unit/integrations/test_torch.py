@@ -96,6 +96,7 @@ def epochs(kind, dataset, **options):
     ],
     ids=["shuffled", "persistent", "spawned", "custom", "unbatched", "iterable"],
 )
+@pytest.mark.slow
 def test_the_same_batches_in_the_same_order(worker, attached, dataset, options):
     ours = epochs(DataLoader, dataset, num_workers=2, endpoint=worker.endpoint, **options)
     forked = options | {"multiprocessing_context": "fork"}
@@ -159,6 +160,7 @@ def test_with_no_workers_it_needs_no_bridge():
     assert next(iter(DataLoader[int](range(4), 2, endpoint="/none"))).tolist() == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_killed_trainer_leaves_nothing(worker, attached, peer):
     (trainer := peer(worker))("""
         import torch, bridge.integrations.torch as bt
@@ -174,6 +176,7 @@ def test_a_killed_trainer_leaves_nothing(worker, attached, peer):
             process.kill()
 
 
+@pytest.mark.slow
 def test_with_a_small_dev_shm(serve):
     worker = serve(capacity="1GiB")
     code = f"""

@@ -79,6 +79,7 @@ def test_calls_copies_and_marks_are_joined(trace, client, mode, tmp_path):
     ("variables", "rank"),
     [({"RANK": "3", "RANK_ID": "5"}, 3), ({"RANK_ID": "0"}, 0), ({"RANK": "../x"}, -1)],
 )
+@pytest.mark.slow
 def test_the_rank_is_the_clients(command, worker, mode, tmp_path, variables, rank):
     environment = os.environ | {"METRIC_PATH": str(tmp_path), "RANK": "9"}
     tracer = command("trace", "--endpoint", worker.endpoint, env=environment)
@@ -91,6 +92,7 @@ def test_the_rank_is_the_clients(command, worker, mode, tmp_path, variables, ran
     assert len(os.listdir(tmp_path)) == 3
 
 
+@pytest.mark.slow
 def test_it_flushes_as_it_goes_appends_and_ends_with_the_worker(trace, worker, attached, tmp_path):
     first = trace()
     attached.put(np.ones(3))
@@ -102,6 +104,7 @@ def test_it_flushes_as_it_goes_appends_and_ends_with_the_worker(trace, worker, a
     assert second.wait(30) == 0 and len(rows(tmp_path, "api")) == 2
 
 
+@pytest.mark.slow
 def test_a_dead_worker_loses_no_row(trace, worker, attached, tmp_path):
     tracer = trace()
     attached.put(np.ones(3))
