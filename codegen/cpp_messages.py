@@ -51,10 +51,11 @@ class _Writer:
         if cls in self._begun:
             return
         self._begun.add(cls)
-        is_request = cls in BY_REQUEST
+        operation = BY_REQUEST.get(cls) if issubclass(cls, m.Request) else None
+        is_request = operation is not None
         members, visits = [], []
-        if is_request:
-            result = self.type_of(inspect.type_info(BY_REQUEST[cls].result))
+        if operation:
+            result = self.type_of(inspect.type_info(operation.result))
             members += [
                 f"using Result = {result};",
                 f'static constexpr const char* kOp = "{struct.tag}";',
