@@ -6,11 +6,12 @@ import statistics
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from subprocess import PIPE, Popen
 
-from benchmarks import chart, comparisons, copies, costs
+from benchmarks import chart, comparisons, copies, costs, isolated
 from benchmarks.measure import SIZES
 from benchmarks.systems import SYSTEMS
 from benchmarks.tables import markdown, put_in
@@ -20,12 +21,25 @@ Runs = dict[str, dict[str, Turns]]  # by system and case
 
 _HEADLINE = {
     "Bridge, written in place": ("Bridge", "in place"),
+    "Bridge, written in place, opened in PyTorch": ("BridgeTorch", "in place"),
     "Bridge, from an existing array": ("Bridge", "copy"),
-    "Bare shared memory and a pipe, from an existing array": ("Floor", "copy"),
-    "Plasma, from an existing array": ("Plasma", "copy"),
-    "`multiprocessing.shared_memory`, from an existing array": ("SharedMemory", "copy"),
-    "Pickle over a pipe": ("Pickle", "copy"),
+    "Bridge, from an existing array, opened in PyTorch": ("BridgeTorch", "copy"),
+    "iceoryx2, from an existing array": ("Iceoryx2", "copy"),
+    "Ray": ("Ray", "copy"),
+    "`torch.multiprocessing`": ("Torch", "copy"),
 }
+
+
+def _python_for(name: str, plasma_python: str | None) -> list[str] | None:
+    """None for a system that cannot run here."""
+    if name == "Plasma":
+        return [plasma_python] if plasma_python else None
+    if name != "Ray":
+        return [sys.executable]
+    if find_spec("ray") and (prefix := isolated.prefix()):
+        return [*prefix, sys.executable]
+    print("Leaving Ray out: it needs its package and a network namespace", file=sys.stderr)
+    return None
 
 
 def _run_systems(plasma_python: str | None, turns: int, turn_s: float) -> Runs:
@@ -34,8 +48,8 @@ def _run_systems(plasma_python: str | None, turns: int, turn_s: float) -> Runs:
     with ExitStack() as stack:
         pipes = {}
         for name in SYSTEMS:
-            if python := plasma_python if name == "Plasma" else sys.executable:
-                command = [python, "-W", "ignore", "-m", "benchmarks.measure", name]
+            if python := _python_for(name, plasma_python):
+                command = [*python, "-W", "ignore", "-m", "benchmarks.measure", name]
                 child = stack.enter_context(Popen(command, stdin=PIPE, stdout=PIPE, text=True))
                 assert child.stdin and child.stdout and child.stdout.readline() == "ready\n"
                 pipes[name] = child.stdin, child.stdout

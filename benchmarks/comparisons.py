@@ -17,6 +17,8 @@ from benchmarks import (
 
 Row = tuple[str, ...]
 
+_QUEUE = "`multiprocessing.Queue`"
+
 
 def _medians(rounds: int, measure: Callable[[], Sequence[float]]) -> list[float]:
     samples = [measure() for _ in range(rounds)]
@@ -36,7 +38,13 @@ def against_peers(rounds: int, budget_s: float, with_elixir: bool) -> Iterator[R
     medians = partial(_medians, rounds)
     for what, peer, measure in (
         ("Hand over a tree of 1,000 arrays", "pickle", workloads.tree),
-        ("Stream one 4 KiB array of many", "`multiprocessing.Queue`", pipelines.stream),
+        ("Stream one 4 KiB array of many", _QUEUE, pipelines.stream),
+        (
+            "Send a dict of four small values, in CPU time",
+            _QUEUE,
+            partial(pipelines.message_cpu, 1),
+        ),
+        ("Send a list of 200 such dicts, in CPU time", _QUEUE, partial(pipelines.message_cpu, 200)),
         ("Send 1 MiB and get 1 MiB back", "pickle over pyzmq", pipelines.request),
         ("Send 64 MiB to a process pool and back", "pickle", integrations.executor),
     ):
@@ -46,8 +54,9 @@ def against_peers(rounds: int, budget_s: float, with_elixir: bool) -> Iterator[R
         yield _beside(f"Upload 64 MiB by {how}", "pyzmq", times[0], times[1])
         yield _beside(f"Download 64 MiB by {how}", "pyzmq", times[2], times[3])
     for case, what in integrations.LOADS.items():
-        ours, stock = medians(partial(integrations.loader, case, budget_s))
-        yield _beside(what, "PyTorch's `DataLoader`", 1e6 / ours, 1e6 / stock)
+        ours, *others = medians(partial(integrations.loader, case, budget_s))
+        for peer, rate in zip(("PyTorch's `DataLoader`", "SPDL"), others, strict=False):
+            yield _beside(what, peer, 1e6 / ours, 1e6 / rate)
 
     size, processes = int(min(budget_s, 1) * (512 << 20)), 8 if budget_s >= 1 else 2
     ours, scattered, copies = integrations.cluster(size, processes, medians)
@@ -86,6 +95,9 @@ def own_costs(budget_s: float) -> Iterator[Row]:
 
     cpu, rss = costs.idle_worker(10 * budget_s)
     yield "An idle worker", f"{cpu:.1f}% of a core, and {rss:.0f} MiB"
+    watched, alone = telemetry.stopped_subscriber(3 * budget_s)
+    what = "A stopped subscriber, to `put` and `get` of 4 KiB"
+    yield what, f"{watched / alone:.2f} times the time with none, which is {alone:.1f} µs"
     yield "`bridge top` beside a busy worker", f"{telemetry.top_cpu(10 * budget_s):.1f}% of a core"
     rate, lost, cpu = telemetry.trace_rate(60_000, 10 * budget_s)
     yield (

@@ -6,6 +6,8 @@ import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -49,13 +51,16 @@ class _Images:
 
 
 def loader(case: str, budget_s: float) -> list[float]:
-    """Batches a second from Bridge's loader and the stock one, with two workers, once warm."""
+    """Batches a second, once warm, from Bridge's loader, the stock one and SPDL's if it is there.
+
+    Each has two workers. SPDL's are threads, as is usual for it.
+    """
     import torch
 
     from bridge.integrations.torch import DataLoader
 
-    def rate(kind: Any, **options: Any) -> float:
-        batches = iter(kind(dataset, _BATCH, num_workers=2, **options))
+    def rate(source: Any) -> float:
+        batches = iter(source)
 
         def step() -> None:
             next(batches).mul_(2) if case == "multiply" else next(batches).sum()
@@ -74,7 +79,19 @@ def loader(case: str, budget_s: float) -> list[float]:
 
     dataset = _Images(case == "decode")
     with bridge.serve(capacity="2GiB") as worker:
-        return [rate(DataLoader, endpoint=worker.endpoint), rate(torch.utils.data.DataLoader)]
+        rates = [
+            rate(DataLoader(dataset, _BATCH, num_workers=2, endpoint=worker.endpoint)),
+            rate(torch.utils.data.DataLoader(dataset, _BATCH, num_workers=2)),
+        ]
+    if find_spec("spdl"):
+
+        def load(first: int) -> Any:
+            return torch.stack([dataset[index] for index in range(first, first + _BATCH)])
+
+        threaded = import_module("spdl.dataloader").DataLoader
+        starts = range(0, len(dataset), _BATCH)
+        rates.append(rate(threaded(starts, preprocessor=load, num_threads=2, output_order="input")))
+    return rates
 
 
 def _read_and_return(x: Array) -> Array:

@@ -78,7 +78,7 @@ def _case(system: System, size: int, in_place: bool, budget_s: float) -> dict[st
         nonlocal stamp
         source[0] = stamp = 1 + stamp % 250
         system.send(source, in_place)
-        (seen,) = system.pipe.recv_bytes()
+        seen = system.acknowledgement()
         system.finish()
         if seen != stamp:
             raise RuntimeError(f"the consumer read {seen} where the producer wrote {stamp}")

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import tempfile
+import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
@@ -37,6 +38,45 @@ def stream(budget_s: float) -> tuple[float, float]:
         with second_process(_consume, source) as pipe:
             batch()
             return warm(repeat(batch, budget_s)) / _BATCH
+
+    queue = multiprocessing.get_context("spawn").Queue(_DEPTH)
+    with bridge.serve(capacity="1GiB") as worker, bridge.connect(worker.endpoint) as client:
+        ours = each_us(client.channel("c", depth=_DEPTH).send, worker.endpoint)
+        return ours, each_us(queue.put, queue)
+
+
+def _count(pipe: Connection, source: Any, count: int) -> None:
+    receive = bridge.connect(source).channel("c").receive if isinstance(source, str) else source.get
+    while True:
+        pipe.send((sum(len(receive()) for _ in range(count)), time.process_time()))
+
+
+def message_cpu(steps: int, budget_s: float) -> tuple[float, float]:
+    """CPU microseconds for a small dict, or a list of them, by a channel and by a queue.
+
+    They are those of the sender and the receiver together.
+    """
+    dicts = [
+        {"obs": np.ones(4, np.float32), "action": 1, "reward": 0.5, "done": False}
+        for _ in range(steps)
+    ]
+    message, count = dicts if steps > 1 else dicts[0], max(5 * _BATCH // steps, 2 * _DEPTH)
+
+    def each_us(send: Callable[[Any], None], source: Any) -> float:
+        totals_s: list[float] = []
+
+        def batch() -> None:
+            for _ in range(count):
+                send(message)
+            length, receiver_s = pipe.recv()
+            totals_s.append(receiver_s + time.process_time())
+            if length != count * len(message):
+                raise RuntimeError("the messages did not arrive whole")
+
+        with second_process(_count, source, count) as pipe:
+            batch()
+            repeat(batch, budget_s)
+        return 1e6 * warm(list(np.diff(totals_s))) / count
 
     queue = multiprocessing.get_context("spawn").Queue(_DEPTH)
     with bridge.serve(capacity="1GiB") as worker, bridge.connect(worker.endpoint) as client:

@@ -19,6 +19,8 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import isolated
+
 Array = Any
 LARGEST = 64 << 20
 
@@ -59,6 +61,10 @@ class System:
 
     def receive(self) -> int:
         raise NotImplementedError
+
+    def acknowledgement(self) -> int:
+        """Waits for the stamp that the consumer has read."""
+        return self.pipe.recv_bytes()[0]
 
     def finish(self) -> None:
         pass
@@ -228,15 +234,50 @@ class Plasma(System):
         self.client.delete([self.id])
 
 
-class Bridge(System):
-    allocates = True
+class Ray(System):
+    """`ray.put`, and a call of an actor, which is how Ray passes a ref to another process."""
 
     @staticmethod
     @contextmanager
     def service(directory: str) -> Iterator[None]:
+        isolated.require()
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        import ray
+
+        options = {"include_dashboard": False, "log_to_driver": False, "logging_level": "error"}
+        with ray.init("local", num_cpus=1, object_store_memory=2 << 30, **options):
+            yield
+
+    def open(self) -> None:
+        class Consumer:
+            def receive(self, array: Array) -> int:
+                return touch(array)
+
+        if self.producer:
+            self.ray = import_module("ray")
+            self.consumer = self.ray.remote(Consumer).remote()
+            self.ray.get(self.consumer.receive.remote(np.ones(1)))
+
+    def send(self, source: Array, in_place: bool) -> None:
+        self.answer = self.consumer.receive.remote(self.ray.put(source))
+
+    def acknowledgement(self) -> int:
+        return int(self.ray.get(self.answer))
+
+    def receive(self) -> int:
+        return self.pipe.recv_bytes()[0]  # nothing comes, since the actor is the consumer
+
+
+class Bridge(System):
+    allocates = True
+    reserve = 0
+
+    @classmethod
+    @contextmanager
+    def service(cls, directory: str) -> Iterator[None]:
         import bridge
 
-        with bridge.serve(f"ipc://{directory}/bridge", capacity="2GiB"):
+        with bridge.serve(f"ipc://{directory}/bridge", capacity="2GiB", reserve=cls.reserve):
             yield
 
     def open(self) -> None:
@@ -260,6 +301,10 @@ class Bridge(System):
 
     def finish(self) -> None:
         self.client.close(self.ref)
+
+
+class BridgeReserved(Bridge):
+    reserve = 4 * LARGEST
 
 
 class BridgeChannel(Bridge):
@@ -323,11 +368,13 @@ SYSTEMS = {
     for system in (
         Floor,
         Bridge,
+        BridgeReserved,
         BridgeChannel,
         BridgeTorch,
         BridgeWatched,
         BridgeMarked,
         Iceoryx2,
+        Ray,
         Plasma,
         SharedMemory,
         Torch,

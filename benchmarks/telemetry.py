@@ -1,20 +1,23 @@
-"""What watching costs: `bridge top` at rest, and `bridge trace` under a flood of events."""
+"""What watching costs: a stopped subscriber, `bridge top`, and `bridge trace` under a flood."""
 
 import os
 import pty
 import re
 import signal
+import statistics
 import sys
 import tempfile
 import threading
 import time
 from contextlib import suppress
-from subprocess import PIPE, Popen
+from functools import partial
+from subprocess import DEVNULL, PIPE, Popen
 
 import numpy as np
 import psutil
 
 import bridge
+from benchmarks.measure import repeat, warm
 
 _COMMAND = [sys.executable, "-m", "bridge"]
 _BURST = 100  # hand-offs
@@ -29,6 +32,35 @@ def _flood(client: bridge.Client, events_per_s: float, seconds: float) -> float:
             client.get(client.put(array), take=True)
         events += 5 * _BURST
     return events / elapsed_s
+
+
+def stopped_subscriber(budget_s: float) -> tuple[float, float]:
+    """Microseconds to put and get 4 KiB, with a subscriber that reads nothing and with none."""
+    array, count = np.ones(512), 5000
+    times: tuple[list[float], ...] = [], []
+
+    def batch(client: bridge.Client) -> None:
+        for _ in range(count):
+            client.get(client.put(array), take=True)
+
+    with bridge.serve() as watched, bridge.serve() as alone:
+        clients = [bridge.connect(worker.endpoint) for worker in (watched, alone)]
+        command = [*_COMMAND, "watch", "--endpoint", watched.endpoint]
+        with Popen(command, stdout=DEVNULL, stderr=PIPE) as watch:
+            try:
+                assert watch.stderr and b"Watching" in watch.stderr.readline()
+                watch.send_signal(signal.SIGSTOP)
+                worker = psutil.Process(watched.pid)
+                for _ in range(5):
+                    times[0].append(warm(repeat(partial(batch, clients[0]), budget_s / 5)))
+                    worker.suspend()  # or it would go on publishing during the other's turn
+                    try:
+                        times[1].append(warm(repeat(partial(batch, clients[1]), budget_s / 5)))
+                    finally:
+                        worker.resume()
+            finally:
+                watch.kill()
+    return statistics.median(times[0]) / count, statistics.median(times[1]) / count
 
 
 def top_cpu(seconds: float) -> float:

@@ -17,10 +17,10 @@ set(warnings -Wall -Wextra -Wconversion $<$<BOOL:${BRIDGE_WERROR}>:-Werror>)
 
 find_package(Threads REQUIRED)
 add_library(bridge_session STATIC
-  copy/copy.cpp copy/streaming.cpp copy/thread_pool.cpp os/os.cpp table/event_ring.cpp
-  table/table.cpp session/attachment.cpp session/channels.cpp session/events.cpp session/fork.cpp
-  session/handles.cpp session/loans.cpp session/pins.cpp session/placement.cpp session/region.cpp
-  session/session.cpp)
+  copy/copy.cpp copy/streaming.cpp copy/thread_pool.cpp os/os.cpp os/private_pages.cpp
+  table/event_ring.cpp table/table.cpp session/attachment.cpp session/channels.cpp
+  session/events.cpp session/fork.cpp session/handles.cpp session/loans.cpp session/pins.cpp
+  session/placement.cpp session/private_mappings.cpp session/region.cpp session/session.cpp)
 include(table/layout.cmake)
 set_source_files_properties(table/table.cpp PROPERTIES
   COMPILE_DEFINITIONS BRIDGE_LAYOUT=0x${BRIDGE_LAYOUT})

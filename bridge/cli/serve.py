@@ -22,6 +22,9 @@ def serve(
     capacity: Annotated[
         str | None, _value("SIZE", "The arena's size, such as 2GiB. Default: half the memory.")
     ] = None,
+    reserve: Annotated[
+        str | None, _value("SIZE", "How much of the arena always stays in memory. Default: 0.")
+    ] = None,
     device_capacity: Annotated[
         str | None, _value("SIZE", "The most memory to take on each GPU. Default: half of it.")
     ] = None,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from bridge._native import Progress, Reader, Readers, Region
 from bridge.client.view import View, view_reader
-from bridge.codecs import registry
+from bridge.codecs import registry, tree_reader
 from bridge.codecs.stored import Data, Stored
 from bridge.common import interrupt
 from bridge.errors import invalid_kind
@@ -108,9 +108,11 @@ def _compile(
         return Reader(partial(_read, read_on_gpu, convert), 0, is_direct=False)
     if dense := array_reader(layout, Choice("numpy") if convert is View else choice):
         return view_reader(dense, layout, context) if convert is View else dense
-    return Reader(
+    reader = Reader(
         partial(_read, partial(_data_of, context, layout, True), convert), layout.size_bytes
     )
+    is_tree = layout.kind == "tree" and choice is not None
+    return reader.for_trees(tree_reader.decoder_for(choice)) if is_tree else reader
 
 
 def _read(find: Callable[..., Data], convert: Convert, *arguments: Any) -> Any:

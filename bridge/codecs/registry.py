@@ -26,7 +26,7 @@ class Codec(NamedTuple):
 CODECS = (
     Codec("dlpack", tensor.accepts, tensor.encode, tensor.decode),
     Codec("arrow", table.accepts, table.encode, table.decode),
-    Codec("tree", lambda _: True, tree_writer.TreePayload, tree_reader.decode),
+    Codec("tree", lambda _: True, tree_writer.encode, tree_reader.decode),
 )
 
 _BY_KIND = {codec.kind: codec for codec in CODECS}

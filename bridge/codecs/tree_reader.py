@@ -1,13 +1,18 @@
-"""Makes a tree's value again. Each leaf keeps alive only the buffer that it is in."""
+"""Makes a tree's value again. Each leaf keeps alive only the buffer that it is in.
 
-from bisect import bisect_right
+The native `TreeDecoder` makes the containers and NumPy's arrays, by a plan that it gets from here.
+"""
+
+from functools import cache, partial
 from typing import Any
 
-from bridge._native import Region
+import msgspec
+
+from bridge._native import Region, TreeDecoder, TreePlan, plan_tree
 from bridge.codecs import table, tensor, tree_index
 from bridge.codecs.stored import Stored
-from bridge.codecs.tree_index import SCALAR, Index, TensorType
-from bridge.errors import BadRequest, BridgeError
+from bridge.codecs.tree_index import SCALAR, Index, TensorType, invalid
+from bridge.errors import BridgeError
 from bridge.frameworks import known
 from bridge.frameworks.known import Choice
 from bridge.gpu import api as gpu_api
@@ -23,10 +28,44 @@ _MALFORMED = (ValueError, TypeError, LookupError, OverflowError, RecursionError)
 
 
 def decode(stored: Stored, choice: Choice) -> Any:
-    return _TreeReader(stored, choice).read()
+    def finish(index: Index, arrays: list[Any]) -> tuple[list[Any], list[Any]]:
+        return _Converter(stored, choice).convert(index, arrays)
+
+    return decoder_for(choice).decode(stored.buffers, finish)
 
 
-class _TreeReader:
+@cache
+def decoder_for(choice: Choice) -> TreeDecoder:
+    return TreeDecoder(partial(_plan, choice.tensors))
+
+
+def _plan(chosen: str | None, encoded: bytes) -> tuple[TreePlan, msgspec.Raw]:
+    try:
+        index = tree_index.unpack(encoded)
+        root, index.root = index.root, msgspec.Raw()  # the plan outlives this tree
+        types = [
+            (numpy_types.resolve(t.dtype, t.fields), t.framework == SCALAR) for t in index.types
+        ]
+        is_plain = not index.tables and all(_is_numpy(kind, chosen) for kind in index.types)
+        rest = None if is_plain else index
+        return plan_tree(
+            types, index.type_of, index.shapes, index.offsets, index.strides, rest
+        ), root
+    except BridgeError:
+        raise
+    except _MALFORMED as error:
+        raise invalid(error) from None
+
+
+def _is_numpy(kind: TensorType, chosen: str | None) -> bool:
+    """Whether the leaf that the plan makes is the value itself."""
+    framework = tensor.framework_for(Choice(chosen), kind.framework, bool(kind.uuid))
+    return kind.framework == SCALAR or framework is known.NUMPY
+
+
+class _Converter:
+    """Opens one tree's tables, and its tensors in frameworks other than NumPy."""
+
     def __init__(self, stored: Stored, choice: Choice) -> None:
         self._stored, self._choice, self._context = stored, choice, stored.context
         # Empty leaves go in one more buffer, so that keeping one pins nothing.
@@ -35,44 +74,14 @@ class _TreeReader:
         self._private: dict[int, Region] = {}  # by the buffer's number
         self._uploads: dict[object, Tensor | None] = {}
 
-    def read(self) -> Any:
-        try:
-            index, end = tree_index.unpack(self._stored.buffers[-1]), self._buffers.size_bytes
-            placed = zip(index.offsets, index.shapes, strict=True)
-            index.offsets = [end if 0 in shape else offset for offset, shape in placed]
-            leaves = self._arrays(index)
-        except BridgeError:
-            raise
-        except _MALFORMED as error:
-            raise _invalid(error) from None
-        is_numpy = self._choice.tensors in (None, "numpy")
-        if not is_numpy or any(kind.framework or kind.uuid for kind in index.types):
-            leaves = [
-                self._leaf(array, offset, index.types[number])
-                for array, offset, number in zip(leaves, index.offsets, index.type_of, strict=True)
-            ]
-        tables = [self._table(entry) for entry in index.tables]
-        try:
-            return tree_index.Assembler(leaves, tables).each([index.root])[0]
-        except _MALFORMED as error:
-            raise _invalid(error) from None
-
-    def _arrays(self, index: Index) -> list[Array]:
-        """NumPy checks that each lies inside its buffer."""
-        dtypes = [numpy_types.resolve(kind.dtype, kind.fields) for kind in index.types]
-        regions, starts = self._buffers.regions, self._buffers.starts
-        numbers = [bisect_right(starts, offset) - 1 for offset in index.offsets]
-        leaves = zip(index.shapes, index.type_of, numbers, index.offsets, strict=True)
-        arrays = [
-            array_over(shape, dtypes[kind], regions[number], offset - starts[number])
-            for shape, kind, number, offset in leaves
+    def convert(self, index: Index, arrays: list[Any]) -> tuple[list[Any], list[Any]]:
+        end, kinds = self._buffers.size_bytes, index.types
+        is_done = [_is_numpy(kind, self._choice.tensors) for kind in kinds]
+        leaves = [
+            array if is_done[n] else self._leaf(array, offset if array.nbytes else end, kinds[n])
+            for array, offset, n in zip(arrays, index.offsets, index.type_of, strict=True)
         ]
-        for position, strides in index.strides.items():
-            array, (number, at) = arrays[position], self._buffers.locate(index.offsets[position])
-            if at + extent(array.shape, strides, array.itemsize)[1] > regions[number].size:
-                raise ValueError("a tensor passes its end")
-            arrays[position] = array_over(array.shape, array.dtype, regions[number], at, strides)
-        return arrays
+        return leaves, [self._table(entry) for entry in index.tables]
 
     def _writable(self, number: int) -> Region:
         """One mapping for the whole buffer, so that what was tied stays tied."""
@@ -90,17 +99,13 @@ class _TreeReader:
     def _table(self, entry: tree_index.Table) -> Any:
         (number, at), whole = self._buffers.locate(entry.offset), self._stored.layout
         if at + entry.size_bytes > (region := self._buffers.regions[number]).size:
-            raise _invalid("a table passes its end")
+            raise invalid("a table passes its end")
         own = Layout("arrow", None, whole.shape, entry.size_bytes, whole.route, form=entry.form)
         data = table.arrow().read(region.slice(at, entry.size_bytes), own, whole=False)
         return table.in_framework(data, entry.framework, self._choice.tables)
 
     def _leaf(self, array: Array, offset: int, kind: TensorType) -> Any:
-        if kind.framework == SCALAR:
-            return array[()]
         framework = tensor.framework_for(self._choice, kind.framework, bool(kind.uuid))
-        if framework is known.NUMPY:
-            return array
         number, at = self._buffers.locate(offset)
         can_adopt = not kind.uuid and framework.can_adopt(array, kind.dtype)
         if can_adopt and (private := self._writable(number)).writable:
@@ -131,7 +136,3 @@ class _TreeReader:
                 leaf, kind.uuid, self._stored.progress
             )
         return tensor.decode(uploaded or tensor_in(self._writable(number)), self._choice)
-
-
-def _invalid(cause: object) -> BadRequest:
-    return BadRequest(f"the handle does not hold a valid tree: {cause}")

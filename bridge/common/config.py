@@ -51,6 +51,7 @@ class Settings(Switches, frozen=True, kw_only=True):
     authorized_keys: str | None = None
     client_key: str | None = None
     worker_key: str | None = None
+    reserve: int = 0
 
 
 def _flag(value: Any) -> bool:
@@ -113,6 +114,7 @@ _SETTINGS: dict[str, tuple[Callable[[Any], Any], Side | None]] = {
     "endpoint": (_text, None),
     "timeout_s": (_seconds, "client"),
     "capacity": (_size(1), "worker"),
+    "reserve": (_size(0), "worker"),
     "device_capacity": (_size(1), "worker"),
     "max_bytes": (_size(1), "worker"),
     "max_frame_bytes": (_size(1024), "worker"),

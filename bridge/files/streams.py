@@ -121,7 +121,8 @@ def dict_of(
     nodes = {key: position for position, key in enumerate(tensors)} | dict(others or {})
     placement = place_leaves([tensor.size_bytes for tensor in tensors.values()])
     offsets, sizes = placement.offsets, placement.buffer_sizes
-    index, end = Index(["dict", list(nodes), list(nodes.values())], offsets=offsets), sum(sizes)
+    root = tree_index.root_of(["dict", list(nodes), list(nodes.values())])
+    index, end = Index(root, offsets=offsets), sum(sizes)
     numbers: dict[TensorType, int] = {}
     for position, tensor in enumerate(tensors.values()):
         name, fields = numpy_types.describe(tensor.dtype)

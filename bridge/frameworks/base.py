@@ -1,5 +1,6 @@
 """What a framework's file provides."""
 
+import sys
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any, ClassVar
@@ -13,13 +14,17 @@ from bridge.tensors.tensor import Tensor
 
 class Framework:
     name: ClassVar[str]  # of its module, and as `framework=` takes it
+    _module: Any = None  # importing it again would take as long as a small hand-off
 
     def owns(self, x: Any) -> bool:
         raise NotImplementedError
 
     def load(self, needed_by: str) -> Any:
+        if self._module is not None and sys.modules.get(self.name) is self._module:
+            return self._module
         try:
-            return import_module(self.name)
+            self._module = import_module(self.name)
+            return self._module
         except ImportError as error:
             # Not through a local variable, which would tie the callers' views into a cycle.
             raise self._missing(needed_by, error) from error

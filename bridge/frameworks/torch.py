@@ -43,6 +43,10 @@ class Torch(TensorFramework):
         return from_producer(x, admit)
 
     def from_tensor(self, module: Any, tensor: Tensor) -> Any:
+        if type(tensor) is HostTensor and tensor.layout.dtype in _FROM_NUMPY:
+            array = tensor.private_array()  # a capsule takes several times as long
+            if array is not None and array.flags.aligned:
+                return module.from_numpy(array)
         if not hasattr(module, tensor.dtype) or tensor.is_narrow:
             raise UnsupportedType(f"PyTorch has no {tensor.dtype} tensors; use .numpy()")
         if tensor.is_on_gpu and module.cuda.is_available():

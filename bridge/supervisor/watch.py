@@ -26,6 +26,7 @@ from bridge.worker.net.supervisor_socket import SupervisorSocket
 from bridge.worker.recovery import checkpoint, journal
 from bridge.worker.recovery.inherited import InheritedState
 from bridge.worker.recovery.journal import Counter
+from bridge.worker.store.host import make_resident
 from bridge.worker.store.memory_limits import HostMemory
 from bridge.worker.store.store import AREAS, ENTRIES
 
@@ -67,6 +68,7 @@ def _gather(
     try:
         size = round_up(capacity, mmap.PAGESIZE)
         shared = _native.SharedMemory(int.from_bytes(os.urandom(8)), ENTRIES, AREAS, size)
+        make_resident(shared, settings.reserve, capacity, HostMemory().headroom)
         remote = listeners.on_ports(stack, settings.listen) if settings.listen else []
         attach = lock.listen(endpoint.attach_path)
         events = {endpoint.telemetry_url: lock.listen(endpoint.telemetry_path)}

@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Mapping
 
 from bridge import _native
+from bridge._native import EventBatch
 from bridge.common.policy import known_reason
-from bridge.telemetry.events import Caller, ClientEvent, describe_encoded
-
-_BUCKET_BITS = 4  # so a latency is known to within an eighth
+from bridge.telemetry.events import Caller, describe_encoded
 
 
 class Counters:
@@ -23,7 +22,7 @@ class Counters:
         self.since_s = now
         self.transfers = self.moved_bytes = self.copied_bytes = 0
         self.by_session: dict[int, list[int]] = {}  # transfers, and bytes copied
-        self._latency: dict[int, int] = {}
+        self._latency: Counter[int] = Counter()
 
     def is_on(self, now: float) -> bool:
         self._on = now < self._until
@@ -36,34 +35,35 @@ class Counters:
         self._until, self._on = max(self._until, now + keep_s), True
         self.by_session = {key: row for key, row in self.by_session.items() if key in sessions}
 
-    def add_client_events(
-        self, client_events: list[ClientEvent], callers: Mapping[int, Caller]
-    ) -> None:
-        for kind, area, _, _, duration_ns, _, layout, reason, _ in client_events:
-            if kind == _native.CLOSED:
-                continue
+    def add_client_events(self, batch: EventBatch, callers: Mapping[int, Caller]) -> None:
+        if not (self._on or batch.count_fallbacks()):
+            return
+        for area, kind, layout, reason, count in batch.transfers():
             if reason:
-                self.add_fallback(reason.decode())
+                self.add_fallback(reason.decode(), count)
             if self._on:
                 size_bytes, fields = describe_encoded(layout)
                 copied = bool(reason) or (kind == _native.EXPORTED and fields["route"] != "shared")
-                self.add(callers[area].session, size_bytes, copied, duration_ns)
+                self._add(callers[area].session, count, count * size_bytes, copied)
+        if self._on:
+            self._latency.update(batch.latencies())
 
-    def add_fallback(self, reason: str) -> None:
-        self.fallbacks[known_reason(reason)] += 1
+    def add_fallback(self, reason: str, count: int = 1) -> None:
+        self.fallbacks[known_reason(reason)] += count
 
     def add(self, session: int, size_bytes: int, copied: bool, duration_ns: int) -> None:
-        if not self._on:
-            return
+        if self._on:
+            self._add(session, 1, size_bytes, copied)
+            self._latency[_native.latency_bound(duration_ns)] += 1
+
+    def _add(self, session: int, count: int, size_bytes: int, copied: bool) -> None:
         row = self.by_session.setdefault(session, [0, 0])
-        self.transfers += 1
+        self.transfers += count
         self.moved_bytes += size_bytes
-        row[0] += 1
+        row[0] += count
         if copied:
             self.copied_bytes += size_bytes
             row[1] += size_bytes
-        bound = duration_ns | (1 << max(duration_ns.bit_length() - _BUCKET_BITS, 0)) - 1
-        self._latency[bound] = self._latency.get(bound, 0) + 1
 
     def latency(self) -> list[tuple[int, int]]:
         return sorted(self._latency.items())

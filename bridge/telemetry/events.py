@@ -9,9 +9,11 @@ import msgspec
 from bridge import _native
 from bridge.ref import Ref
 from bridge.wire.descriptor import Layout, decode_layout
+from bridge.wire.messages import Direction, Span
 
-# Its type, client area, handle, start, duration, correlation id, layout, reason and thread.
-ClientEvent = tuple[int, int, int, int, int, int, bytes, bytes, int]
+# Its type, client area, handle, start, duration, correlation id, layout, reason and thread, and
+# whether its times are also a pair of marks.
+ClientEvent = tuple[int, int, int, int, int, int, bytes, bytes, int, bool]
 
 PREFIX = "bridge."
 EXPORT = "bridge.zero_copy.export"
@@ -82,7 +84,7 @@ def of_client_event(
     client_event: ClientEvent, seq: int, arena: str, caller: Caller, epoch_s: float
 ) -> Event:
     """There are three client events for each hand-off, so this is kept lean."""
-    kind, _, handle, started_ns, duration_ns, correlation_id, layout, reason, thread = client_event
+    kind, _, handle, start_ns, duration_ns, correlation_id, layout, reason, thread, _ = client_event
     name, (size_bytes, fields) = _NAMES[kind], describe_encoded(layout)
     ref_id = f"{arena}{handle:016x}"
     metadata = {**fields, "ref": ref_id, "pid": caller.pid, "rank": caller.rank, "thread": thread}
@@ -93,7 +95,29 @@ def of_client_event(
         if reason:
             name, metadata["operation"] = FALLBACK, name.rpartition(".")[2]
     measurements = {"duration_ms": duration_ns / 1e6, "bytes": size_bytes}
-    return Event(name, seq, epoch_s + started_ns / 1e9, measurements, metadata)
+    return Event(name, seq, epoch_s + start_ns / 1e9, measurements, metadata)
+
+
+def span_of(client_event: ClientEvent, epoch_s: float) -> Span:
+    kind, _, _, start_ns, duration_ns, correlation_id, layout, _, thread, _ = client_event
+    start, size_bytes = epoch_s + start_ns / 1e9, describe_encoded(layout)[0]
+    operation: Direction = "export" if kind == _native.EXPORTED else "import"
+    end = start + duration_ns / 1e9
+    return Span(correlation_id, operation, size_bytes, "cpu", None, thread, start, end)
+
+
+def of_span(span: Span, seq: int, pid: int | None, rank: int) -> Event:
+    measurements = {"duration_ms": (span.end - span.start) * 1e3, "bytes": span.size_bytes}
+    metadata = {
+        "correlation_id": span.correlation_id,
+        "device": span.device,
+        "stream": span.stream,
+        "pid": pid,
+        "rank": rank,
+        "thread": span.thread,
+        "end": span.end,
+    }
+    return Event(MARK_PREFIX + span.operation, seq, span.start, measurements, metadata)
 
 
 def just_ended(

@@ -1,16 +1,20 @@
-"""The worker's end. ZeroMQ drops what a slow subscriber has no room for, so it never blocks."""
+"""The worker's end. It numbers each event at once, so whatever drops one later leaves a gap.
+
+The send queue drops what the worker has no time for, and ZeroMQ what a subscriber has no room for.
+"""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import zmq
-import zmq.backend
 
 from bridge import _native
+from bridge._native import EventBatch
 from bridge.ref import RefIds
 from bridge.telemetry import events
 from bridge.telemetry.counters import Counters
-from bridge.telemetry.events import Caller, ClientEvent, Event
+from bridge.telemetry.events import Caller, Event
+from bridge.telemetry.send_queue import Message, SendQueue
 from bridge.wire.descriptor import Layout
 from bridge.wire.messages import Span
 from bridge.wire.sockets import has_message
@@ -19,8 +23,7 @@ QUEUED_EVENTS = 32_768  # for each subscriber
 
 _MARK_TOPICS = [f"{events.MARK_PREFIX}{operation}".encode() for operation in ("export", "import")]
 _RETURN_S = 2.0
-_MORE = int(zmq.SNDMORE)
-_send_frame = zmq.backend.Socket.send  # without the Python wrapper
+_EVENTS, _MARKS, _SUBSCRIBED = range(3)
 
 
 class Publisher:
@@ -35,14 +38,14 @@ class Publisher:
     ) -> None:
         """`kept` outlives the worker: the two `seq`s, and whether anyone was subscribed."""
         self.counters = Counters()
+        self.queue = SendQueue(socket)
         self._kept = kept
         # Events count from the start, so that a subscriber who comes back learns what it missed.
-        self._awaited_until = time.monotonic() + _RETURN_S if kept[2] else 0
+        self._awaited_until = time.monotonic() + _RETURN_S if kept[_SUBSCRIBED] else 0
         self.marks_wanted = False
         self._want_marks = want_marks
         self._socket = socket
         self._ids = ids
-        self._seq, self._mark_seq = kept[:2]
         self._topics: set[bytes] = set()
 
     @property
@@ -62,50 +65,47 @@ class Publisher:
             name.startswith(topic) for name in _MARK_TOPICS for topic in self._topics if topic
         )
         self._want_marks(self.marks_wanted)
-        self._kept[2] = self.wanted
+        self._kept[_SUBSCRIBED] = self.wanted
+        if not self._topics:
+            self.queue.clear()
         if self._topics - before:
             self.send_position()
 
     def send_position(self, stopping: bool = False) -> None:
+        data = events.pack(events.Position(self._kept[_EVENTS], stopping, self._kept[_MARKS]))
         for topic in self._topics:
             if topic.startswith(events.POSITION_PREFIX):
-                position = events.Position(self._seq, stopping, self._mark_seq)
-                self._socket.send_multipart([topic, events.pack(position)])
+                self.queue.add([(topic, data)], 0)
 
-    def publish_client_events(
-        self, client_events: list[ClientEvent], callers: Mapping[int, Caller]
-    ) -> None:
+    def publish_client_events(self, batch: EventBatch, callers: Mapping[int, Caller]) -> None:
         """`callers` is by area."""
-        self.counters.add_client_events(client_events, callers)
-        if not self.wanted:
-            return
+        self.counters.add_client_events(batch, callers)
+        if self.wanted:
+            marks = batch.count_marked() if self.marks_wanted else 0
+            seq, mark_seq = self._number(_EVENTS, len(batch)), self._number(_MARKS, marks)
+            messages = self._messages_of(batch, callers, seq, mark_seq if marks else 0)
+            self.queue.add(messages, len(batch))
+
+    def _messages_of(
+        self, batch: EventBatch, callers: Mapping[int, Caller], seq: int, mark_seq: int
+    ) -> Iterator[Message]:
         epoch_s, arena = events.epoch(), self._ids.arena
-        for client_event in client_events:
-            self._seq += 1
-            self._send(
-                events.of_client_event(
-                    client_event, self._seq, arena, callers[client_event[1]], epoch_s
-                )
-            )
+        for position in range(len(batch)):
+            found = batch.fields(position)
+            caller = callers[found[1]]
+            yield _message(events.of_client_event(found, seq + position, arena, caller, epoch_s))
+            if mark_seq and found[-1]:
+                span = events.span_of(found, epoch_s)
+                yield _message(events.of_span(span, mark_seq, caller.pid, caller.rank))
+                mark_seq += 1
 
     def publish_spans(self, spans: list[Span], lost: int, pid: int | None, rank: int) -> None:
         if not self.marks_wanted:
             return
-        self._mark_seq += lost
-        for span in spans:
-            self._mark_seq += 1
-            measurements = {"duration_ms": (span.end - span.start) * 1e3, "bytes": span.size_bytes}
-            metadata = {
-                "correlation_id": span.correlation_id,
-                "device": span.device,
-                "stream": span.stream,
-                "pid": pid,
-                "rank": rank,
-                "thread": span.thread,
-                "end": span.end,
-            }
-            name = events.MARK_PREFIX + span.operation
-            self._send(Event(name, self._mark_seq, span.start, measurements, metadata))
+        numbered = enumerate(spans, self._number(_MARKS, lost + len(spans)) + lost)
+        if spans:
+            messages = (_message(events.of_span(span, seq, pid, rank)) for seq, span in numbered)
+            self.queue.add(messages, len(spans))
 
     def publish(
         self,
@@ -125,12 +125,18 @@ class Publisher:
             )
         if not self.wanted:
             return
-        self._seq += 1
         about = {"ref": self._ids.format(handle), "pid": caller.pid, "rank": caller.rank}
         metadata = events.describe(layout, layout.name) | about | extra
-        self._send(events.just_ended(name, self._seq, started_ns, layout.size_bytes, metadata))
+        seq = self._number(_EVENTS, 1)
+        event = events.just_ended(name, seq, started_ns, layout.size_bytes, metadata)
+        self.queue.add([_message(event)], 1)
 
-    def _send(self, event: Event) -> None:
-        self._kept[event.name[0] == events.MARK_PREFIX[0]] = event.seq
-        _send_frame(self._socket, event.name.encode(), _MORE)
-        _send_frame(self._socket, events.pack(event))
+    def _number(self, series: int, count: int) -> int:
+        """Takes that many `seq`s, and gives the first."""
+        first = self._kept[series] + 1
+        self._kept[series] += count
+        return first
+
+
+def _message(event: Event) -> Message:
+    return event.name.encode(), events.pack(event)

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from bridge._native import ArrayPayload, Description, Region
+from bridge._native import ArrayPayload, Description, Region, TreePayload
 from bridge.ref import Route
 from bridge.tensors.numpy_types import Fields
 from bridge.tensors.pieces import Pieces
@@ -14,7 +14,7 @@ from bridge.wire.descriptor import Layout, Strides, describe
 
 
 class BasePayload(ABC):
-    """Any data but a tensor on the host, which is a native `ArrayPayload` with these members."""
+    """Any data but a tree or a tensor on the host, whose native payloads have these members."""
 
     layout: Layout  # of the packed, row-major form
     fields: Fields = None
@@ -46,7 +46,7 @@ class BasePayload(ABC):
         """Called once the data has been exported."""
 
 
-Payload = ArrayPayload | BasePayload
+Payload = ArrayPayload | TreePayload | BasePayload
 
 
 class Admit(Protocol):

@@ -121,12 +121,9 @@ class Service:
         store, sessions, publisher = self._store, self.sessions, self._publisher
         rescanned = self.wait_queue.rescan(now)
         polled = store.follower.poll(now, publisher.counters.is_on(now) or publisher.wanted)
-        if polled.events:
-            areas = {event[1] for event in polled.events}
-            callers = {area: sessions.caller_of(sessions.in_area(area)) for area in areas}
-            guard.for_peer(
-                "publish events", publisher.publish_client_events, polled.events, callers
-            )
+        for batch in polled.events:
+            callers = {area: sessions.caller_of(sessions.in_area(area)) for area in batch.areas()}
+            guard.for_peer("count events", publisher.publish_client_events, batch, callers)
         for session in filter(None, map(sessions.in_area, polled.left)):
             sessions.disconnect(session, now)
         sessions.release_dead(now)
@@ -137,6 +134,8 @@ class Service:
         if self._marks.is_pending:
             self._marks.publish()
         self.wait_queue.preallocate(now)
+        if publisher.queue:
+            guard.for_peer("publish events", publisher.queue.send_some)
         return polled.active
 
     def housekeeping(self, now: float) -> None:
@@ -167,6 +166,7 @@ class Service:
             store.devices.next_due,
             self._channels.next_due,
             self.sessions.next_due,
+            self._publisher.queue.next_due(now),
         )
 
     def is_idle(self) -> bool:

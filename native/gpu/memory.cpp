@@ -193,7 +193,7 @@ std::optional<Region> lock_pages(Device& device, const Region& region) {
   // worker may give the block's pages back, and the device would go on using the old ones.
   Region locked;
   try {
-    locked = remap(region, Access::kWrite);
+    locked = remap(region);
   } catch (const std::system_error&) {
     return std::nullopt;
   }

@@ -84,7 +84,7 @@ Mapping::Mapping(int fd, const std::vector<Range>& ranges, Access access) {
   const uint64_t offset = ranges.at(0).first;
   const int protection = access == Access::kRead ? PROT_READ : PROT_READ | PROT_WRITE;
   const int flags = (access == Access::kCopyOnWrite ? MAP_PRIVATE : MAP_SHARED) | MAP_NORESERVE;
-  if (access == Access::kCopyOnWrite && ranges.size() == 1) {
+  if (access == Access::kCopyOnWrite && ranges.size() == 1 && size_ < kHugePageBytes) {
     start_ = data_ =
         map(nullptr, reserved_ = size_, protection, flags, fd, static_cast<off_t>(offset));
     return;

@@ -18,6 +18,7 @@
 #include "session/handles.hpp"
 #include "session/loans.hpp"
 #include "session/pins.hpp"
+#include "session/private_mappings.hpp"
 
 namespace bridge {
 
@@ -53,6 +54,7 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   Loans loans{*this};
   Handles handles{*this};
   ChannelOps channels{*this};
+  PrivateMappings private_mappings{*this};
 
   uint64_t arena_id() const { return table.geometry().arena_id; }
   int arena_fd() const { return arena_fd_.get(); }

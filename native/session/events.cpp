@@ -19,8 +19,9 @@ void EventWriter::write(EventType type, Id id, const Trace& trace, std::string_v
   const bool timed = type != EventType::kReleased;
   const uint64_t duration_ns = timed ? now_ns() - trace.started_ns : 0;
   if (!this_thread_id) this_thread_id = thread_id();
-  const EventHead head{id,   trace.started_ns, duration_ns, trace.correlation, 0, 0,
-                       type, this_thread_id};
+  const EventHead head{
+      id,   trace.started_ns, duration_ns, trace.correlation, 0, trace.is_marked, 0,
+      type, this_thread_id};
   if (timed && !std::exchange(has_rank_, true))
     attachment_.area().rank.store(static_cast<uint64_t>(int64_t{process_rank()} + 1));
   if (timed && keeps_copies.load(std::memory_order_relaxed) && copies.size() < kMaxCopies) {

@@ -19,6 +19,7 @@ struct Trace {
   uint64_t started_ns = 0;
   uint64_t correlation = 0;
   std::string reason;  // why it had to copy, or why the handle was closed
+  bool is_marked = false;
 };
 
 // The methods that write need the attachments' mutex.

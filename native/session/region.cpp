@@ -13,10 +13,12 @@
 namespace bridge {
 namespace {
 
-const Attachment& attachment_of(const Region& region) {
+Attachment& attachment_of(const Region& region) {
   if (!region.pin) throw std::invalid_argument("not arena memory");
   return *region.pin->attachment;
 }
+
+}  // namespace
 
 // The rest of the process needs mappings too, and crashes rather than fails without them.
 std::shared_ptr<Mapping> map_ranges(int fd, const std::vector<Range>& ranges, Access access) {
@@ -28,8 +30,6 @@ std::shared_ptr<Mapping> map_ranges(int fd, const std::vector<Range>& ranges, Ac
   in_use += count;
   return {mapping, [count](Mapping* unused) { delete unused, in_use -= count; }};
 }
-
-}  // namespace
 
 Region Region::allocate(uint64_t size) {
   const bool huge = size >= 2 * kHugePageBytes;
@@ -53,12 +53,16 @@ Region as_writable(const Region& region) {
   return attachment.region_at(attachment.offset_of(region.data), region.size, true, region.pin);
 }
 
-Region remap(const Region& region, Access access) {
+Region copy_on_write(const Region& region) {
+  return attachment_of(region).private_mappings.map(region);
+}
+
+Region remap(const Region& region) {
   const Attachment& attachment = attachment_of(region);
   const uint64_t start = attachment.offset_of(region.data), lead = start % page_size();
   const Range range{start - lead, std::max<uint64_t>(lead + region.size, 1)};
-  const auto mapping = map_ranges(attachment.arena_fd(), {range}, access);
-  return {mapping->data() + lead, region.size, access != Access::kRead, region.pin, mapping};
+  const auto mapping = map_ranges(attachment.arena_fd(), {range}, Access::kWrite);
+  return {mapping->data() + lead, region.size, true, region.pin, mapping};
 }
 
 bool can_join(const std::vector<Region>& regions) {

@@ -21,7 +21,7 @@ struct Region {
   uint64_t size = 0;
   bool writable = false;
   std::shared_ptr<Pin> pin;     // set when the bytes are an arena block's
-  std::shared_ptr<void> owner;  // set when they live anywhere but in a kept mapping
+  std::shared_ptr<void> owner;  // set when they live anywhere but in a mapping of the whole arena
 
   // Uninitialised private memory, 64-byte aligned.
   static Region allocate(uint64_t size);
@@ -39,12 +39,17 @@ struct DeviceBlock {
 
 using Buffer = std::variant<Region, DeviceBlock>;
 
+// Throws std::system_error if this process has few mappings left.
+std::shared_ptr<Mapping> map_ranges(int fd, const std::vector<Range>& ranges, Access access);
+
 // These take arena memory, and throw std::invalid_argument for any other. None copies it.
 
 // The same bytes through the writable mapping of the whole arena.
 Region as_writable(const Region& region);
-// The same bytes through a new mapping, which is their `owner`.
-Region remap(const Region& region, Access access);
+// The same bytes through a mapping in which a write reaches nobody else.
+Region copy_on_write(const Region& region);
+// The same bytes through a new writable mapping, which is their `owner`.
+Region remap(const Region& region);
 // The regions one after another in a new mapping. They must meet at page boundaries.
 bool can_join(const std::vector<Region>& regions);
 Region join(const std::vector<Region>& regions);

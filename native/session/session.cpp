@@ -79,25 +79,23 @@ bool Session::export_value(Payload& payload, const ExportOptions& options, Progr
   const Payload::Sizes& sizes = payload.sizes();
   const uint64_t total = std::accumulate(sizes.begin(), sizes.end(), uint64_t{0});
   if (total > limits_.max_bytes) link_.refuse(total, false);
-  const auto transfer = [&] {
-    const auto bytes = payload.in_place();
-    std::optional<Region> found = run([&] {
-      attachment->require_worker();
-      return bytes ? attachment->pins.locate(bytes->first, bytes->second) : std::nullopt;
-    });
-    const bool is_shared = found && (found->writable || !payload.is_mutable());
-    std::vector<Buffer> buffers;
-    if (is_shared) {
-      buffers.emplace_back(std::move(*found));
-    } else {
-      std::vector<Region> blocks = allocate(payload.kind(), sizes, true, progress);
-      payload.stage(blocks);
-      buffers.assign(std::move_iterator(blocks.begin()), std::move_iterator(blocks.end()));
-    }
-    seal(buffers, payload.describe(is_shared), options, progress);
-    return is_shared;
-  };
-  return payload.makes_marks() ? transfer() : marked(progress.trace, true, total, transfer);
+  if (!payload.makes_marks()) mark(progress.trace);
+  const auto bytes = payload.in_place();
+  std::optional<Region> found = run([&] {
+    attachment->require_worker();
+    return bytes ? attachment->pins.locate(bytes->first, bytes->second) : std::nullopt;
+  });
+  const bool is_shared = found && (found->writable || !payload.is_mutable());
+  std::vector<Buffer> buffers;
+  if (is_shared) {
+    buffers.emplace_back(std::move(*found));
+  } else {
+    std::vector<Region> blocks = allocate(payload.kind(), sizes, true, progress);
+    payload.stage(blocks);
+    buffers.assign(std::move_iterator(blocks.begin()), std::move_iterator(blocks.end()));
+  }
+  seal(buffers, payload.describe(is_shared), options, progress);
+  return is_shared;
 }
 
 Descriptor Session::with_options(const Descriptor& descriptor, const ExportOptions& options) {

@@ -70,9 +70,6 @@ class WorkerLink {
   virtual void refuse(uint64_t size, bool is_copy) = 0;
 
   virtual void sleep(const std::function<void()>& wait) { wait(); }
-  // Called around each transfer while a subscriber wants marks.
-  virtual uint64_t begin_span() { return 0; }
-  virtual void end_span(uint64_t /*span*/, const Trace&, bool /*is_export*/, uint64_t /*size*/) {}
   // Called after each step while `EventWriter::keeps_copies`.
   virtual void report_events() {}
 };
@@ -80,6 +77,7 @@ class WorkerLink {
 struct Limits {
   uint64_t max_bytes = std::numeric_limits<uint64_t>::max();
   bool may_stage = true;
+  bool may_mark = false;
 };
 
 class Session {
@@ -93,9 +91,8 @@ class Session {
   // Takes a step, and takes it again after whatever it lacked has been fetched from the worker.
   template <typename Step>
   auto run(Step step);
-  // Makes a transfer, between two marks if a subscriber wants them.
-  template <typename Transfer>
-  auto marked(const Trace& trace, bool is_export, uint64_t size, Transfer transfer);
+  // For a transfer on the host. Its event has its times, so its marks cost this process nothing.
+  void mark(Trace& trace) const { trace.is_marked = limits_.may_mark; }
 
   // Exports
 
@@ -181,14 +178,6 @@ auto Session::run(Step step) {
     }
     recover();
   }
-}
-
-template <typename Transfer>
-auto Session::marked(const Trace& trace, bool is_export, uint64_t size, Transfer transfer) {
-  const uint64_t span = attachment->marks_wanted() ? link_.begin_span() : 0;
-  auto result = transfer();
-  if (span) link_.end_span(span, trace, is_export, size);
-  return result;
 }
 
 template <typename Read>

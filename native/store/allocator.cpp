@@ -8,7 +8,6 @@
 namespace bridge {
 namespace {
 
-constexpr int kChunkBits = 21;
 constexpr int kCandidates = 8;  // how many fitting extents are looked at in search of a warm one
 
 uint64_t round_up(uint64_t value, uint64_t step) { return (value + step - 1) / step * step; }
@@ -95,13 +94,21 @@ void Allocator::free(Extent block, double now) {
   insert(offset, size);
 }
 
+void Allocator::reserve(uint64_t bytes) {
+  if (bytes)
+    each_chunk({0, bytes},
+               [&](uint64_t chunk) { resident_.insert(chunk), reserved_chunks_ = chunk + 1; });
+}
+
 void Allocator::trim_later(Extent range, double now) {
-  each_chunk(range, [&](uint64_t chunk) { freed_at_[chunk] = now; });
+  each_chunk(range, [&](uint64_t chunk) {
+    if (chunk >= reserved_chunks_) freed_at_[chunk] = now;
+  });
 }
 
 void Allocator::forget_warmth(Extent block) {
   each_chunk(block, [&](uint64_t chunk) {
-    if (chunk << kChunkBits >= block.first) resident_.erase(chunk);
+    if (chunk << kChunkBits >= block.first && chunk >= reserved_chunks_) resident_.erase(chunk);
   });
 }
 

@@ -16,6 +16,8 @@ namespace bridge {
 
 using Extent = std::pair<uint64_t, uint64_t>;  // offset and size
 
+constexpr int kChunkBits = 21;
+
 class Allocator {
  public:
   explicit Allocator(uint64_t capacity);
@@ -39,6 +41,9 @@ class Allocator {
   void free(Extent block, double now);
   void forget_warmth(Extent block);  // of one that was cold, and was never written
 
+  // Says that the arena's first bytes have pages, and are to keep them. Whole chunks do.
+  void reserve(uint64_t bytes);
+
   void trim_later(Extent range, double now);  // as if its free parts had just been freed
 
   // Forgets the warmth of chunks that have been idle, and gives their whole free pages.
@@ -54,7 +59,7 @@ class Allocator {
   void insert(uint64_t offset, uint64_t size);
   void remove(std::map<uint64_t, uint64_t>::iterator extent);
 
-  uint64_t used_ = 0;
+  uint64_t used_ = 0, reserved_chunks_ = 0;
   std::map<uint64_t, uint64_t> size_at_;             // the free extents
   std::set<std::pair<uint64_t, uint64_t>> by_size_;  // the same, as size and offset
   std::unordered_set<uint64_t> resident_;            // chunks handed out since their last trim

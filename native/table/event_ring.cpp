@@ -21,7 +21,7 @@ uint64_t EventRing::get(uint64_t position, void* data, uint64_t size) const {
 }
 
 void EventRing::write(EventHead head, std::string_view layout, std::string_view reason) {
-  head.layout_bytes = static_cast<uint16_t>(std::min<uint64_t>(layout.size(), kMaxLayoutBytes));
+  head.layout_bytes = std::min<uint64_t>(layout.size(), kMaxLayoutBytes) & 0x7fff;
   head.reason_bytes = static_cast<uint8_t>(std::min<uint64_t>(reason.size(), 255));
   uint64_t position = put(area_.written.load(std::memory_order_relaxed), &head, sizeof head);
   position = put(position, layout.data(), head.layout_bytes);

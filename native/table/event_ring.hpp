@@ -18,7 +18,8 @@ struct EventHead {
   uint64_t started_ns;
   uint64_t duration_ns;
   uint64_t correlation;
-  uint16_t layout_bytes;
+  uint16_t layout_bytes : 15;
+  bool is_marked : 1;  // the worker is to publish its times as a pair of marks too
   uint8_t reason_bytes;
   EventType type;
   uint32_t thread;

@@ -21,7 +21,7 @@ from bridge._native import Progress, Region
 from bridge.client import decoder
 from bridge.codecs import registry
 from bridge.codecs.arrow import ArrowPayload
-from bridge.codecs.tree_writer import TreePayload
+from bridge.codecs.tree_writer import encode as encode_tree
 from bridge.common import config, keys
 from bridge.common.endpoint import Endpoint
 from bridge.common.policy import Policy
@@ -158,7 +158,7 @@ def seeds():
     home = {"device": "cuda:0", "uuid": "0" * 32}
     first = "0" * 15 + "1" + "0" * 15 + "1"
     pair = zmq.curve_keypair()
-    plain = staged(TreePayload([np.ones(2)], _context(), Progress()))
+    plain = staged(encode_tree([np.ones(2)], _context(), Progress()))
     return {
         request: [
             messages(
@@ -206,7 +206,7 @@ def seeds():
                 ({"op": "marks", "spans": [], "lost": 1}, b""),
             ),
         ],
-        tree: [staged(TreePayload(x, _context(), Progress())) for x in (value, [rows])],
+        tree: [staged(encode_tree(x, _context(), Progress())) for x in (value, [rows])],
         table: [staged(ArrowPayload(rows, admit, None))],
         ref: [
             bridge.Ref(

@@ -10,7 +10,6 @@ from bridge.errors import BadRequest, WaitTimeout
 from bridge.gpu import api as gpu_api
 from bridge.ref import Ref, check_name
 from bridge.telemetry import hooks
-from bridge.telemetry.trace import Trace
 from bridge.tensors.context import Context
 from bridge.tensors.payload import Payload
 from bridge.wire import messages as m
@@ -23,11 +22,13 @@ T = TypeVar("T")
 class WorkerLink:
     def __init__(self, attachment: Attachment, context: Context) -> None:
         self._attachment, self._context, self._transport = attachment, context, context.transport
-        self._policy, self._sink = context.policy, context.sink
+        self._policy = context.policy
 
     def open_session(self) -> _native.Session:
         policy = self._policy
-        return _native.Session(self._attachment, self, policy.max_bytes, not policy.is_strict)
+        return _native.Session(
+            self._attachment, self, policy.max_bytes, not policy.is_strict, policy.marks
+        )
 
     def identify(self) -> None:
         """Make requests under the attachment's grant. In a forked child that is a new one."""
@@ -77,12 +78,6 @@ class WorkerLink:
         self._policy.check_size(size_bytes)
         if is_copy:
             self._policy.check_staging()
-
-    def begin_span(self) -> int:
-        return Trace("export", self._sink).start() if self._sink else 0
-
-    def end_span(self, span: int, correlation_id: int, is_export: bool, size_bytes: int) -> None:
-        Trace("export" if is_export else "import", self._sink, correlation_id).end(span, size_bytes)
 
     def report_events(self) -> None:
         hooks.flush()

@@ -1,5 +1,6 @@
 """The worker's sockets and its one thread."""
 
+import math
 import os
 import selectors
 import signal
@@ -72,6 +73,7 @@ class _Loop:
             HostMemory().headroom,
             settings.device_capacity,
         )
+        store.allocator.reserve(settings.reserve)
         self._counters = journal.counters
         self._supervisor_pid = supervisor_pid
         self._idle_exit_s = settings.idle_exit_s
@@ -168,6 +170,8 @@ class _Loop:
             admin.wake()
         service.poll(time.monotonic())
         self._publisher.send_position(stopping=True)
+        while self._publisher.queue:
+            guard.for_peer("publish events", self._publisher.queue.send_for, math.inf)
 
     def _serve(self, now: float, due: float, whole_tick: bool) -> bool:
         """Wait for the sockets once, or until `due`. True if there was a request.

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from bridge._native import Allocator, HandleIndex
-from bridge.telemetry.events import ClientEvent
+from bridge._native import Allocator, EventBatch, HandleIndex
 from bridge.worker.store.devices import Devices
 from bridge.worker.store.waits import Extent
 
@@ -11,7 +10,7 @@ from bridge.worker.store.waits import Extent
 @dataclass(slots=True)
 class Polled:
     freed: list[Extent] = field(default_factory=list)
-    events: list[ClientEvent] = field(default_factory=list)
+    events: list[EventBatch] = field(default_factory=list)
     left: list[int] = field(default_factory=list)  # areas whose client has disconnected
     active: bool = False
 
@@ -40,7 +39,8 @@ class Follower:
         active, left, events = self._index.drain(self.polled_at, self._with_events)
         self._unreported.active |= active
         self._unreported.left += left
-        self._unreported.events += events
+        if events:
+            self._unreported.events.append(events)
 
     def reclaim(self) -> None:
         if not self._index.scan():

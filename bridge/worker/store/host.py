@@ -5,8 +5,9 @@ import os
 from collections.abc import Callable, Sequence
 
 from bridge import _native
-from bridge._native import Allocator
-from bridge.common.sizes import exact_size
+from bridge._native import Allocator, SharedMemory
+from bridge.common.sizes import exact_size, round_up
+from bridge.errors import BadRequest, CapacityExceeded
 from bridge.worker.store.waits import Extent, NoRoom
 
 IDLE_PAGES_S = 10.0  # free pages go back to the system after this long
@@ -14,6 +15,25 @@ _TRIM_BYTES = 32 << 20  # for each call, so that requests are not held up
 _SPARE_BYTES = 16 << 20  # headroom left for everything else
 
 Taken = tuple[Extent, bool]  # and whether it lacks pages
+
+
+def make_resident(
+    memory: SharedMemory, reserve: int, capacity: int, headroom: Callable[[], int]
+) -> None:
+    """Give the arena's first `reserve` bytes their pages, before any client needs them."""
+    if not reserve:
+        return
+    if reserve > capacity:
+        raise BadRequest(
+            f"reserve: expected at most the capacity, {exact_size(capacity)}, "
+            f"got {exact_size(reserve)}"
+        )
+    size = min(round_up(reserve, _native.CHUNK_BYTES), capacity)
+    if size + _SPARE_BYTES > (spare := headroom()) or not memory.make_resident(size):
+        raise CapacityExceeded(
+            f"reserve: cannot keep {exact_size(reserve)} in memory, since the host or its cgroup "
+            f"has only {exact_size(spare)} to spare"
+        )
 
 
 class HostArena:

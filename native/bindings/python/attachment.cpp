@@ -33,19 +33,6 @@ void bind_items(nb::module_& module) {
 
 }  // namespace
 
-EventFields fields_of(const ClientEvent& event) {
-  const EventHead& head = event.head;
-  return {static_cast<int>(head.type),
-          event.area,
-          head.id,
-          head.started_ns,
-          head.duration_ns,
-          head.correlation,
-          bytes_of(event.layout),
-          bytes_of(event.reason),
-          head.thread};
-}
-
 void bind_attachment(nb::module_& module) {
   nb::exception<Detached>(module, "Detached");
   nb::exception<OtherBuild>(module, "OtherBuild");
@@ -93,13 +80,6 @@ void bind_attachment(nb::module_& module) {
                               std::string(view_of(path)));
   });
   module.def("process_rank", &process_rank);
-  module.def("keep_event_copies", [](bool on) { EventWriter::keeps_copies = on; });
-  module.def("take_event_copies", [] {
-    std::vector<std::pair<uint64_t, EventFields>> events;
-    for (const auto& [arena, event] : EventWriter::take_copies())
-      events.emplace_back(arena, fields_of(event));
-    return events;
-  });
 }
 
 }  // namespace bridge::python

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -40,14 +41,18 @@ struct DeviceRegion {
 inline std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 inline nb::bytes bytes_of(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 
+// Takes the result of a call of Python's C API, and throws if that failed.
+inline nb::object owned(PyObject* result) {
+  if (!result) throw nb::python_error();
+  return nb::steal(result);
+}
+
 template <typename... Arguments>
 nb::object call(nb::handle function, const Arguments&... arguments) {
   PyObject* const pointers[] = {nb::handle(arguments).ptr()...};
-  nb::object result = nb::steal(into_python([&] {
+  return owned(into_python([&] {
     return PyObject_Vectorcall(function.ptr(), pointers, sizeof...(arguments), nullptr);
   }));
-  if (!result) throw nb::python_error();
-  return result;
 }
 
 template <typename... Arguments>
@@ -73,10 +78,16 @@ inline void check_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-// Type, area, id, start, duration, correlation id, layout, reason and thread.
-using EventFields =
-    std::tuple<int, uint32_t, Id, uint64_t, uint64_t, uint64_t, nb::bytes, nb::bytes, uint32_t>;
+// Type, area, id, start, duration, correlation id, layout, reason, thread, and whether it is
+// marked.
+using EventFields = std::tuple<int, uint32_t, Id, uint64_t, uint64_t, uint64_t, nb::bytes,
+                               nb::bytes, uint32_t, bool>;
 EventFields fields_of(const ClientEvent& event);
+
+// The events of one drain. They stay native until they are published, which most may never be.
+struct EventBatch {
+  std::vector<ClientEvent> events;
+};
 
 // A hold on a Python object that any thread may drop. `release_kept` then lets go of the object.
 gpu::Hold keep(nb::handle object);
@@ -95,8 +106,11 @@ void bind_attachment(nb::module_& module);
 void bind_payloads(nb::module_& module);
 void bind_readers(nb::module_& module);
 void bind_session(nb::module_& module);
+void bind_events(nb::module_& module);
 void bind_store(nb::module_& module);
 void bind_packing(nb::module_& module);
+void bind_tree_encoder(nb::module_& module);
+void bind_tree_decoder(nb::module_& module);
 void bind_allocating(nb::module_& module);
 void bind_gpu(nb::module_& module);
 void bind_recorder(nb::module_& module);

@@ -55,7 +55,7 @@ void bind_memory(nb::module_& module) {
              return self;
            })
       .def("as_writable", &as_writable)
-      .def("copy_on_write", [](const Region& self) { return remap(self, Access::kCopyOnWrite); })
+      .def("copy_on_write", &copy_on_write)
       .def(
           "populate",
           [](const Region& self) {

@@ -26,15 +26,16 @@ StridedView elements_of(PyArrayObject* array, const std::vector<int>& axes) {
   return {data, shape, strides, PyArray_ITEMSIZE(array)};
 }
 
-nb::object make_array(nb::handle dtype, const std::vector<npy_intp>& shape, nb::handle region) {
+nb::object make_array(nb::handle dtype, const std::vector<npy_intp>& shape, nb::handle region,
+                      uint64_t offset, const std::vector<npy_intp>& strides) {
   load();
   if (!PyArray_DescrCheck(dtype.ptr())) throw nb::type_error("expected a dtype");
   const Region& bytes = *nb::inst_ptr<Region>(region);
   // Both calls steal the reference that they are given.
-  nb::object array = nb::steal(
-      PyArray_NewFromDescr(&PyArray_Type, reinterpret_cast<PyArray_Descr*>(dtype.inc_ref().ptr()),
-                           static_cast<int>(shape.size()), shape.data(), nullptr, bytes.data,
-                           bytes.writable ? NPY_ARRAY_WRITEABLE : 0, nullptr));
+  nb::object array = nb::steal(PyArray_NewFromDescr(
+      &PyArray_Type, reinterpret_cast<PyArray_Descr*>(dtype.inc_ref().ptr()),
+      static_cast<int>(shape.size()), shape.data(), strides.empty() ? nullptr : strides.data(),
+      bytes.data + offset, bytes.writable ? NPY_ARRAY_WRITEABLE : 0, nullptr));
   if (!array || PyArray_SetBaseObject(as_array(array), region.inc_ref().ptr()) != 0)
     throw nb::python_error();
   return array;

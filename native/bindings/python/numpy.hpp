@@ -21,8 +21,10 @@ PyArrayObject* as_array(nb::handle x);
 // Its elements in row-major order, or with `axes` in that order of its axes.
 StridedView elements_of(PyArrayObject* array, const std::vector<int>& axes = {});
 
-// A row-major array over the region, which it keeps alive. The region is large enough.
-nb::object make_array(nb::handle dtype, const std::vector<npy_intp>& shape, nb::handle region);
+// An array over the region, which it keeps alive. The region is large enough. With no strides the
+// array is row-major.
+nb::object make_array(nb::handle dtype, const std::vector<npy_intp>& shape, nb::handle region,
+                      uint64_t offset = 0, const std::vector<npy_intp>& strides = {});
 
 // Makes an exported array read-only if it is all there is to a Region, or in the arena by itself.
 void freeze(nb::handle x, bool in_arena);

@@ -137,15 +137,17 @@ void bind_payloads(nb::module_& module) {
           },
           "layout"_a, "fields"_a.none(), "staged"_a, "shared"_a.none(), "axes"_a);
 
-  nb::class_<ArrayPayload>(module, "ArrayPayload")
+  nb::class_<DescribedPayload>(module, "NativePayload")
+      .def("stage", &DescribedPayload::stage)
+      .def("describe", &DescribedPayload::description)
+      .def("finish", &DescribedPayload::finish);
+
+  nb::class_<ArrayPayload, DescribedPayload>(module, "ArrayPayload")
       .def_prop_ro("array", [](const ArrayPayload& self) { return nb::borrow<Any>(self.array); })
       .def_rw("source", &ArrayPayload::source)
       .def_prop_ro("layout", [](const ArrayPayload& self) { return self.plan.layout; })
       .def_prop_ro("fields", [](const ArrayPayload& self) { return self.plan.fields; })
       .def_prop_ro("sizes", &ArrayPayload::sizes)
-      .def("stage", &ArrayPayload::stage)
-      .def("describe", &ArrayPayload::description)
-      .def("finish", &ArrayPayload::finish)
       .def("write_to", [](const ArrayPayload& self, nb::handle pieces) {
         call_method(pieces, "add",
                     Strided{numpy::elements_of(numpy::as_array(self.array)), self.array});

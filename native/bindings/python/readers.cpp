@@ -1,5 +1,7 @@
 #include "readers.hpp"
 
+#include "tree_decoder.hpp"
+
 namespace bridge::python {
 
 nb::object Reader::array_over(nb::handle region) const {
@@ -10,22 +12,29 @@ nb::object Reader::array_over(nb::handle region) const {
 
 nb::object Reader::read(Session& session, HandleId handle, const Opened& opened,
                         Trace& trace) const {
-  const auto make_value = [&]() -> nb::object {
-    if (!function) {
-      const auto region = nb::cast(std::get<Region>(opened.buffers[0]), nb::rv_policy::copy);
-      if (!wrap) return array_over(region);
-      return call(wrap, id_text(session.attachment->arena_id(), handle),
-                  bytes_of(opened.descriptor.details), region);
+  if (is_direct) session.mark(trace);
+  if (!function) {
+    const auto region = nb::cast(std::get<Region>(opened.buffers[0]), nb::rv_policy::copy);
+    if (!wrap) return array_over(region);
+    return call(wrap, id_text(session.attachment->arena_id(), handle),
+                bytes_of(opened.descriptor.details), region);
+  }
+  if (tree) {
+    std::vector<Region> buffers;
+    for (const Buffer& buffer : opened.buffers) buffers.push_back(std::get<Region>(buffer));
+    if (nb::object value = nb::inst_ptr<TreeDecoder>(tree)->decode(buffers, {})) {
+      check_signals();  // the caller can still keep the item
+      return value;
     }
-    PythonProgress own(trace);
-    const nb::object progress = nb::cast(std::move(own));
-    nb::object value = call(function, id_text(session.attachment->arena_id(), handle),
-                            nb::cast(opened.buffers, nb::rv_policy::copy),
-                            bytes_of(opened.descriptor.details), progress);
-    trace.reason = nb::inst_ptr<PythonProgress>(progress)->trace.reason;
-    return value;
-  };
-  return is_direct ? session.marked(trace, false, size_bytes, make_value) : make_value();
+  }
+  PythonProgress own(trace);
+  own.trace.is_marked = false;  // a copy that it reports makes its own marks
+  const nb::object progress = nb::cast(std::move(own));
+  nb::object value = call(function, id_text(session.attachment->arena_id(), handle),
+                          nb::cast(opened.buffers, nb::rv_policy::copy),
+                          bytes_of(opened.descriptor.details), progress);
+  trace.reason = nb::inst_ptr<PythonProgress>(progress)->trace.reason;
+  return value;
 }
 
 nb::typed<nb::object, Reader> Readers::find(const std::string& layout) {
@@ -56,22 +65,31 @@ void bind_readers(nb::module_& module) {
       .def(
           "__init__",
           [](Reader* self, Function function, uint64_t size_bytes, bool is_direct) {
-            new (self) Reader{std::move(function), is_direct, size_bytes, {}, {}, {}};
+            new (self) Reader{std::move(function), is_direct, size_bytes, {}, {}, {}, {}};
           },
           "function"_a, "size_bytes"_a, "is_direct"_a = true)
       .def_static("of_array",
                   [](nb::object dtype, std::vector<npy_intp> shape, uint64_t size_bytes) {
-                    return Reader{{}, true, size_bytes, std::move(dtype), std::move(shape), {}};
+                    return Reader{{}, true, size_bytes, std::move(dtype), std::move(shape), {}, {}};
                   })
       .def("giving",
            [](Reader self, nb::typed<nb::callable, Any(nb::str, nb::bytes, Region)> wrap) {
              self.wrap = std::move(wrap);
              return self;
            })
+      .def("for_trees",
+           [](Reader self, nb::handle_t<TreeDecoder> tree) {
+             self.tree = nb::borrow(tree);
+             return self;
+           })
       .def_ro("size_bytes", &Reader::size_bytes)
       .def_ro("is_direct", &Reader::is_direct)
-      .def("array_over", [](const Reader& self, nb::handle_t<Region> region) -> Any {
-        return self.array_over(region);
+      .def("array_over",
+           [](const Reader& self, nb::handle_t<Region> region) -> Any {
+             return self.array_over(region);
+           })
+      .def("private_array_over", [](const Reader& self, const Region& region) -> Any {
+        return self.array_over(nb::cast(copy_on_write(region)));
       });
 
   nb::class_<Readers>(module, "Readers")

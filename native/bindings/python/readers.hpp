@@ -24,6 +24,7 @@ struct Reader {
   std::vector<npy_intp> shape;
   nb::object
       wrap;  // takes the id, the encoded details and the region, in place of making the array
+  nb::object tree;  // a TreeDecoder, which leaves to the function only what it cannot read alone
 
   nb::object array_over(nb::handle region) const;
   // It may set the trace's reason.

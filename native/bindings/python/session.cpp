@@ -26,10 +26,6 @@ class PythonLink : public WorkerLink {
   }
   void reattach(const char* cause) override { call_method(link_, "reattach", cause); }
   void refuse(uint64_t size, bool is_copy) override { call_method(link_, "refuse", size, is_copy); }
-  uint64_t begin_span() override { return nb::cast<uint64_t>(call_method(link_, "begin_span")); }
-  void end_span(uint64_t span, const Trace& trace, bool is_export, uint64_t size) override {
-    call_method(link_, "end_span", span, trace.correlation, is_export, size);
-  }
   void report_events() override { call_method(link_, "report_events"); }
 
   void sleep(const std::function<void()>& wait) override {
@@ -55,8 +51,9 @@ struct PythonSession : private PythonLink, Session {
   using PythonLink::export_to_gpu, PythonLink::publish;
 
   PythonSession(std::shared_ptr<Attachment> own, nb::object link, uint64_t max_bytes,
-                bool may_stage)
-      : PythonLink(std::move(link)), Session(std::move(own), *this, {max_bytes, may_stage}) {}
+                bool may_stage, bool may_mark)
+      : PythonLink(std::move(link)),
+        Session(std::move(own), *this, {max_bytes, may_stage, may_mark}) {}
 };
 
 // The id or name in a Ref, its map or a string.
@@ -88,7 +85,7 @@ Any export_value(PythonSession& self, nb::handle value, const Options& options,
     if (options.name) self.publish(ref);
     return ref;
   };
-  if (nb::isinstance<ArrayPayload>(value)) return run(*nb::inst_ptr<ArrayPayload>(value));
+  if (DescribedPayload* native = nullptr; nb::try_cast(value, native)) return run(*native);
   PythonPayload payload(value);
   return run(payload);
 }
@@ -120,6 +117,7 @@ Any import_value(PythonSession& self, nb::handle ref, nb::handle take, Readers& 
 std::optional<std::tuple<Any>> accept(PythonSession& self, Item& item, bool answers,
                                       const Reader& reader) {
   Trace trace{item.started_ns, next_correlation_id(), {}};
+  self.mark(trace);
   nb::object value;
   const auto read = [&](HandleId handle, const Opened& opened) {
     value = reader.read(self, handle, opened, trace);
@@ -164,7 +162,8 @@ Any seal_after(PythonSession& self, gpu::Device& device, uintptr_t stream, const
 void bind_session(nb::module_& module) {
   using Self = PythonSession;
   nb::class_<Self>(module, "Session")
-      .def(nb::init<std::shared_ptr<Attachment>, nb::object, uint64_t, bool>())
+      .def(nb::init<std::shared_ptr<Attachment>, nb::object, uint64_t, bool, bool>(),
+           "attachment"_a, "link"_a, "max_bytes"_a, "may_stage"_a, "may_mark"_a = false)
       .def_prop_ro("attachment", [](const Self& self) { return self.attachment; })
       .def("require_worker",
            [](Self& self) { self.run([&] { return self.attachment->require_worker(), true; }); })

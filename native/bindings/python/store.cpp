@@ -1,6 +1,6 @@
 // The worker's side of the table: SharedMemory, TableAdmin, Allocator, HandleIndex, Preallocator
 // and ChannelAdmin.
-#include <nanobind/stl/map.h>
+#include <algorithm>
 
 #include "bindings.hpp"
 #include "store/channel_admin.hpp"
@@ -10,15 +10,18 @@ namespace bridge::python {
 namespace {
 
 // Whether anything had happened, the areas whose clients have left, and the events to publish.
-std::tuple<bool, std::vector<uint32_t>, std::vector<EventFields>> drain(HandleIndex& handle_index,
-                                                                        double now,
-                                                                        bool with_events) {
-  const Drained drained = handle_index.drain(now, with_events);
-  std::vector<EventFields> events;
-  for (const ClientEvent& event : drained.events) {
-    if (with_events || is_fallback(event.head)) events.push_back(fields_of(event));
+std::tuple<bool, std::vector<uint32_t>, std::optional<EventBatch>> drain(HandleIndex& handle_index,
+                                                                         double now,
+                                                                         bool with_events) {
+  Drained drained = handle_index.drain(now, with_events);
+  std::vector<ClientEvent>& events = drained.events;
+  const bool is_active = !events.empty() || !drained.released.empty();
+  if (!with_events) {
+    const auto is_plain = [](const ClientEvent& event) { return !is_fallback(event.head); };
+    events.erase(std::remove_if(events.begin(), events.end(), is_plain), events.end());
   }
-  return {!drained.events.empty() || !drained.released.empty(), drained.left, std::move(events)};
+  if (events.empty()) return {is_active, drained.left, std::nullopt};
+  return {is_active, drained.left, EventBatch{std::move(events)}};
 }
 
 void bind_table_admin(nb::module_& module) {
@@ -30,6 +33,11 @@ void bind_table_admin(nb::module_& module) {
            })
       .def_prop_ro("arena_id",
                    [](const SharedMemory& self) { return self.table.geometry().arena_id; })
+      .def("make_resident",
+           [](const SharedMemory& self, uint64_t size) {
+             const Mapping start(self.arena_fd.get(), 0, size, Access::kWrite);
+             return populate(start.data(), size);
+           })
       .def_prop_ro("fds", [](const SharedMemory& self) {
         return std::pair(self.table_fd.get(), self.arena_fd.get());
       });
@@ -74,6 +82,7 @@ void bind_allocator(nb::module_& module) {
       .def("take", &Allocator::take)
       .def("free", &Allocator::free)
       .def("forget_warmth", &Allocator::forget_warmth)
+      .def("reserve", &Allocator::reserve)
       .def("trim", &Allocator::trim)
       .def("fits_beside", &Allocator::fits_beside);
 }
@@ -172,11 +181,9 @@ void bind_channel_admin(nb::module_& module) {
 void bind_store(nb::module_& module) {
   module.def("die_with_parent", &die_with_parent);
   module.attr("SEGMENT_BITS") = kSegmentBits;
+  module.attr("CHUNK_BYTES") = 1 << kChunkBits;
   module.attr("SEGMENTS") = kSegments;
   module.attr("FREE_LISTS") = ClientArea::kFreeLists;
-  module.attr("EXPORTED") = static_cast<int>(EventType::kExported);
-  module.attr("IMPORTED") = static_cast<int>(EventType::kImported);
-  module.attr("CLOSED") = static_cast<int>(EventType::kClosed);
   module.def("size_class", [](uint64_t size) { return size_class(block_bytes(size)); });
   bind_table_admin(module);
   bind_allocator(module);

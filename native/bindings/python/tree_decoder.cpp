@@ -1,0 +1,291 @@
+#include "tree_decoder.hpp"
+
+#include <algorithm>
+
+#include "generated/limits.hpp"
+#include "msgpack.hpp"
+
+namespace bridge::python {
+namespace {
+
+using msgpack::Token;
+
+constexpr size_t kRecentPlans = 16, kMostPlanBytes = 256 << 10, kMostKeyBytes = 32;
+
+void require(bool condition, const char* fault) {
+  if (!condition) throw std::invalid_argument(fault);
+}
+
+// Runs a step that reads a peer's bytes, and reports what they made it raise as BadRequest.
+template <typename Step>
+auto checking(Step step) {
+  nb::object cause;
+  try {
+    return step();
+  } catch (const std::invalid_argument& error) {
+    cause = nb::str(error.what());
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_ValueError) && !error.matches(PyExc_TypeError)) throw;
+    cause = nb::borrow(error.value());
+  }
+  const nb::object error = call(attribute_of("bridge.codecs.tree_index", "invalid"), cause);
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+  throw nb::python_error();
+}
+
+std::string_view index_in(const Region& last) {
+  require(last.size >= 8, "it has no index");
+  const uint64_t end = last.size - 8;
+  uint64_t size = 0;
+  for (uint64_t i = 0; i < 8; ++i) size |= std::to_integer<uint64_t>(last.data[end + i]) << 8 * i;
+  if (size > end) {
+    throw std::invalid_argument("its index takes " + std::to_string(size) + " bytes of " +
+                                std::to_string(last.size));
+  }
+  return {reinterpret_cast<const char*>(last.data + end - size), size};
+}
+
+// Gives the values that nodes stand for.
+class Assembler {
+ public:
+  Assembler(TreeDecoder& decoder, std::string_view root, const std::vector<nb::object>& tensors,
+            const std::vector<nb::object>& tables)
+      : decoder_(decoder), reader_(root), tensors_(tensors), tables_(tables) {}
+
+  nb::object root() {
+    nb::object value = node(0);
+    require(reader_.is_at_end(), "its index has bytes after its end");
+    return value;
+  }
+
+ private:
+  nb::object node(uint32_t depth) {
+    const Token token = reader_.next();
+    switch (token.type) {
+      case Token::kNil: return nb::none();
+      case Token::kBoolean: return nb::bool_(token.number != 0);
+      case Token::kReal: return nb::float_(token.real);
+      case Token::kText: return decoder_.text(token.bytes);
+      case Token::kBinary: return bytes_of(token.bytes);
+      case Token::kNatural: return numbered(tensors_, token.number);
+      case Token::kArray: return tagged(token.number, depth);
+      default: throw unknown();
+    }
+  }
+
+  nb::object tagged(uint64_t size, uint32_t depth) {
+    if (size < 2) throw unknown();
+    const std::string_view tag = expect(Token::kText).bytes;
+    if (size == 2 && tag == "int") return integer();
+    if (size == 3 && tag == "dict") return dict(depth);
+    if (size == 2 && tag == "list") return list(depth);
+    if (size == 2 && tag == "tuple") return owned(PyList_AsTuple(list(depth).ptr()));
+    if (size == 2 && tag == "table") return numbered(tables_, expect(Token::kNatural).number);
+    if (size == 3 && tag == "ordered") return ordered(depth);
+    if (size != 3 || tag != "complex") throw unknown();
+    const double real = expect(Token::kReal).real;
+    return owned(PyComplex_FromDoubles(real, expect(Token::kReal).real));
+  }
+
+  nb::object integer() {
+    const Token token = reader_.next();
+    if (token.type == Token::kNatural) return nb::int_(token.number);
+    if (token.type == Token::kNegative) return nb::int_(static_cast<int64_t>(token.number));
+    if (token.type != Token::kBinary) throw unknown();
+    return call(attribute_of("bridge.codecs.tree_index", "long_integer"), bytes_of(token.bytes));
+  }
+
+  uint64_t count(uint32_t depth) {
+    if (depth >= kMaxTreeDepth) {
+      throw std::invalid_argument("it is nested deeper than " + std::to_string(kMaxTreeDepth) +
+                                  " levels");
+    }
+    return expect(Token::kArray).number;
+  }
+
+  nb::object list(uint32_t depth) {
+    nb::list items;
+    for (uint64_t left = count(depth); left > 0; --left) items.append(node(depth + 1));
+    return std::move(items);
+  }
+
+  nb::object dict(uint32_t depth) {
+    const size_t first = keys_.size(), size = count(depth);
+    while (keys_.size() < first + size) keys_.push_back(node(depth + 1));
+    require(count(depth) == size, "a dict's keys and values differ in number");
+    nb::dict entries;
+    for (size_t i = first; i < first + size; ++i) {
+      const nb::object value = node(depth + 1);
+      if (into_python([&] { return PyDict_SetItem(entries.ptr(), keys_[i].ptr(), value.ptr()); }))
+        throw nb::python_error();
+    }
+    keys_.resize(first);
+    return std::move(entries);
+  }
+
+  nb::object ordered(uint32_t depth) {
+    if (expect(Token::kArray).number != 3 || expect(Token::kText).bytes != "dict") throw unknown();
+    nb::object entries = call(attribute_of("collections", "OrderedDict"), dict(depth));
+    if (const nb::object metadata = node(depth + 1); !metadata.is_none())
+      entries.attr("_metadata") = metadata;
+    return entries;
+  }
+
+  static nb::object numbered(const std::vector<nb::object>& leaves, uint64_t number) {
+    require(number < leaves.size(), "a node names a leaf that it lacks");
+    return leaves[number];
+  }
+
+  Token expect(Token::Type type) {
+    const Token token = reader_.next();
+    if (token.type != type) throw unknown();
+    return token;
+  }
+
+  static std::invalid_argument unknown() { return std::invalid_argument("it has an unknown node"); }
+
+  TreeDecoder& decoder_;
+  msgpack::Reader reader_;
+  const std::vector<nb::object>&tensors_, &tables_;
+  std::vector<nb::object> keys_;  // of the dicts that are being read
+};
+
+uint64_t span_of(const TreePlan::Leaf& leaf) {
+  const auto item_bytes = PyDataType_ELSIZE(reinterpret_cast<PyArray_Descr*>(leaf.dtype.ptr()));
+  if (std::count(leaf.shape.begin(), leaf.shape.end(), 0)) return 0;
+  npy_intp span = item_bytes, reach = 0;
+  for (size_t axis = 0; axis < leaf.shape.size(); ++axis) {
+    const npy_intp extent = leaf.shape[axis];
+    const bool overflows = leaf.strides.empty()
+                               ? __builtin_mul_overflow(span, extent, &span)
+                               : __builtin_mul_overflow(extent - 1, leaf.strides[axis], &reach) ||
+                                     __builtin_add_overflow(span, reach, &span);
+    require(!overflows, "a tensor is too big");
+  }
+  return static_cast<uint64_t>(span);
+}
+
+using Axes = std::vector<npy_intp>;
+
+// msgspec has checked that no number is negative.
+TreePlan make_plan(const std::vector<std::pair<nb::object, bool>>& types,
+                   const std::vector<uint64_t>& type_of, std::vector<Axes> shapes,
+                   const std::vector<uint64_t>& offsets, std::map<uint64_t, Axes> strides,
+                   Any rest) {
+  numpy::load();
+  require(type_of.size() == shapes.size() && offsets.size() == shapes.size(),
+          "its lists of tensors differ in length");
+  require(strides.empty() || strides.rbegin()->first < shapes.size(), "strides have no tensor");
+  TreePlan plan{{}, std::move(rest)};
+  plan.leaves.reserve(shapes.size());
+  for (size_t i = 0; i < shapes.size(); ++i) {
+    require(type_of[i] < types.size(), "a tensor has no type");
+    const auto& [dtype, is_scalar] = types[type_of[i]];
+    if (!PyArray_DescrCheck(dtype.ptr())) throw nb::type_error("expected a dtype");
+    auto& leaf = plan.leaves.emplace_back(
+        TreePlan::Leaf{dtype, is_scalar, offsets[i], 0, std::move(shapes[i]), {}});
+    if (const auto own = strides.find(i); own != strides.end()) {
+      leaf.strides = std::move(own->second);
+      require(leaf.strides.size() == leaf.shape.size(), "a tensor's strides do not fit its shape");
+    }
+    leaf.span = span_of(leaf);
+  }
+  return plan;
+}
+
+}  // namespace
+
+std::vector<nb::object> TreePlan::leaves_in(const std::vector<Region>& buffers) const {
+  std::vector<nb::object> values;
+  if (leaves.empty()) return values;
+  // Empty leaves go in one more buffer, so that keeping one pins nothing.
+  std::vector<std::pair<uint64_t, nb::object>> bases(buffers.size() + 1);  // start, and Region
+  for (size_t i = 0; i < buffers.size(); ++i) bases[i + 1].first = bases[i].first + buffers[i].size;
+  values.reserve(leaves.size());
+  for (const Leaf& leaf : leaves) {
+    const auto is_after = [](uint64_t offset, const auto& base) { return offset < base.first; };
+    const uint64_t offset = leaf.span ? leaf.offset : bases.back().first;
+    const auto base = std::upper_bound(bases.begin(), bases.end(), offset, is_after) - 1;
+    const auto number = static_cast<size_t>(base - bases.begin());
+    if (!base->second) {
+      Region region = number < buffers.size() ? buffers[number] : Region::allocate(0);
+      region.writable = buffers[0].writable;
+      base->second = nb::cast(std::move(region));
+    }
+    const uint64_t at = offset - base->first, size = nb::inst_ptr<Region>(base->second)->size;
+    require(at <= size && leaf.span <= size - at, "a tensor passes its end");
+    nb::object array = numpy::make_array(leaf.dtype, leaf.shape, base->second, at, leaf.strides);
+    if (leaf.is_scalar) array = owned(PyObject_GetItem(array.ptr(), nb::tuple().ptr()));
+    values.push_back(std::move(array));
+  }
+  return values;
+}
+
+std::pair<nb::object, std::string_view> TreeDecoder::plan_and_root(std::string_view index) {
+  for (auto entry = recent_.begin(); entry != recent_.end(); ++entry) {
+    const size_t size = entry->first.size();
+    if (index.substr(0, size) != entry->first) continue;
+    std::rotate(recent_.begin(), entry, entry + 1);
+    return {recent_.front().second, index.substr(size)};
+  }
+  const nb::bytes copy = bytes_of(index);  // an error must not keep the block pinned
+  const auto [plan, root] = nb::cast<std::pair<nb::object, nb::object>>(call(plan_, copy));
+  const nb::object view = owned(PyMemoryView_FromObject(root.ptr()));
+  const Py_buffer& part = *PyMemoryView_GET_BUFFER(view.ptr());
+  const size_t start = reinterpret_cast<uintptr_t>(part.buf) -
+                       reinterpret_cast<uintptr_t>(copy.c_str()),
+               size = static_cast<size_t>(part.len);
+  if (start > index.size() || size > index.size() - start || !nb::isinstance<TreePlan>(plan))
+    throw nb::cast_error();
+  if (start + size == index.size() && start <= kMostPlanBytes) {
+    if (recent_.size() == kRecentPlans) recent_.pop_back();
+    recent_.emplace(recent_.begin(), index.substr(0, start), plan);
+  }
+  return {plan, index.substr(start, size)};
+}
+
+nb::object TreeDecoder::decode(const std::vector<Region>& buffers, nb::handle finish) {
+  const auto index = checking([&] { return index_in(buffers.at(buffers.size() - 1)); });
+  const auto found = plan_and_root(index);
+  const TreePlan& plan = *nb::inst_ptr<TreePlan>(found.first);
+  if (!plan.rest.is_none() && !finish) return {};
+  using Values = std::vector<nb::object>;
+  Values tensors = checking([&] { return plan.leaves_in(buffers); }), tables;
+  if (!plan.rest.is_none()) {
+    std::tie(tensors, tables) =
+        nb::cast<std::pair<Values, Values>>(call(finish, plan.rest, nb::cast(tensors)));
+  }
+  return checking([&] { return Assembler(*this, found.second, tensors, tables).root(); });
+}
+
+nb::object TreeDecoder::text(std::string_view bytes) {
+  const auto decode = [&] {
+    return owned(PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), {}));
+  };
+  if (bytes.size() > kMostKeyBytes) return decode();
+  nb::object& known = texts_[std::hash<std::string_view>()(bytes) % texts_.size()];
+  if (known && bytes == std::string_view(static_cast<const char*>(PyUnicode_DATA(known.ptr())),
+                                         static_cast<size_t>(PyUnicode_GET_LENGTH(known.ptr())))) {
+    return known;
+  }
+  nb::object decoded = decode();
+  if (PyUnicode_IS_COMPACT_ASCII(decoded.ptr())) known = decoded;
+  return decoded;
+}
+
+void bind_tree_decoder(nb::module_& module) {
+  nb::class_<TreePlan>(module, "TreePlan");
+  module.def("plan_tree", &make_plan, "types"_a, "type_of"_a, "shapes"_a, "offsets"_a, "strides"_a,
+             "rest"_a.none());
+
+  using Plan = nb::typed<nb::callable, nb::typed<nb::tuple, TreePlan, Any>(nb::bytes)>;
+  nb::class_<TreeDecoder>(module, "TreeDecoder")
+      .def(nb::init<Plan>())
+      .def("decode",
+           [](TreeDecoder& self, const std::vector<Region>& buffers,
+              nb::typed<nb::callable, Any(Any, Any)> finish) -> Any {
+             return self.decode(buffers, finish);
+           });
+}
+
+}  // namespace bridge::python

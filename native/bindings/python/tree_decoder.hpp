@@ -1,0 +1,46 @@
+// Makes a tree's value from its buffers. Any peer may have written them, so everything is checked.
+#pragma once
+
+#include <array>
+
+#include "numpy.hpp"
+
+namespace bridge::python {
+
+// Where the tensors are in every tree whose index differs only in its root. Python works it out.
+struct TreePlan {
+  struct Leaf {
+    nb::object dtype;
+    bool is_scalar;
+    uint64_t offset;
+    uint64_t span = 0;  // from the first byte to past the last
+    std::vector<npy_intp> shape, strides;
+  };
+
+  // NumPy's arrays and scalars. Each keeps alive only the buffer that it is in.
+  std::vector<nb::object> leaves_in(const std::vector<Region>& buffers) const;
+
+  std::vector<Leaf> leaves;
+  Any rest;  // what Python needs to convert the leaves and read the tables; None if nothing
+};
+
+class TreeDecoder {
+ public:
+  // `plan(index)` gives a TreePlan, and the part of the index that is the root.
+  explicit TreeDecoder(nb::object plan) : plan_(std::move(plan)) {}
+
+  // `finish(plan.rest, leaves)` gives the converted leaves and the tables. If it is needed and
+  // null, so is the result.
+  nb::object decode(const std::vector<Region>& buffers, nb::handle finish);
+
+  nb::object text(std::string_view bytes);
+
+ private:
+  std::pair<nb::object, std::string_view> plan_and_root(std::string_view index);
+
+  nb::object plan_;
+  std::vector<std::pair<std::string, nb::object>> recent_;  // plans, by the bytes before the root
+  std::array<nb::object, 256> texts_;                       // keys repeat, and keep their hashes
+};
+
+}  // namespace bridge::python

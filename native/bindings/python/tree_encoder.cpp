@@ -1,0 +1,323 @@
+// Turns a tree into a payload, in the format of `protocol/data.md`. It walks plain containers,
+// plain values and NumPy's arrays itself, and asks `bridge.codecs.tree_writer` about everything
+// else.
+#include "generated/limits.hpp"
+#include "memo.hpp"
+#include "msgpack.hpp"
+#include "packing.hpp"
+#include "payloads.hpp"
+
+namespace bridge::python {
+namespace {
+
+constexpr uint64_t kNodesBetweenChecks = 1 << 16;
+
+class TreePayload : public DescribedPayload {
+ public:
+  TreePayload(std::vector<nb::object> arrays, const std::vector<uint64_t>& table_sizes)
+      : packing(std::move(arrays), table_sizes) {}
+
+  std::string_view kind() const override { return "tree"; }
+  const Sizes& sizes() const override { return own_sizes; }
+  bool is_for_gpu() const override { return false; }
+  std::optional<std::pair<const std::byte*, uint64_t>> in_place() override { return std::nullopt; }
+  const Description& description(bool) override { return *nb::inst_ptr<Description>(described); }
+  void stage(const std::vector<Region>& blocks) override {
+    if (blocks.size() != own_sizes.size() || blocks.back().size != own_sizes.back())
+      throw std::invalid_argument("the blocks are unfit");
+    packing.copy_to(blocks);
+    if (others) call_method(others, "stage_tables", blocks);
+    std::memcpy(blocks.back().data + packing.buffer_sizes.back(), index.data(), index.size());
+  }
+
+  Packing packing;
+  Sizes own_sizes;
+  std::string index;  // with its size after it
+  nb::object described, others;
+};
+
+struct TreeEncoder {
+  // Each takes Python's word once, and remembers it.
+  nb::bytes type_of(PyArray_Descr* dtype, bool is_scalar) {
+    const nb::handle own(reinterpret_cast<PyObject*>(dtype));
+    const auto ask = [&] {  // the dtype is kept, since the key has its address
+      return std::pair(nb::borrow(own),
+                       nb::cast<nb::bytes>(call(encode_type, own, nb::bool_(is_scalar))));
+    };
+    if (PyDataType_HASFIELDS(dtype)) return ask().second;  // its names can be changed
+    std::string key(reinterpret_cast<const char*>(&dtype), sizeof dtype);
+    return types.find(key += is_scalar, ask).second;
+  }
+  nb::object description_of(uint64_t leaves, uint64_t size) {
+    const uint64_t both[] = {size, leaves};
+    return descriptions.find({reinterpret_cast<const char*>(both), sizeof both}, [&] {
+      return checked<Description>(call(describe, nb::int_(leaves), nb::int_(size)));
+    });
+  }
+
+  nb::object encode_type, describe, make_others;
+  Memo<std::pair<nb::object, nb::bytes>> types;
+  Memo<nb::object> descriptions;
+};
+
+// One tree on its way to a payload.
+class Walk {
+ public:
+  Walk(TreeEncoder& encoder, nb::handle context, nb::handle progress)
+      : encoder_(encoder), context_(context), progress_(progress) {
+    root_.bytes.reserve(256), pending_.reserve(32), path_.reserve(8);
+  }
+
+  TreePayload encode(nb::handle value) {
+    nb::object error;
+    try {
+      node(value, 0);
+    } catch (const nb::python_error& thrown) {
+      if (!thrown.matches(attribute_of("bridge.errors", "BridgeError"))) throw;
+      error = nb::borrow(thrown.value());
+    }
+    if (error) {  // Python code must not run inside a handler, as `Session::run` explains
+      call(attribute_of("bridge.codecs.tree_writer", "add_path"), error, path());
+      PyErr_SetObject(error.type().ptr(), error.ptr());
+      throw nb::python_error();
+    }
+    using Sizes = std::vector<uint64_t>;
+    const Sizes tables = others_ ? nb::cast<Sizes>(call_method(others_, "table_sizes")) : Sizes();
+    TreePayload payload(std::move(arrays_), tables);
+    payload.index = index(payload.packing);
+    payload.own_sizes = payload.packing.buffer_sizes;
+    payload.own_sizes.back() += payload.index.size();
+    uint64_t size = 0;
+    for (const uint64_t buffer : payload.own_sizes) size += buffer;
+    payload.described = encoder_.description_of(type_of_.size() + tables.size(), size);
+    if ((payload.others = others_))
+      call_method(others_, "admit", payload.description(false).layout);
+    return payload;
+  }
+
+ private:
+  struct Step {
+    size_t keys;  // where its dict's keys start in `pending_`, or kNoKeys
+    size_t position;
+  };
+  static constexpr size_t kNoKeys = SIZE_MAX;
+
+  nb::handle others() {
+    if (!others_) others_ = call(encoder_.make_others, context_, progress_);
+    return others_;
+  }
+
+  [[noreturn]] static void refuse(const char* error, const std::string& message) {
+    PyErr_Clear();
+    PyErr_SetString(attribute_of("bridge.errors", error).ptr(), message.c_str());
+    throw nb::python_error();
+  }
+
+  nb::list path() const {
+    nb::list keys;
+    for (const auto [first, position] : path_)
+      keys.append(first == kNoKeys ? nb::int_(position) : pending_[first + position]);
+    return keys;
+  }
+
+  void node(nb::handle x, uint32_t depth) {
+    if (++nodes_ % kNodesBetweenChecks == 0) call_method(others(), "check", root_.bytes.size());
+    PyObject* const object = x.ptr();
+    if (PyUnicode_CheckExact(object)) return text(object);
+    if (PyFloat_CheckExact(object)) return root_.real(PyFloat_AS_DOUBLE(object));
+    if (PyBool_Check(object)) return root_.boolean(object == Py_True);
+    if (PyLong_CheckExact(object)) return integer(x);
+    if (object == Py_None) return root_.nil();
+    if (PyDict_CheckExact(object)) return dict(x, depth);
+    if (PyList_CheckExact(object)) return sequence("list", x, depth);
+    if (PyTuple_CheckExact(object)) return sequence("tuple", x, depth);
+    if (PyArray_CheckExact(object)) return array(nb::borrow(x), false);
+    if (PyBytes_CheckExact(object)) return root_.binary(view_of(nb::borrow<nb::bytes>(x)));
+    if (PyArray_IsScalar(object, Number) || PyArray_IsScalar(object, Bool))
+      return array(owned(PyArray_FromScalar(object, nullptr)), true);
+    other(x, depth);
+  }
+
+  // `Others.simplify` lists the answers.
+  void other(nb::handle x, uint32_t depth) {
+    const auto answer = nb::cast<nb::tuple>(call(others().attr("simplify"), x));
+    const auto form = nb::cast<std::string_view>(answer[0]);
+    if (form == "plain") return node(answer[1], depth);
+    if (form == "node") return void(root_.bytes += view_of(nb::cast<nb::bytes>(answer[1])));
+    if (form == "tensor")
+      return tensor(answer[1], nb::cast<nb::bytes>(answer[2]), nb::cast<bool>(answer[3]));
+    if (form == "ordered") tag("ordered", 2);
+    const size_t keys = push_all(answer[1]), values = push_all(answer[2]);
+    entries(keys, values, depth);
+    if (form == "ordered") node(answer[3], depth + 1);
+  }
+
+  void tag(std::string_view name, uint64_t fields) { root_.array(1 + fields), root_.text(name); }
+
+  void text(PyObject* object) {
+    // Asking for the UTF-8 of any other would leave a copy in it for as long as it lives.
+    if (PyUnicode_IS_COMPACT_ASCII(object)) {
+      return root_.text({static_cast<const char*>(PyUnicode_DATA(object)),
+                         static_cast<size_t>(PyUnicode_GET_LENGTH(object))});
+    }
+    const auto encoded = nb::steal<nb::bytes>(PyUnicode_AsUTF8String(object));
+    if (encoded.is_valid()) return root_.text(view_of(encoded));
+    if (!PyErr_ExceptionMatches(PyExc_UnicodeError)) throw nb::python_error();
+    const std::string cause = nb::str(nb::python_error().value()).c_str();
+    refuse("BadRequest", "a tree's strings must be valid Unicode: " + cause);
+  }
+
+  void integer(nb::handle x) {
+    int overflows = 0;
+    const long long value = PyLong_AsLongLongAndOverflow(x.ptr(), &overflows);
+    if (overflows) return other(x, 0);
+    tag("int", 1), root_.integer(value);
+  }
+
+  void array(nb::object x, bool is_scalar) {
+    const nb::bytes type = encoder_.type_of(PyArray_DESCR(numpy::as_array(x)), is_scalar);
+    tensor(std::move(x), type, is_scalar);
+  }
+
+  void tensor(nb::object x, const nb::bytes& type, bool is_scalar) {
+    if (type.ptr() != last_type_.ptr()) {
+      last_type_ = type;
+      const auto [entry, is_new] =
+          numbers_.try_emplace(std::string(view_of(type)), numbers_.size());
+      if (is_new) types_ += entry->first;
+      last_number_ = entry->second;
+    }
+    root_.natural(arrays_.size());
+    arrays_.push_back(std::move(x));
+    type_of_.push_back(last_number_);
+    shaped_ += !is_scalar;
+  }
+
+  // A container's items wait in `pending_`, since Python code may change it during the walk.
+  size_t push_all(nb::handle sequence) {
+    if (!PyList_Check(sequence.ptr()) && !PyTuple_Check(sequence.ptr())) throw nb::cast_error();
+    const size_t first = pending_.size();
+    PyObject** const items = PySequence_Fast_ITEMS(sequence.ptr());
+    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(sequence.ptr()); ++i)
+      pending_.push_back(nb::borrow(items[i]));
+    return first;
+  }
+
+  void items(size_t first, size_t count, size_t keys, uint32_t depth) {
+    if (depth >= kMaxTreeDepth) {
+      refuse("BadRequest",
+             "nested over " + std::to_string(kMaxTreeDepth) + " levels deep, or in itself");
+    }
+    root_.array(count);
+    path_.push_back({keys, 0});
+    for (size_t i = 0; i < count; path_.back().position = ++i) node(pending_[first + i], depth + 1);
+    path_.pop_back();
+  }
+
+  void sequence(std::string_view name, nb::handle x, uint32_t depth) {
+    const size_t first = push_all(x);
+    tag(name, 1);
+    items(first, pending_.size() - first, kNoKeys, depth);
+    pending_.resize(first);
+  }
+
+  void dict(nb::handle x, uint32_t depth) {
+    const size_t keys = pending_.size(), count = static_cast<size_t>(PyDict_GET_SIZE(x.ptr()));
+    pending_.resize(keys + 2 * count);
+    PyObject *key, *value;
+    Py_ssize_t position = 0;
+    for (size_t i = keys; PyDict_Next(x.ptr(), &position, &key, &value); ++i)
+      pending_[i] = nb::borrow(key), pending_[i + count] = nb::borrow(value);
+    entries(keys, keys + count, depth);
+  }
+
+  void entries(size_t keys, size_t values, uint32_t depth) {
+    const size_t count = values - keys, shaped = shaped_;
+    if (pending_.size() - values != count) refuse("BadRequest", "it changed while it was read");
+    tag("dict", 2);
+    items(keys, count, keys, depth);
+    if (shaped_ != shaped) refuse("UnsupportedType", "a tensor cannot be a key");
+    items(values, count, keys, depth);
+    pending_.resize(keys);
+  }
+
+  // The root comes last, so that trees of one structure have the same bytes before it.
+  std::string index(const Packing& packing) {
+    const auto& arrays = packing.arrays();
+    const bool has_tables = !packing.other_offsets.empty();
+    msgpack::Writer out;
+    out.bytes.reserve(96 + types_.size() + 12 * arrays.size() + root_.bytes.size());
+    const auto numbers = [&](const auto* first, size_t count) {
+      out.array(count);
+      // A stride is negative only on an axis of one element.
+      for (size_t i = 0; i < count; ++i) out.integer(std::abs(static_cast<int64_t>(first[i])));
+    };
+    const auto axes = [&](nb::handle x, auto values_of) {
+      PyArrayObject* const own = numpy::as_array(x);
+      numbers(values_of(own), static_cast<size_t>(PyArray_NDIM(own)));
+    };
+    out.map(1u + 4u * !arrays.empty() + !packing.reordered.empty() + has_tables);
+    if (!arrays.empty()) {
+      out.text("types"), out.array(numbers_.size()), out.bytes += types_;
+      out.text("type_of"), numbers(type_of_.data(), type_of_.size());
+      out.text("offsets"), numbers(packing.offsets.data(), packing.offsets.size());
+      out.text("shapes"), out.array(arrays.size());
+      for (const nb::object& x : arrays) axes(x, [](auto* own) { return PyArray_DIMS(own); });
+    }
+    if (!packing.reordered.empty()) out.text("strides"), out.map(packing.reordered.size());
+    for (const size_t i : packing.reordered)
+      out.natural(i), axes(arrays[i], [](auto* own) { return PyArray_STRIDES(own); });
+    if (has_tables) {
+      const nb::object tables = call_method(others_, "place_tables", packing.other_offsets);
+      out.text("tables"), out.bytes += view_of(nb::cast<nb::bytes>(tables));
+    }
+    out.text("root"), out.bytes += root_.bytes;
+    for (uint64_t size = out.bytes.size(), i = 0; i < 8; ++i)
+      out.bytes.push_back(static_cast<char>(size >> 8 * i));
+    return std::move(out.bytes);
+  }
+
+  TreeEncoder& encoder_;
+  const nb::handle context_, progress_;
+  nb::object others_;  // made when it is first needed
+  msgpack::Writer root_;
+  std::vector<nb::object> pending_, arrays_;
+  std::vector<Step> path_;  // to the node in hand. An exception leaves it, and `pending_`.
+  std::vector<uint64_t> type_of_;
+  std::string types_;
+  std::map<std::string, uint64_t> numbers_;  // of the types
+  nb::object last_type_;
+  uint64_t last_number_ = 0, nodes_ = 0;
+  size_t shaped_ = 0;  // tensors that are not NumPy's scalars
+};
+
+}  // namespace
+
+void bind_tree_encoder(nb::module_& module) {
+  nb::class_<TreePayload, DescribedPayload>(module, "TreePayload")
+      .def_prop_ro("layout", [](TreePayload& self) { return self.description(false).layout; })
+      .def_prop_ro("fields", [](const TreePayload&) -> Any { return nb::none(); })
+      .def_prop_ro("sizes", &TreePayload::sizes)
+      .def("write_to", [](const TreePayload& self, nb::handle pieces) {
+        call(attribute_of("bridge.codecs.tree_writer", "write_pieces"), pieces,
+             nb::cast(self.packing.parts()), self.others ? self.others : nb::none(),
+             nb::cast(self.packing.buffer_sizes), bytes_of(self.index));
+      });
+
+  nb::class_<TreeEncoder>(module, "TreeEncoder")
+      .def("__init__",
+           [](TreeEncoder* self, nb::typed<nb::callable, nb::bytes(Any, bool)> encode_type,
+              nb::typed<nb::callable, Description(int, int)> describe,
+              nb::typed<nb::callable, Any(Any, Any)> make_others) {
+             numpy::load();
+             new (self) TreeEncoder{encode_type, describe, make_others, {}, {}};
+           })
+      .def(
+          "encode",
+          [](TreeEncoder& self, nb::handle value, nb::handle context, nb::handle progress) {
+            return Walk(self, context, progress).encode(value);
+          },
+          nb::arg().none(), nb::arg(), nb::arg());
+}
+
+}  // namespace bridge::python

@@ -1,0 +1,75 @@
+#include "os/private_pages.hpp"
+#include "session/attachment.hpp"
+
+namespace bridge {
+namespace {
+
+constexpr uint64_t kWindowBytes = 256 << 10;  // so that one mapping serves many small blocks
+
+uint64_t round_down(uint64_t value, uint64_t step) { return value - value % step; }
+uint64_t round_up(uint64_t value, uint64_t step) { return round_down(value + step - 1, step); }
+
+}  // namespace
+
+// One user's pages of a window.
+class PrivateMappings::Use {
+ public:
+  Use(std::shared_ptr<Pin> pin, uint64_t start, uint64_t end)
+      : pin_(std::move(pin)),
+        window_(pin_->attachment->private_mappings.take(start, end)),
+        data(window_.mapping->data() + (start - window_.offset)),
+        size(end - start) {}
+  Use(const Use&) = delete;
+  Use& operator=(const Use&) = delete;
+  ~Use() {
+    if (window_.mapping->size() <= kMostKeptBytes && drop_written_pages(data, size))
+      pin_->attachment->private_mappings.keep(std::move(window_));
+  }
+
+ private:
+  const std::shared_ptr<Pin> pin_;
+  Window window_;
+
+ public:
+  std::byte* const data;
+  const uint64_t size;
+};
+
+Region PrivateMappings::map(const Region& region) {
+  const uint64_t at = attachment_.offset_of(region.data), start = round_down(at, page_size());
+  const uint64_t end = round_up(at + std::max<uint64_t>(region.size, 1), page_size());
+  auto use = std::make_shared<Use>(region.pin, start, end);
+  return {use->data + (at - start), region.size, true, region.pin, use};
+}
+
+PrivateMappings::Window PrivateMappings::take(uint64_t start, uint64_t end) {
+  // Whole huge pages, since only those are mapped in one step.
+  const uint64_t step = end - start < kHugePageBytes ? kWindowBytes : kHugePageBytes;
+  const uint64_t offset = round_down(start, step), size = round_up(end, step) - offset;
+  {
+    const Lock lock(Attachment::mutex());
+    for (auto found = kept_.end(); found != kept_.begin();) {
+      const uint64_t its_size = (--found)->mapping->size();
+      // A small user that stayed would keep a large window from those that need it.
+      if (start < found->offset || end > found->offset + its_size || its_size > 4 * size) continue;
+      Window window = std::move(*found);
+      kept_.erase(found);
+      kept_bytes_ -= its_size;
+      return window;
+    }
+  }
+  return {offset, map_ranges(attachment_.arena_fd(), {{offset, size}}, Access::kCopyOnWrite)};
+}
+
+void PrivateMappings::keep(Window window) {
+  std::vector<Window> dropped;  // unmapped once the mutex is free
+  const Lock lock(Attachment::mutex());
+  kept_bytes_ += window.mapping->size();
+  kept_.push_back(std::move(window));
+  while (kept_.size() > kMostKept || kept_bytes_ > kMostKeptBytes) {
+    kept_bytes_ -= dropped.emplace_back(std::move(kept_.front())).mapping->size();
+    kept_.erase(kept_.begin());
+  }
+}
+
+}  // namespace bridge

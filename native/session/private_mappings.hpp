@@ -1,0 +1,39 @@
+// Copy-on-write mappings of the arena, which are kept so that later imports take no page faults.
+//
+// Such a mapping shows the arena's later contents in every page that it has not written itself.
+// Each has one user at a time, and the pages that it wrote are dropped before the next user comes.
+#pragma once
+
+#include "session/region.hpp"
+
+namespace bridge {
+
+class Attachment;
+
+class PrivateMappings {
+ public:
+  // Of those that nobody uses. The size bounds their page tables, at a 512th of it.
+  static constexpr size_t kMostKept = 64;
+  static constexpr uint64_t kMostKeptBytes = uint64_t{4} << 30;
+
+  explicit PrivateMappings(const Attachment& attachment) : attachment_(attachment) {}
+
+  // The same bytes, where a write reaches nobody else. Throws std::system_error.
+  Region map(const Region& region);
+
+ private:
+  struct Window {
+    uint64_t offset = 0;  // in the arena
+    std::shared_ptr<Mapping> mapping;
+  };
+  class Use;
+
+  Window take(uint64_t start, uint64_t end);
+  void keep(Window window);
+
+  const Attachment& attachment_;
+  std::vector<Window> kept_;  // the latest is last; under the attachments' mutex
+  uint64_t kept_bytes_ = 0;
+};
+
+}  // namespace bridge

@@ -1,0 +1,164 @@
+"""A write to a DLPack import is that tensor's alone, although its mapping is used again."""
+
+import ctypes
+import gc
+import os
+import random
+import resource
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from tests.support.common import MiB
+from tests.support.observe import address, mappings
+
+MOST_KEPT = 64
+SIZES = [100, 4096, MiB, 5 * MiB + 1]
+
+
+def pattern(size, seed=0):
+    return np.random.default_rng(seed).integers(0, 200, size, np.uint8)
+
+
+def by_thread(x):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(x.fill, 255).result()
+
+
+def by_read(x):
+    source, sink = socket.socketpair()
+    with source, sink:
+        source.sendall(b"\xff" * 50)
+        assert sink.recv_into(x[-50:]) == 50
+
+
+def by_proc_mem(x):
+    with open("/proc/self/mem", "r+b", buffering=0) as memory:
+        os.pwrite(memory.fileno(), b"\xff", address(x) + len(x) // 2)
+
+
+def by_another_process(x):
+    """As MPI or a debugger does. It is the writer who takes the page fault."""
+    vector, one = ctypes.c_size_t * 2, ctypes.c_size_t(1)
+    byte, write = ctypes.c_ubyte(255), ctypes.CDLL(None).process_vm_writev
+    own, other = vector(ctypes.addressof(byte), 1), vector(address(x) + len(x) // 2, 1)
+    if (pid := os.fork()) == 0:
+        os._exit(write(os.getppid(), own, one, other, one, ctypes.c_size_t(0)) != 1)
+    if os.waitpid(pid, 0)[1]:
+        pytest.skip("this system lets no child write to its parent")
+
+
+def scattered(x):
+    x[::8192] = 255
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("write", [by_thread, by_read, by_proc_mem, by_another_process, scattered])
+def test_the_next_import_never_sees_a_write(attached, size, write):
+    view = attached.from_dlpack(attached.to_dlpack(expected := pattern(size)))
+    first, beside = view.torch().numpy(), view.torch().numpy()
+    used = address(first)
+    write(first)
+    assert first.max() == 255 and (beside == expected).all() and (view.numpy() == expected).all()
+    del first
+    again = view.torch().numpy()
+    assert address(again) == used and (again == expected).all()
+
+
+OPENERS = {
+    "torch": lambda client, ref: client.from_dlpack(ref).torch().numpy(),
+    "capsule": lambda client, ref: torch.from_dlpack(client.from_dlpack(ref)).numpy(),
+    "numpy": lambda client, ref: np.from_dlpack(client.from_dlpack(ref)),
+    "jax": lambda client, ref: np.asarray(client.from_dlpack(ref).jax()),
+    "get": lambda client, ref: client.get(ref, framework="torch").numpy(),
+}
+
+
+@pytest.mark.parametrize("opener", OPENERS)
+def test_a_second_import_takes_no_page_faults(attached, opener):
+    jnp.zeros(1)
+    ref, faults = attached.to_dlpack(np.ones(MiB + MiB // 2, np.uint8)), []
+    for _ in range(5):
+        x = OPENERS[opener](attached, ref)
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        assert x[::4096].all()
+        faults.append(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before)
+        del x
+        gc.collect(0)  # JAX lets go of memory then
+    assert faults[0] > 0 == min(faults)
+
+
+def test_blocks_that_are_reused_and_share_pages_show_their_own_bytes(attached):
+    rng, live = random.Random(1), []
+    for step in range(3000):
+        expected = pattern(rng.choice([8, 100, 1000, 5000, 70_000]), step)
+        x = attached.get(attached.put(expected), take=True, framework="torch").numpy()
+        if rng.random() < 0.5:
+            assert (x == expected).all()
+            x[at := rng.randrange(len(x))] = expected[at] = 255
+        live.append((x, expected))
+        while len(live) > rng.randrange(12):
+            x, expected = live.pop(rng.randrange(len(live)))
+            assert (x == expected).all()
+
+
+def test_threads_that_import_and_write_at_once(attached):
+    ref = attached.put({"x": torch.zeros(50_000)})
+
+    def work(mark):
+        for _ in range(300):
+            x = attached.get(ref)["x"].numpy()
+            assert not x.any()
+            x[::999] = mark
+            assert x.sum() == 51 * mark
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(1, 5)))
+
+
+def test_each_side_of_a_fork_undoes_its_own_writes(attached):
+    view = attached.from_dlpack(attached.to_dlpack(np.zeros(MiB, np.uint8)))
+    written, clean = view.torch().numpy(), view.torch().numpy()
+    view.torch()  # a third mapping, which is idle at the fork
+    written[0] = 1
+    if (pid := os.fork()) == 0:
+        status = 1
+        try:
+            assert written[0] == 1
+            clean[5000] = view.torch().numpy()[9000] = 2  # pages that the parent has not written
+            del written, clean
+            status = int(any(x.numpy().any() for x in [view.torch() for _ in range(3)]))
+        finally:
+            os._exit(status)
+    assert os.waitpid(pid, 0)[1] == 0
+    assert (written.sum(), clean.sum()) == (1, 0)
+    del written, clean
+    assert not any(x.numpy().any() for x in [view.torch() for _ in range(3)])
+
+
+def test_the_mappings_that_are_kept_are_few_and_end_with_the_client(worker, peer):
+    reader = peer(worker)
+    before = len(mappings(reader.pid, "bridge-arena"))
+    reader("view = client.from_dlpack(client.to_dlpack(bytes(100)), take=True)")
+    reader("capsules = [view.__dlpack__() for _ in range(500)]")
+    assert len(mappings(reader.pid, "bridge-arena")) == before + 500
+    reader("del capsules")
+    assert len(mappings(reader.pid, "bridge-arena")) == before + MOST_KEPT
+    reader("client.disconnect(); del client, view; import gc; gc.collect()")
+    assert not mappings(reader.pid, "bridge-arena")
+
+
+def test_a_mapping_whose_writes_cannot_be_found_is_not_kept(worker, peer):
+    reader = peer(worker)
+    before = len(mappings(reader.pid, "bridge-arena"))
+    reader("""
+        import resource
+        view = client.from_dlpack(client.to_dlpack(bytes(100)))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))  # so that /proc cannot be opened
+        view.__dlpack__(); None
+    """)
+    assert len(mappings(reader.pid, "bridge-arena")) == before
