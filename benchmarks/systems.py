@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from multiprocessing import shared_memory
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -241,7 +242,11 @@ class Ray(System):
     @contextmanager
     def service(directory: str) -> Iterator[None]:
         isolated.require()
-        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        os.environ.update(RAY_USAGE_STATS_ENABLED="0", HOME=directory, RAY_TMPDIR=directory)
+        # With no AMD driver, this package of the `amd` extra raises an error that stops Ray.
+        Path(directory, "amdsmi.py").write_text("raise ImportError")
+        sys.path.insert(0, directory)
+        os.environ["PYTHONPATH"] = os.pathsep.join([directory, os.environ.get("PYTHONPATH", ".")])
         import ray
 
         options = {"include_dashboard": False, "log_to_driver": False, "logging_level": "error"}

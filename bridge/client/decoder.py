@@ -2,15 +2,16 @@
 
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from bridge._native import Progress, Reader, Readers, Region
 from bridge.client.view import View, view_reader
-from bridge.codecs import registry, tree_reader
+from bridge.codecs import registry, tensor, tree_reader
 from bridge.codecs.stored import Data, Stored
 from bridge.common import interrupt
-from bridge.errors import invalid_kind
+from bridge.errors import MissingFramework, invalid_kind
 from bridge.frameworks.known import Choice
 from bridge.gpu import api as gpu_api
 from bridge.tensors.context import Context
@@ -111,8 +112,20 @@ def _compile(
     reader = Reader(
         partial(_read, partial(_data_of, context, layout, True), convert), layout.size_bytes
     )
-    is_tree = layout.kind == "tree" and choice is not None
-    return reader.for_trees(tree_reader.decoder_for(choice)) if is_tree else reader
+    return reader if choice is None else _with_shortcut(reader, layout, choice)
+
+
+def _with_shortcut(reader: Reader, layout: Layout, choice: Choice) -> Reader:
+    """Lets native code read what the codec would read without any decision of its own."""
+    if layout.kind == "tree":
+        return reader.for_trees(tree_reader.decoder_for(choice))
+    if dense := array_reader(layout, Choice("numpy")):
+        framework = tensor.framework_for(choice, layout.framework, False)
+        with suppress(MissingFramework):  # the codec will say so
+            tensor.load_chosen(framework, choice)
+        if adopt := framework.adopters.get(layout.dtype):
+            return reader.adopting(dense, adopt)
+    return reader
 
 
 def _read(find: Callable[..., Data], convert: Convert, *arguments: Any) -> Any:

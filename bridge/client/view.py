@@ -13,6 +13,8 @@ from bridge.tensors.sources import Array, OnDevice
 from bridge.tensors.tensor import Tensor
 from bridge.wire.descriptor import Layout, decode_details, make_ref
 
+_TORCH = known.FOR_TENSORS["torch"]
+
 
 class View:
     """A tensor from `Client.from_dlpack`.
@@ -51,6 +53,11 @@ class View:
 
     def torch(self) -> Any:
         """A tensor over the shared memory. On the host, only `mutable` shares its writes."""
+        tensor = self._tensor
+        if type(tensor) is HostTensor and (dense := tensor.reader):
+            adopt = _TORCH.adopters.get(tensor.layout.dtype)
+            if adopt and (adopted := dense.adopted(tensor.region, adopt)) is not None:
+                return adopted
         return self._in("torch")
 
     def cupy(self) -> Any:

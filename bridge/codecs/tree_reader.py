@@ -107,10 +107,12 @@ class _Converter:
     def _leaf(self, array: Array, offset: int, kind: TensorType) -> Any:
         framework = tensor.framework_for(self._choice, kind.framework, bool(kind.uuid))
         number, at = self._buffers.locate(offset)
-        can_adopt = not kind.uuid and framework.can_adopt(array, kind.dtype)
-        if can_adopt and (private := self._writable(number)).writable:
-            module = tensor.load_chosen(framework, self._choice)
-            return framework.adopt(module, array_over(array.shape, array.dtype, private, at))
+        if not (framework.adopters or kind.uuid):
+            tensor.load_chosen(framework, self._choice)
+        is_simple = not kind.uuid and array.flags.c_contiguous and array.flags.aligned
+        adopt = framework.adopters.get(kind.dtype) if is_simple else None
+        if adopt and (private := self._writable(number)).writable:
+            return adopt(array_over(array.shape, array.dtype, private, at))
 
         strides = None if array.flags.c_contiguous else array.strides
         layout = Layout(

@@ -1,6 +1,6 @@
 """What a framework's file provides."""
 
-import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any, ClassVar
@@ -14,17 +14,13 @@ from bridge.tensors.tensor import Tensor
 
 class Framework:
     name: ClassVar[str]  # of its module, and as `framework=` takes it
-    _module: Any = None  # importing it again would take as long as a small hand-off
 
     def owns(self, x: Any) -> bool:
         raise NotImplementedError
 
     def load(self, needed_by: str) -> Any:
-        if self._module is not None and sys.modules.get(self.name) is self._module:
-            return self._module
         try:
-            self._module = import_module(self.name)
-            return self._module
+            return import_module(self.name)
         except ImportError as error:
             # Not through a local variable, which would tie the callers' views into a cycle.
             raise self._missing(needed_by, error) from error
@@ -41,19 +37,16 @@ class Framework:
 class TensorFramework(Framework):
     needs_gpu: ClassVar[bool] = False
 
+    def __init__(self) -> None:
+        # By dtype, once it has been loaded. Each makes a tensor over an aligned, row-major array
+        # that is the caller's alone, and is several times as quick as `from_tensor`.
+        self.adopters: dict[str | None, Callable[[Array], Any]] = {}
+
     def as_array(self, x: Any, admit: Admit) -> tuple[Array, str | None]:
         """As `sources.as_array`, for one of its own tensors."""
         return sources.as_array(x, admit)
 
     def from_tensor(self, module: Any, tensor: Tensor) -> Any:
-        raise NotImplementedError
-
-    def can_adopt(self, array: Array, dtype: str) -> bool:
-        """Whether `adopt` takes a writable array like this one."""
-        return False
-
-    def adopt(self, module: Any, array: Array) -> Any:
-        """A tensor over an array that is the caller's alone. It is quicker than `from_tensor`."""
         raise NotImplementedError
 
     # For one of its own tensors that is on a GPU

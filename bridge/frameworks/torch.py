@@ -31,6 +31,11 @@ class Torch(TensorFramework):
     def owns(self, x: Any) -> bool:
         return is_a(x, "torch", "Tensor")
 
+    def load(self, needed_by: str) -> Any:
+        module = super().load(needed_by)
+        self.adopters = self.adopters or dict.fromkeys(_FROM_NUMPY, module.from_numpy)
+        return module
+
     def as_array(self, x: Any, admit: Admit) -> tuple[Array, str | None]:
         x = _plain(torch := sys.modules["torch"], x, admit)
         if x.is_cpu and x.element_size() == 1 and x.is_floating_point():  # older capsules lack them
@@ -43,10 +48,6 @@ class Torch(TensorFramework):
         return from_producer(x, admit)
 
     def from_tensor(self, module: Any, tensor: Tensor) -> Any:
-        if type(tensor) is HostTensor and tensor.layout.dtype in _FROM_NUMPY:
-            array = tensor.private_array()  # a capsule takes several times as long
-            if array is not None and array.flags.aligned:
-                return module.from_numpy(array)
         if not hasattr(module, tensor.dtype) or tensor.is_narrow:
             raise UnsupportedType(f"PyTorch has no {tensor.dtype} tensors; use .numpy()")
         if tensor.is_on_gpu and module.cuda.is_available():
@@ -58,12 +59,6 @@ class Torch(TensorFramework):
             return module.from_dlpack(host.legacy_capsule(host.is_addressable))
         bits = module.from_dlpack(host.legacy_capsule(host.is_addressable, "uint8"))
         return bits.view(getattr(module, host.dtype))
-
-    def can_adopt(self, array: Array, dtype: str) -> bool:
-        return array.flags.c_contiguous and array.flags.aligned and dtype in _FROM_NUMPY
-
-    def adopt(self, module: Any, array: Array) -> Any:
-        return module.from_numpy(array)
 
     def current_stream(self, x: Any, ordinal: int) -> object:
         return sys.modules["torch"].cuda.current_stream(x.device)

@@ -54,19 +54,6 @@ class HostTensor(Tensor, eq=False):
         below = extent(layout.shape, layout.strides, dtype.itemsize)[0] if layout.strides else 0
         return array_over(layout.shape, dtype, self.region, below, layout.strides)
 
-    def private_array(self) -> Array | None:
-        """One whose writes are its own, if that is as simple as mapping a row-major array."""
-        layout, region = self.layout, self.region
-        if layout.mutable or self.is_own or not (layout.size_bytes and region.in_arena):
-            return None
-        if reader := self.reader or (is_plain(layout) and dense_reader(layout.dtype, layout.shape)):
-            try:
-                array: Array = reader.private_array_over(region)
-            except OSError:
-                return None
-            return array
-        return None
-
     def capsule(
         self, stream: Any, max_version: tuple[int, int] | None, copy: bool | None
     ) -> object:

@@ -4,10 +4,12 @@
 #include <pthread.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <iterator>
 #include <optional>
 
@@ -77,10 +79,21 @@ std::optional<Written> find_written(int pagemap, uint64_t start, uint64_t end) {
   return written ? written : read_entries(pagemap, start, end);
 }
 
-std::atomic<int> own_pagemap{-1};
+// Of all threads. Zero where that would not show every write: under MPI other processes write
+// straight into this one's memory, and the fault is the writer's.
+uint64_t count_faults() {
+  static const bool is_under_mpi = getenv("PMI_RANK") || getenv("PMIX_RANK");
+  rusage usage{};
+  if (is_under_mpi || getrusage(RUSAGE_SELF, &usage) != 0) return 0;
+  return static_cast<uint64_t>(usage.ru_minflt + usage.ru_majflt);
+}
 
-// A child's descriptor would describe its parent.
-const bool is_hooked = !pthread_atfork({}, {}, [] { UniqueFd(own_pagemap.exchange(-1)).reset(); });
+std::atomic<int> own_pagemap{-1};
+std::atomic<uint64_t> own_forks{0};
+
+// A child's descriptor would describe its parent, and its faults count from zero again.
+const bool is_hooked =
+    !pthread_atfork({}, {}, [] { UniqueFd(own_pagemap.exchange(-1)).reset(), ++own_forks; });
 
 int pagemap() {
   int known = own_pagemap.load();
@@ -94,7 +107,12 @@ int pagemap() {
 
 }  // namespace
 
-bool drop_written_pages(std::byte* data, uint64_t size) {
+bool WrittenPages::drop(std::byte* data, uint64_t size) {
+  // Copying a page is a fault, even inside a system call. Looking costs as much as reading does.
+  const uint64_t faults = count_faults(), forks = own_forks.load();
+  if (faults && faults == faults_ && forks == forks_) return true;
+  faults_ = faults, forks_ = forks;
+
   const uint64_t start = reinterpret_cast<uintptr_t>(data);
   const auto written = find_written(pagemap(), start, start + size);
   if (!written) return false;

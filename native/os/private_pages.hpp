@@ -1,4 +1,4 @@
-// Undoes writes to a copy-on-write mapping, so that it shows its file again. Thread-safe.
+// Undoes writes to a copy-on-write mapping, so that it shows its file again.
 #pragma once
 
 #include <cstddef>
@@ -6,8 +6,17 @@
 
 namespace bridge {
 
-// Drops the pages of this range that have been copied, whoever wrote to them. The range is whole
-// pages. False if the system does not say which those are, or will not drop them.
-bool drop_written_pages(std::byte* data, uint64_t size);
+// Use one for each mapping, from one thread at a time.
+class WrittenPages {
+ public:
+  // Drops the pages of this range that have been copied. The range is whole pages, and no other
+  // part of the mapping has been written since the last call. False if the system does not say
+  // which pages those are, or will not drop them.
+  bool drop(std::byte* data, uint64_t size);
+
+ private:
+  // This process's counts just before the last look
+  uint64_t faults_ = 0, forks_ = 0;
+};
 
 }  // namespace bridge

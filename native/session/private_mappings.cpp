@@ -1,4 +1,3 @@
-#include "os/private_pages.hpp"
 #include "session/attachment.hpp"
 
 namespace bridge {
@@ -22,7 +21,7 @@ class PrivateMappings::Use {
   Use(const Use&) = delete;
   Use& operator=(const Use&) = delete;
   ~Use() {
-    if (window_.mapping->size() <= kMostKeptBytes && drop_written_pages(data, size))
+    if (window_.mapping->size() <= kMostKeptBytes && window_.written.drop(data, size))
       pin_->attachment->private_mappings.keep(std::move(window_));
   }
 

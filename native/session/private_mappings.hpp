@@ -4,6 +4,7 @@
 // Each has one user at a time, and the pages that it wrote are dropped before the next user comes.
 #pragma once
 
+#include "os/private_pages.hpp"
 #include "session/region.hpp"
 
 namespace bridge {
@@ -25,6 +26,7 @@ class PrivateMappings {
   struct Window {
     uint64_t offset = 0;  // in the arena
     std::shared_ptr<Mapping> mapping;
+    WrittenPages written = {};
   };
   class Use;
 

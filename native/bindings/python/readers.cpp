@@ -1,5 +1,7 @@
 #include "readers.hpp"
 
+#include <system_error>
+
 #include "tree_decoder.hpp"
 
 namespace bridge::python {
@@ -10,6 +12,17 @@ nb::object Reader::array_over(nb::handle region) const {
   return numpy::make_array(dtype, shape, region);
 }
 
+nb::object Reader::adopted(const Region& region, nb::handle make) const {
+  if (!dtype || !size_bytes || !region.pin) return {};
+  nb::object array;
+  try {
+    array = array_over(nb::cast(region.writable ? region : copy_on_write(region)));
+  } catch (const std::system_error&) {
+    return {};
+  }
+  return PyArray_ISALIGNED(numpy::as_array(array)) ? call(make, array) : nb::object();
+}
+
 nb::object Reader::read(Session& session, HandleId handle, const Opened& opened,
                         Trace& trace) const {
   if (is_direct) session.mark(trace);
@@ -18,6 +31,9 @@ nb::object Reader::read(Session& session, HandleId handle, const Opened& opened,
     if (!wrap) return array_over(region);
     return call(wrap, id_text(session.attachment->arena_id(), handle),
                 bytes_of(opened.descriptor.details), region);
+  }
+  if (adopt) {
+    if (nb::object value = adopted(std::get<Region>(opened.buffers[0]), adopt)) return value;
   }
   if (tree) {
     std::vector<Region> buffers;
@@ -65,16 +81,21 @@ void bind_readers(nb::module_& module) {
       .def(
           "__init__",
           [](Reader* self, Function function, uint64_t size_bytes, bool is_direct) {
-            new (self) Reader{std::move(function), is_direct, size_bytes, {}, {}, {}, {}};
+            new (self) Reader{std::move(function), is_direct, size_bytes};
           },
           "function"_a, "size_bytes"_a, "is_direct"_a = true)
       .def_static("of_array",
                   [](nb::object dtype, std::vector<npy_intp> shape, uint64_t size_bytes) {
-                    return Reader{{}, true, size_bytes, std::move(dtype), std::move(shape), {}, {}};
+                    return Reader{{}, true, size_bytes, std::move(dtype), std::move(shape)};
                   })
       .def("giving",
            [](Reader self, nb::typed<nb::callable, Any(nb::str, nb::bytes, Region)> wrap) {
              self.wrap = std::move(wrap);
+             return self;
+           })
+      .def("adopting",
+           [](Reader self, const Reader& dense, nb::typed<nb::callable, Any(Any)> adopt) {
+             self.dtype = dense.dtype, self.shape = dense.shape, self.adopt = std::move(adopt);
              return self;
            })
       .def("for_trees",
@@ -88,8 +109,9 @@ void bind_readers(nb::module_& module) {
            [](const Reader& self, nb::handle_t<Region> region) -> Any {
              return self.array_over(region);
            })
-      .def("private_array_over", [](const Reader& self, const Region& region) -> Any {
-        return self.array_over(nb::cast(copy_on_write(region)));
+      .def("adopted", [](const Reader& self, const Region& region, nb::handle make) -> Any {
+        const nb::object value = self.adopted(region, make);
+        return value ? value : nb::none();
       });
 
   nb::class_<Readers>(module, "Readers")

@@ -20,13 +20,17 @@ struct Reader {
   // If not, the function needs the handle to be open still, and makes its own marks.
   bool is_direct = true;
   uint64_t size_bytes = 0;
-  nb::object dtype;  // of a plain, row-major NumPy array
-  std::vector<npy_intp> shape;
-  nb::object
-      wrap;  // takes the id, the encoded details and the region, in place of making the array
-  nb::object tree;  // a TreeDecoder, which leaves to the function only what it cannot read alone
+  nb::object dtype = {};  // of a plain, row-major NumPy array
+  std::vector<npy_intp> shape = {};
+  // It takes the id, the encoded details and the region, in place of making the array.
+  nb::object wrap = {};
+  // These two leave to the function only what they cannot read alone.
+  nb::object adopt = {};  // as `adopted` takes it
+  nb::object tree = {};   // a TreeDecoder
 
   nb::object array_over(nb::handle region) const;
+  // Gives `make` an array whose writes reach nobody else. Null if the data would have to be copied.
+  nb::object adopted(const Region& region, nb::handle make) const;
   // It may set the trace's reason.
   nb::object read(Session& session, HandleId handle, const Opened& opened, Trace& trace) const;
 };

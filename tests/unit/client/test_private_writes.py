@@ -1,6 +1,5 @@
 """A write to a DLPack import is that tensor's alone, although its mapping is used again."""
 
-import ctypes
 import gc
 import os
 import random
@@ -13,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.common import MiB
+from tests.support.common import MiB, eventually
 from tests.support.observe import address, mappings
 
 MOST_KEPT = 64
@@ -41,32 +40,53 @@ def by_proc_mem(x):
         os.pwrite(memory.fileno(), b"\xff", address(x) + len(x) // 2)
 
 
-def by_another_process(x):
-    """As MPI or a debugger does. It is the writer who takes the page fault."""
-    vector, one = ctypes.c_size_t * 2, ctypes.c_size_t(1)
-    byte, write = ctypes.c_ubyte(255), ctypes.CDLL(None).process_vm_writev
-    own, other = vector(ctypes.addressof(byte), 1), vector(address(x) + len(x) // 2, 1)
-    if (pid := os.fork()) == 0:
-        os._exit(write(os.getppid(), own, one, other, one, ctypes.c_size_t(0)) != 1)
-    if os.waitpid(pid, 0)[1]:
-        pytest.skip("this system lets no child write to its parent")
-
-
 def scattered(x):
     x[::8192] = 255
 
 
 @pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("write", [by_thread, by_read, by_proc_mem, by_another_process, scattered])
+@pytest.mark.parametrize("write", [by_thread, by_read, by_proc_mem, scattered])
 def test_the_next_import_never_sees_a_write(attached, size, write):
     view = attached.from_dlpack(attached.to_dlpack(expected := pattern(size)))
-    first, beside = view.torch().numpy(), view.torch().numpy()
-    used = address(first)
-    write(first)
-    assert first.max() == 255 and (beside == expected).all() and (view.numpy() == expected).all()
-    del first
-    again = view.torch().numpy()
-    assert address(again) == used and (again == expected).all()
+    beside, used = view.torch().numpy(), set()
+    for writes in [True, False, False] * 10:  # until the write is the only page fault
+        x = view.torch().numpy()
+        used.add(address(x))
+        assert x.max() < 200
+        if writes:
+            write(x)
+            assert x.max() == 255
+        del x
+    assert len(used) == 1
+    assert (np.stack([beside, view.numpy(), view.torch().numpy()]) == expected).all()
+
+
+@pytest.mark.parametrize("variable", ["PMI_RANK", "PMIX_RANK"])
+def test_nor_under_mpi_a_write_by_another_process(worker, peer, monkeypatch, variable):
+    monkeypatch.setenv(variable, "0")
+    reader = peer(worker)
+    reader("""
+        import time
+        view = client.from_dlpack(client.to_dlpack(bytes(100)))
+        def wait_for_a_write():
+            x = np.from_dlpack(view)
+            assert not x[0]
+            turn[0] += 1
+            while not x[0]:
+                time.sleep(0.001)
+    """)
+    at = reader("np.from_dlpack(view).ctypes.data")
+    try:
+        memory = os.open(f"/proc/{reader.pid}/mem", os.O_RDWR)
+    except PermissionError:
+        pytest.skip("this system lets no process write to its child")
+    flag = reader("turn = np.zeros(1, np.uint8); turn.ctypes.data")
+    with ThreadPoolExecutor(1) as pool, open(memory):
+        done = pool.submit(reader, "for _ in range(20): wait_for_a_write()")
+        for turn in range(1, 21):
+            eventually(lambda n=turn: done.done() or os.pread(memory, 1, flag)[0] == n)
+            os.pwrite(memory, b"\1", at)
+        done.result()
 
 
 OPENERS = {
