@@ -32,8 +32,9 @@ from bridge.worker.store.store import Store
 
 _HOUSEKEEPING_S = 1.0
 # While clients are busy their event rings are drained on a timer, so that they need not wake us.
-_BUSY_TICK_S = 0.005
-_BUSY_FOR_S = 0.05
+# Each round may hold up a hand-off on the same core, so they are rare unless someone listens.
+_BUSY_TICK_S, _WATCHED_TICK_S = 0.05, 0.005
+_BUSY_FOR_S = 0.1
 _MAX_FRAMES = 8
 _QUEUED_REQUESTS = 4  # that ZeroMQ takes in from one connection, before it stops reading
 _TRIM_S = 0.01  # between slices, while idle pages are given back
@@ -161,7 +162,7 @@ class _Loop:
                 service.wait_queue.for_room or service.wait_queue.on_gpu
             )
             if ticking:
-                due = min(due, now + _BUSY_TICK_S)
+                due = min(due, now + (_WATCHED_TICK_S if self._publisher.wanted else _BUSY_TICK_S))
             elif not admin.prepare_to_sleep():
                 due = now
             if guard.for_peer("serve", self._serve, now, due, ticking):
