@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data._utils import collate
 
-from bridge._native import Strided
+from bridge import _native
 from bridge.client.lowlevel import LowLevel
 from bridge.errors import BridgeError
 from bridge.integrations._pickling import Deferred, Pickler, client_at
@@ -26,7 +26,6 @@ __all__ = ["DataLoader"]
 T_co = TypeVar("T_co", covariant=True)
 
 _LEAST_BYTES = 32 << 10  # anything smaller is quicker through the pipe
-_STREAMED_BYTES = 16 << 20  # a batch that would not stay in the cache is written past it
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):  # type: ignore[misc]
@@ -89,19 +88,28 @@ def _stack(endpoint: str, batch: Sequence[Any], **options: Any) -> Any:
     if block is None:
         return torch.stack(batch, out=first.new_empty(shape))
     out = torch.from_numpy(block).view(first.dtype).view(shape)
-    if size_bytes < _STREAMED_BYTES or not all(_is_like(x, first) for x in batch):
+    if first.nbytes < _LEAST_BYTES or not (arrays := _as_arrays(batch)):
         return torch.stack(batch, out=out)
-    for index, x in enumerate(batch):
-        source = Strided.of_array(x.view(-1).view(torch.uint8).numpy())
-        source.copy_by(block.base.slice(index * first.nbytes, first.nbytes), 1, True)
+    _native.stack(arrays, block.base)
     return out
 
 
-def _is_like(x: Any, first: Any) -> bool:
-    """Whether its bytes can go into the batch as they are, and are worth a call."""
-    is_same = _is_plain(x) and (x.dtype, x.shape) == (first.dtype, first.shape)
-    is_lazy = is_same and (x.is_conj() or x.is_neg())
-    return is_same and not is_lazy and x.is_contiguous() and x.nbytes >= _LEAST_BYTES
+def _as_arrays(batch: Sequence[Any]) -> list[Any] | None:
+    """The samples' memory, if they are alike and it can go into the batch as it is."""
+    dtype, shape = batch[0].dtype, batch[0].shape
+    if not all(type(x) is torch.Tensor and x.dtype == dtype for x in batch):
+        return None
+    try:  # PyTorch refuses a tensor that is sparse, lazy, on a GPU or part of a graph
+        is_foreign = dtype.is_floating_point and dtype.itemsize < 4  # to NumPy, perhaps
+        arrays = [(_bits(x) if is_foreign else x).numpy() for x in batch]
+    except (TypeError, RuntimeError):
+        return None
+    return arrays if all(a.shape == shape and a.flags.c_contiguous for a in arrays) else None
+
+
+def _bits(x: Any) -> Any:
+    is_simple = _is_plain(x) and not x.is_neg()
+    return x.view(torch.int16 if x.element_size() == 2 else torch.uint8) if is_simple else x
 
 
 def _reduce(pickler: Pickler, x: Any) -> Any:

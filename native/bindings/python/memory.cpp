@@ -29,6 +29,22 @@ Strided of_region(nb::handle_t<Region> owner, const std::vector<int64_t>& shape,
   return {StridedView(region.data + extent.below(), shape, strides, item_bytes), nb::borrow(owner)};
 }
 
+// Copies tensor data: the arrays one after another, by the method that suits their total. It takes
+// one thread, since its callers are a loader's workers, which run side by side.
+void stack(const std::vector<nb::object>& arrays, const Region& to) {
+  std::vector<StridedView> sources;
+  uint64_t total = 0;
+  for (const nb::object& array : arrays)
+    total += sources.emplace_back(numpy::elements_of(numpy::as_array(array))).size();
+  if (!to.writable || total != to.size) throw std::invalid_argument("the destination is unfit");
+  const GilReleased released;
+  if (is_cold(to) && !populate(to.data, to.size)) throw std::bad_alloc();
+  const CopyMethod method{1, CopyMethod::choose(total, false).streaming};
+  std::byte* at = to.data;
+  for (const StridedView& source : sources)
+    source.copy_to(std::exchange(at, at + source.size()), 0, source.size(), false, method);
+}
+
 }  // namespace
 
 void copy_elements(const StridedView& source, const Region& destination, uint64_t from, bool cold) {
@@ -63,6 +79,7 @@ void bind_memory(nb::module_& module) {
           },
           WithoutGil());
 
+  module.def("stack", &stack);
   nb::class_<Strided>(module, "Strided")
       .def_static("of_array", &of_array)
       .def_static("of_region", &of_region)
