@@ -269,6 +269,9 @@ class Ray(System):
     def acknowledgement(self) -> int:
         return int(self.ray.get(self.answer))
 
+    def finish(self) -> None:
+        del self.answer
+
     def receive(self) -> int:
         return self.pipe.recv_bytes()[0]  # nothing comes, since the actor is the consumer
 

@@ -119,6 +119,35 @@ def test_any_tree(any_client, tree):
     assert_same(through(any_client, tree), tree)
 
 
+def test_values_at_the_edges_of_each_encoding(any_client):
+    edges = [(1 << bits) + step for bits in (4, 5, 7, 8, 15, 16) for step in (-1, 0, 1)]
+    wide = [(1 << bits) + step for bits in (31, 32, 63, 64) for step in (-1, 0, 1)]
+    tree = [[n, -n] for n in edges + wide]
+    tree += [["a" * n, "é" * n, b"b" * n, [None] * n, dict.fromkeys(range(n))] for n in edges]
+    assert through(any_client, tree) == tree
+
+
+def test_trees_of_one_structure_keep_their_own_values_shapes_and_dtypes(any_client):
+    for n in [*range(40), *range(40)]:  # more structures than there are plans kept
+        for action in (n, -n, str(n)):
+            obs = np.full((n % 5, 2), n, ("f4", "i8", "u1", "f8")[n % 4])
+            tree = {"obs": obs.T if n % 3 else obs, "action": action, "reward": np.float32(n)}
+            assert_same(through(any_client, tree), tree)
+
+
+def test_a_container_that_changes_while_it_is_read_is_put_as_it_was(any_client):
+    class Meddling(OrderedDict):
+        def values(self):
+            outer.clear()
+            inner.clear()
+            return super().values()
+
+    inner = [Meddling(a=1), np.ones(2), "b" * 99]
+    outer = {"inner": inner, "x" * 99: np.ones(3)}
+    expected = {"inner": [OrderedDict(a=1), np.ones(2), "b" * 99], "x" * 99: np.ones(3)}
+    assert_same(through(any_client, outer), expected)
+
+
 def test_subclasses_come_back_plain(any_client):
     Level = enum.IntEnum("Level", "LOW")
     tree = namedtuple("Pair", "a b")(Level.LOW, torch.nn.Parameter(torch.ones(2)))
@@ -319,19 +348,31 @@ def test_limits_and_switches_hold(serve, connect):
         connect(worker, strict=True).put([np.zeros(1)])
 
 
-def _made_up(**index):
+def _made_up(root=0, is_root_last=True, data_bytes=64, after=b"", **index):
     tensor = {"types": [{"dtype": "float64"}], "type_of": [0], "shapes": [[2]], "offsets": [0]}
-    encoded = msgpack.packb({"root": 0, **tensor, **index})
-    return bytes(64) + encoded + len(encoded).to_bytes(8, "little")
+    index = tensor | index | {"root": root} if is_root_last else {"root": root} | tensor | index
+    encoded = msgpack.packb(index) + after
+    return bytes(data_bytes) + encoded + len(encoded).to_bytes(8, "little")
 
 
 def put_bytes(client, data):
     return client._connection.transport.ask(Export(kind="tree"), Written, data).ref
 
 
-def test_a_peer_can_write_a_tree(any_client):
-    ref = put_bytes(any_client, _made_up(root=["dict", ["x", "n"], [0, ["int", 7]]]))
-    assert_same(any_client.get(ref, take=True), {"x": np.zeros(2), "n": 7})
+@pytest.mark.parametrize("is_root_last", [False, True])
+def test_a_peer_can_write_a_tree(any_client, is_root_last):
+    for n in (7, 8):
+        ref = put_bytes(any_client, _made_up(["dict", ["x", "n"], [0, ["int", n]]], is_root_last))
+        assert_same(any_client.get(ref, take=True), {"x": np.zeros(2), "n": n})
+
+
+@pytest.mark.parametrize("fault", [{"root": 1}, {"after": b"\0"}, {"data_bytes": 0}])
+def test_a_tree_is_checked_even_if_its_plan_is_known(any_client, fault):
+    sound = {"shapes": [[512]], "data_bytes": 4096}
+    assert len(any_client.get(put_bytes(any_client, _made_up(**sound)), take=True)) == 512
+    with pytest.raises(bridge.BadRequest, match="not hold a valid tree"):
+        any_client.get(ref := put_bytes(any_client, _made_up(**sound | fault)))
+    any_client.close(ref)
 
 
 @pytest.mark.parametrize(

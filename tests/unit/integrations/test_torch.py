@@ -156,6 +156,17 @@ def test_a_large_batch_is_stacked_past_the_cache(worker, odd_one):
     assert torch.equal(batch, torch.stack(dataset))
 
 
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.bool, torch.int16]
+)
+@pytest.mark.parametrize("step", [1, 2])
+def test_large_samples_of_any_dtype_are_stacked(worker, dtype, step):
+    dataset = [torch.randn(200, 400).relu().to(dtype)[:, ::step] for _ in range(3)]
+    options = {"num_workers": 1, "multiprocessing_context": "fork"}
+    (batch,) = DataLoader(dataset, 3, endpoint=worker.endpoint, **options)
+    assert batch.dtype == dtype and torch.equal(batch.float(), torch.stack(dataset).float())
+
+
 def test_with_no_workers_it_needs_no_bridge():
     assert next(iter(DataLoader[int](range(4), 2, endpoint="/none"))).tolist() == [0, 1]
 
