@@ -5,7 +5,7 @@
 namespace bridge::python {
 namespace {
 
-bool names_gpu(nb::handle layout) { return static_cast<bool>(nb::bool_(layout.attr("uuid"))); }
+bool names_gpu(nb::handle layout) { return !nb::getattr(layout, "uuid").is_none(); }
 
 // Makes the payloads of arrays, and asks `plan(array)` once for each dtype, shape and strides.
 class ArrayEncoder {
