@@ -93,11 +93,11 @@ def _tables(runs: Runs, rounds: int, seconds: float, elixir: bool) -> dict[str, 
         for label, (name, mode) in _HEADLINE.items()
         if name in p50
     ]
+    beside = ["Workload", "Peer", "Bridge's time", "The peer's", "Speed-up"]
     return {
         "times": markdown(["System", *cases], times),
-        "workloads": markdown(
-            ["Workload", "Peer", "Bridge's time", "The peer's", "Speed-up"], workloads
-        ),
+        "workloads": markdown(beside, workloads),
+        "values": markdown(beside, list(comparisons.of_values(_python_for("Ray", None), seconds))),
         "scaling": markdown(["Workload", "With few", "With many", "Ratio"], scaling),
         "costs": markdown(["What", "Cost"], own),
         "overheads": markdown(["System", *headings, "Memory, MiB"], overheads),

@@ -1,6 +1,7 @@
 """Whole workloads, each beside what a program would use without Bridge, and Bridge's own costs."""
 
 import statistics
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -12,6 +13,7 @@ from benchmarks import (
     recorder,
     remote,
     telemetry,
+    values,
     workloads,
 )
 
@@ -64,6 +66,26 @@ def against_peers(rounds: int, budget_s: float, with_elixir: bool) -> Iterator[R
     yield _beside(what, "Dask's `scatter`", ours, scattered)
     if with_elixir:
         yield _beside("Import 64 MiB in Elixir", "a Port", *elixir.import_and_port(10 * rounds))
+
+
+def of_values(ray_python: list[str] | None, budget_s: float) -> Iterator[Row]:
+    """As `against_peers`, for frames, models, records and joblib."""
+    scale = min(budget_s, 1)
+    readers = values.READERS if scale == 1 else 1
+    ours = values.times([sys.executable], "Bridge", budget_s)
+    theirs = values.times(ray_python, "Ray", budget_s) if ray_python else {}
+    for name, size, copies, private in values.memory(scale, readers):
+        memory = f"{copies:.2f} copies with {readers} readers, {private >> 10} KiB private in each"
+        steps = f"Put {name} of {size >> 20} MiB", f"Get it ({memory})"
+        for what, *times in zip(steps, ours[name], theirs.get(name, []), strict=False):
+            yield _beside(what, "Ray", *times)
+    ours_us, theirs_us, private = values.records(count := int(scale * 1_000_000), readers)
+    what = (
+        f"Read one of {count:,} records ({private >> 10} KiB private in each of {readers} readers)"
+    )
+    yield _beside(what, "`pickle.loads`", ours_us, theirs_us)
+    what = "Run a joblib task that takes and returns 64 MiB"
+    yield _beside(what, "Its default backend", *values.joblib_tasks(budget_s))
 
 
 def at_scale(rounds: int, budget_s: float) -> Iterator[Row]:

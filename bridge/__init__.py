@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from bridge.client.channel import Channel, Request
     from bridge.client.client import Client
     from bridge.client.view import View
+    from bridge.codecs.converters.records import Records
+    from bridge.codecs.registry import register
     from bridge.supervisor.launch import Worker
     from bridge.telemetry.events import Event
     from bridge.telemetry.subscriber import Subscriber
@@ -52,6 +54,7 @@ __all__ = [
     "HandleNotFound",
     "InvalidKind",
     "NotAuthorized",
+    "Records",
     "Ref",
     "Request",
     "RequestFailed",
@@ -66,6 +69,7 @@ __all__ = [
     "aio",
     "connect",
     "recorder",
+    "register",
     "serve",
     "subscribe",
     "telemetry",
@@ -80,6 +84,8 @@ _LAZY = {
     "Request": "client.channel",
     "Client": "client.client",
     "View": "client.view",
+    "Records": "codecs.converters.records",
+    "register": "codecs.registry",
     "Worker": "supervisor.launch",
     "Event": "telemetry.events",
     "Subscriber": "telemetry.subscriber",

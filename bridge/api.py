@@ -24,6 +24,7 @@ def connect(endpoint: str | None = None, **settings: Any) -> "Client":
     With no endpoint, uses `$BRIDGE_ENDPOINT`, or else this user's default worker, which is started
     if it is not running. A `tcp://` endpoint takes `client_key` and `worker_key`.
     """
+    from bridge.client import references  # noqa: F401  # it says how to pickle what `get` gives
     from bridge.client.client import Client  # loads NumPy
 
     return _reach(Client, endpoint, settings)

@@ -14,7 +14,7 @@ from bridge.client.backends.request_channel import Incoming, Received, RequestCh
 from bridge.client.backends.shared_channel import SharedMemoryChannel
 from bridge.client.connection import Connection
 from bridge.client.decoder import Decoder
-from bridge.codecs.registry import encoder_for, encoders
+from bridge.codecs.registry import encode
 from bridge.common.waiting import DEFAULT, or_none, until
 from bridge.errors import (
     BadRequest,
@@ -176,7 +176,7 @@ class Channel:
         return self._decoder if framework is None else self._connection.decoder_for(framework)
 
     def _export(self, value: Any, progress: Progress) -> None:
-        connection, encode = self._connection, encoders.get(type(value)) or encoder_for(value)
+        connection = self._connection
         connection.backend.export(
             encode(value, connection.context, progress), ITEM_OPTIONS, progress
         )
@@ -204,9 +204,13 @@ class Channel:
                     # Unlike a call, a loop stores what it takes before any signal handler runs.
                     for incoming in iter(self._undelivered.popleft, None):  # noqa: B007
                         break
-                if incoming.refused_by is decoder:
-                    incoming.clear()
-            found = end.receive(incoming, serve, decoder, 0.0)
+            try:
+                found = end.receive(incoming, serve, decoder, 0.0)
+            except UnsupportedType:
+                if incoming.refused_by is not decoder:
+                    raise
+                incoming.clear()  # the caller has been told, and has changed nothing
+                found = end.receive(incoming, serve, decoder, 0.0)
             if found is None and limit_s:
                 found = until(limit_s, end.slice_s, self._attempt, incoming, serve, decoder)
             if found is None:
@@ -232,7 +236,7 @@ class Channel:
         is_hopeless = isinstance(error, BadRequest) or incoming.failures > 1
         if isinstance(error, UnsupportedType) and not (call and serve):
             incoming.refused_by = decoder
-            error.add_note("The next receive gives this item if it names another framework.")
+            error.add_note("The next receive tries this item once more, and then passes over it.")
         elif is_hopeless or (call and serve):  # a request's sender is told
             self._end.give_up(incoming)
         if incoming.is_held():

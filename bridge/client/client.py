@@ -15,8 +15,7 @@ from bridge.client.channel import Channel
 from bridge.client.connection import Connection
 from bridge.client.decoder import Decoder
 from bridge.client.view import View
-from bridge.codecs import table, tensor
-from bridge.codecs.registry import encoder_for, encoders
+from bridge.codecs import registry, table, tensor
 from bridge.common.config import Settings
 from bridge.common.endpoint import Address
 from bridge.common.waiting import DEFAULT, limit_of, or_none, until
@@ -28,6 +27,8 @@ from bridge.wire import messages as m
 from bridge.wire.export_options import DEFAULT_OWNER, PLAIN_OPTIONS, make_options
 from bridge.wire.limits import MAX_DEPTH
 from bridge.wire.messages import GetStats, Open, Overflow, Stats
+
+_encode_array = tensor.encoder_for().encode
 
 
 class Client:
@@ -56,17 +57,22 @@ class Client:
         owner: str = DEFAULT_OWNER,
         name: str | None = None,
         ttl_s: float | None = None,
+        share: bool = False,
+        mutable: bool = False,
         timeout_s: float | None = DEFAULT,
     ) -> Ref:
-        """Export a tensor, a table, or nested dicts, lists and tuples of them and of plain values.
+        """Export a value as one handle, so that `get` gives it back equal in type and value.
 
-        It becomes one handle, with no pickling. Copies what is not in the arena, and all of a tree.
+        Copies what is not in the arena, and all of a tree unless `share` is set. With `mutable`,
+        readers may write to its tensors, and see each other's writes.
         With a `name`, it takes the place of the handle that has that name, which is closed.
         `timeout_s` is how long it may wait for room, as in every export.
         """
         is_plain = metadata is None and name is None and ttl_s is None and owner is DEFAULT_OWNER
         options = PLAIN_OPTIONS if is_plain else make_options(owner, metadata, name, ttl_s)
-        encode = encoders.get(type(value)) or encoder_for(value)
+        encode: registry.Encode = registry.encode
+        if share or mutable:
+            encode = partial(registry.encode_sharing, bool(share), bool(mutable))
         ref: Ref = self._connection.export(encode, value, options, timeout_s)
         return ref
 
@@ -106,7 +112,7 @@ class Client:
         is_plain = metadata is None and name is None and ttl_s is None and owner is DEFAULT_OWNER
         options = PLAIN_OPTIONS if is_plain else make_options(owner, metadata, name, ttl_s)
         if type(x) is ndarray and device is dtype is shape is stream is None and not mutable:
-            encode = encoders[ndarray]
+            encode: registry.Encode = _encode_array
         else:
             arguments = tensor.Arguments(dtype, shape, bool(mutable), device, stream)
             encode = partial(tensor.encode, arguments=arguments)

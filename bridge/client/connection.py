@@ -39,6 +39,7 @@ class Connection:
         )
         sink = marks.sink_for(endpoint) if policy.marks else None
         self.context = context = Context(transport, policy, RefIds(int(welcome.arena, 16)), sink)
+        context.may_pickle = settings.pickle
         self.limit_s = limit_of(settings.timeout_s, None)
         self.slice_s = min(welcome.lease_s / 3, LEAST_WAIT_S / 2)  # of a wait in the worker
         self.forks = 0  # between the process that connected and this one

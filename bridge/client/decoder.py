@@ -12,7 +12,7 @@ from bridge.codecs import registry, tensor, tree_reader
 from bridge.codecs.stored import Data, Stored
 from bridge.common import interrupt
 from bridge.errors import MissingFramework, invalid_kind
-from bridge.frameworks.known import Choice
+from bridge.frameworks.known import Choice, split_origin
 from bridge.gpu import api as gpu_api
 from bridge.tensors.context import Context
 from bridge.tensors.host import HostTensor, dense_reader, is_plain
@@ -77,7 +77,9 @@ def _data_of(
     progress: Progress,
 ) -> Data:
     if layout.kind != "dlpack":
-        return Stored(layout, details, buffers, context, progress)
+        if layout.mutable:
+            buffers = [region.as_writable() for region in buffers]
+        return Stored(layout, details, buffers, context, progress, ref_id)
     region = buffers[0]
     exposed = region.as_writable() if layout.mutable else region
     return HostTensor(ref_id, layout, details, context, is_reported, exposed, region.writable)
@@ -118,8 +120,9 @@ def _compile(
 def _with_shortcut(reader: Reader, layout: Layout, choice: Choice) -> Reader:
     """Lets native code read what the codec would read without any decision of its own."""
     if layout.kind == "tree":
-        return reader.for_trees(tree_reader.decoder_for(choice))
-    if dense := array_reader(layout, Choice("numpy")):
+        return reader if layout.mutable else reader.for_trees(tree_reader.decoder_for(choice))
+    has_form = split_origin(layout.framework)[1]
+    if not has_form and (dense := array_reader(layout, Choice("numpy"))):
         framework = tensor.framework_for(choice, layout.framework, False)
         with suppress(MissingFramework):  # the codec will say so
             tensor.load_chosen(framework, choice)

@@ -1,6 +1,7 @@
 """What integrations, commands and the asyncio client may do beyond the public `Client`."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from msgspec.structs import replace
@@ -13,8 +14,8 @@ from bridge.client.decoder import Convert, Decoder, array_reader
 from bridge.codecs import registry, tensor
 from bridge.codecs.registry import Encode
 from bridge.common.waiting import DEFAULT
-from bridge.errors import WorkerUnavailable
-from bridge.frameworks.known import Choice
+from bridge.errors import UnsupportedType, WorkerUnavailable
+from bridge.frameworks.known import PLAIN, Choice
 from bridge.ref import Ref, RefLike
 from bridge.tensors.payload import Payload
 from bridge.tensors.sources import Array
@@ -74,7 +75,7 @@ class LowLevel:
         timeout_s: float | None = DEFAULT,
     ) -> str:
         """Gives the id of a transient handle. By default, the value is encoded as for `put`."""
-        encoder = encoder or registry.encoder_for(value)
+        encoder = encoder or registry.encode
         with self._connection.undoing(timeout_s) as progress:
             self._connection.backend.export(
                 encoder(value, self._context, progress), options, progress
@@ -87,6 +88,15 @@ class LowLevel:
 
     def load(self, ref: RefLike, convert: Convert) -> Any:
         return self._connection.backend.load(ref, False, Decoder(self._context, convert))
+
+    def take_private(self, ref_id: str) -> Array:
+        """Takes a tensor on the host, as an array whose writes reach nobody else."""
+
+        def convert(host: Any) -> Any:
+            return replace(host, region=self._context.private(host.region)).numpy()
+
+        array: Array = self._connection.backend.load(ref_id, True, Decoder(self._context, convert))
+        return array
 
     def is_open(self, ref_id: str) -> bool:
         return bool(self._session().await_ready(self._context.ids.parse(ref_id), 0))
@@ -117,7 +127,8 @@ class LowLevel:
             m.Import(ref_id, "tree"), "not_attached", allocate
         )
         unchecked = copy._replace(layout=replace(copy.layout, route="inline"))
-        self._connection.decoder_for(("numpy", "pyarrow")).read_copy(unchecked, False)
+        with suppress(UnsupportedType):  # of a value that has no plain form, once it is checked
+            Decoder.for_values(self._context, PLAIN).read_copy(unchecked, False)
         return self._seal([copy.region], replace(copy.layout, route="staged"), options)
 
     def _seal(
@@ -149,7 +160,11 @@ class Immediate:
         self._readers = Readers(_array_reader)
 
     def put(self, array: Array) -> Ref:
-        ref: Ref = self._session.export(_encode_array(array), PLAIN_OPTIONS, Progress())
+        try:
+            payload = _encode_array(array)
+        except UnsupportedType:  # it may be a tree
+            raise WouldWait from None
+        ref: Ref = self._session.export(payload, PLAIN_OPTIONS, Progress())
         return ref
 
     def get(self, ref: RefLike, take: bool = False) -> Any:
@@ -160,7 +175,7 @@ class Immediate:
             raise WouldWait
 
 
-_encode_array = tensor.encoder_for().encode
+_encode_array = tensor.encoder_for(is_put=True).encode
 
 
 def _array_reader(encoded_layout: bytes) -> Reader:

@@ -29,20 +29,25 @@ class ArrowPayload(BasePayload):
     def __init__(self, x: Any, admit: Admit, origin: str | None) -> None:
         self._region: Region | None = None
         if known := _imported.get(id(x)):
-            self._region, self.layout = known[0], replace(known[1], framework=origin, name=None)
+            self._region, self.layout = known[0], replace(known[1], framework=origin)
             return
         admit(0)
         try:
             form, self._schema, self._batches = _take(x, admit)
-            self._write(counter := pa.MockOutputStream())  # only measures
+            self.write(counter := pa.MockOutputStream())  # only measures
         except BridgeError:
             raise
         except (pa.ArrowException, ValueError, TypeError) as error:
             raise UnsupportedType(f"{type(x).__name__} gave no Arrow data: {error}") from error
         rows = sum(batch.num_rows for batch in self._batches)
-        shape = (rows, len(self._schema)) if form == "table" else (rows,)
-        dtype = None if form == "table" else str(self._schema.types[0])[:128]
-        self.layout = Layout("arrow", dtype, shape, counter.size(), form=form, framework=origin)
+        self.layout = replace(_layout(form, self._schema, rows, counter.size()), framework=origin)
+
+    def require_readable(self) -> None:
+        """pyarrow writes some types that it cannot read, such as a dictionary of an extension."""
+        if self._region is None and "dictionary<values=extension" in str(self._schema.types):
+            raise UnsupportedType(
+                "pyarrow could not read back a dictionary of an extension type: cast that column"
+            )
 
     def in_place(self) -> Region | None:
         return self._region
@@ -56,19 +61,25 @@ class ArrowPayload(BasePayload):
         sink = pa.FixedSizeBufferWriter(pa.py_buffer(block))
         sink.set_memcopy_threads(min(pa.cpu_count(), _COPY_THREADS))
         sink.set_memcopy_threshold(_THREADED_COPY_BYTES)
-        self._write(sink)
+        self.write(sink)
         return None
 
     def write_to(self, pieces: Pieces) -> None:
         if self._region is None:
-            self._write(pa.PythonFile(pieces, "w"))
+            self.write(pa.PythonFile(pieces, "w"))
         else:
             pieces.add(_bytes_of(self._region))
 
-    def _write(self, sink: Any) -> None:
+    def write(self, sink: Any) -> None:
         with pa.ipc.new_stream(sink, self._schema, options=WRITE) as writer:
             for batch in self._batches:
                 writer.write_batch(batch)
+
+
+def _layout(form: Form, schema: Any, rows: int, size_bytes: int) -> Layout:
+    shape = (rows, len(schema)) if form == "table" else (rows,)
+    dtype = None if form == "table" else str(schema.types[0])[:128]
+    return Layout("arrow", dtype, shape, size_bytes, form=form)
 
 
 def _bytes_of(region: Region) -> Strided:
@@ -126,23 +137,21 @@ def _from_capsules(x: Any) -> Any:
     raise UnsupportedType(f"{type(x).__name__} has no Arrow PyCapsule interface; {advice}")
 
 
-def read(region: Region, layout: Layout, whole: bool = True) -> Any:
-    """The table or array, over the region's memory, which it keeps alive.
-
-    `whole` says that the layout is its handle's, and can serve for exporting it again.
-    """
+def read(region: Region, layout: Layout) -> Any:
+    """The table or array, over the region's memory, which it keeps alive."""
     try:
         data = pa.ipc.open_stream(pa.py_buffer(region), options=_READ).read_all()
         if layout.is_unchecked:
             arrow_checks.check_names(data.schema)
             arrow_checks.check_values(data)
+        own = _layout(layout.form, data.schema, data.num_rows, region.size)
         if layout.form != "table":
             data = data.column(0)
         if layout.form == "array":
             data = data.chunk(0)
-    except (pa.ArrowException, OSError, IndexError, ValueError) as error:
+    except (pa.ArrowException, OSError, IndexError, TypeError, ValueError) as error:
         raise BadRequest(f"the handle does not hold valid Arrow data: {error}") from None
-    if region.in_arena and whole:
+    if region.in_arena:
         key, forget = id(data), _imported.pop
-        _imported[key] = region, layout, weakref.ref(data, lambda _: forget(key, None))
+        _imported[key] = region, own, weakref.ref(data, lambda _: forget(key, None))
     return data

@@ -18,6 +18,7 @@ class Stored(msgspec.Struct, eq=False):
     buffers: Sequence[Region]
     context: Context
     progress: Progress
+    ref_id: str
 
 
 Data = Tensor | Stored

@@ -1,32 +1,49 @@
 """The codec of tables and columns: they are stored as Arrow data, and come back as they were."""
 
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
-from bridge._native import Progress
+from bridge._native import Progress, Region
+from bridge.codecs import trailer
+from bridge.codecs.interface import Reading, Writing
 from bridge.codecs.stored import Stored
+from bridge.errors import BadRequest, BridgeError
 from bridge.frameworks import known
-from bridge.frameworks.known import Choice
 from bridge.tensors.context import Context
 from bridge.tensors.payload import BasePayload
-from bridge.wire.descriptor import Kind
+from bridge.wire.descriptor import Kind, Layout
+
+# Arrow cannot say all that there is to these frameworks' frames, so a trailer says the rest. Each
+# module has `encode(x, frame, origin, admit, writing)` and `decode(source, form)`.
+_FRAMES = {"pandas": "bridge.codecs.pandas_frames", "polars": "bridge.codecs.polars_frames"}
+_load = cache(import_module)  # on first use, since each of these libraries is slow to import
 
 
 def arrow() -> Any:
-    """Loaded on first use, since pyarrow is slow to import."""
-    return import_module("bridge.codecs.arrow")
+    return _load("bridge.codecs.arrow")
 
 
 def accepts(x: Any) -> bool:
     return known.of_table(x) is not None
 
 
-def encode(x: Any, context: Context, _: Progress, within: Kind = "arrow") -> BasePayload:
+def encode(x: Any, writing: Writing, within: Kind = "arrow") -> BasePayload:
     """`within` is the kind of the handle that it is to be part of."""
-    data, origin = (known.of_table(x) or known.PYARROW).to_arrow(x)
-    payload: BasePayload = arrow().ArrowPayload(data, partial(context.admit_copy, within), origin)
-    return payload
+    framework, admit = (
+        known.of_table(x) or known.PYARROW,
+        partial(writing.context.admit_copy, within),
+    )
+    data, origin = framework.to_arrow(x)
+    if framework.name not in _FRAMES:
+        (stream := arrow().ArrowPayload(data, admit, origin)).require_readable()
+        return cast(BasePayload, stream)
+    admit(0)
+    try:
+        encoded = _load(_FRAMES[framework.name]).encode(x, data, origin, admit, writing)
+    except RecursionError:
+        raise BadRequest("a frame is nested too deeply, or in itself") from None
+    return cast(BasePayload, encoded)
 
 
 def encode_arrow(x: Any, context: Context, _: Progress) -> BasePayload:
@@ -34,17 +51,39 @@ def encode_arrow(x: Any, context: Context, _: Progress) -> BasePayload:
     return payload
 
 
-def decode(stored: Stored, choice: Choice) -> Any:
-    return in_framework(decode_arrow(stored), stored.layout.framework, choice.tables)
-
-
 def decode_arrow(stored: Stored) -> Any:
     return arrow().read(stored.buffers[0], stored.layout)
 
 
-def in_framework(data: Any, origin: str | None, wanted: str | None) -> Any:
-    own, _, form = (origin or "").partition(".")
-    framework = known.FOR_TABLES.get(wanted or own, known.PYARROW)
+def read(region: Region, layout: Layout, reading: Reading) -> Any:
+    (own, form), wanted = known.split_origin(layout.framework), reading.choice.tables
+    if own in _FRAMES and wanted in (None, own) and (found := trailer.find(region)):
+        _module_of(own, wanted)
+        source = trailer.Source(region, found, partial(_read_arrow, region, layout), reading)
+        try:
+            return _load(_FRAMES[own]).decode(source, form)
+        except (BridgeError, MemoryError):
+            raise
+        except Exception as error:
+            raise BadRequest(f"the handle does not hold a valid frame: {error!r:.300}") from None
+    data = _read_arrow(region, layout)
+    if (wanted or own) == "pandas":
+        reading.context.policy.check_conversion("Arrow data that pandas opens", "ask for 'pyarrow'")
+        data = _load(_FRAMES["pandas"]).without_views(data) if _module_of(own, wanted) else data
+    return in_framework(data, layout.framework, wanted)
+
+
+def _read_arrow(region: Region, layout: Layout) -> Any:
+    return arrow().read(region, layout)
+
+
+def _module_of(own: str, wanted: str | None) -> Any:
     as_put = "getting this table as it was put, rather than with framework='pyarrow',"
-    module = framework.load(f"framework={wanted!r}" if wanted else as_put)
-    return framework.from_arrow(module, data, form)
+    framework = known.FOR_TABLES.get(wanted or own, known.PYARROW)
+    return framework.load(f"framework={wanted!r}" if wanted else as_put)
+
+
+def in_framework(data: Any, origin: str | None, wanted: str | None) -> Any:
+    own, form = known.split_origin(origin)
+    framework = known.FOR_TABLES.get(wanted or own, known.PYARROW)
+    return framework.from_arrow(_module_of(own, wanted), data, form)

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from bridge._native import ArrayEncoder, ArrayPlan, Progress
-from bridge.errors import BadRequest
+from bridge.errors import BadRequest, UnsupportedType
 from bridge.frameworks import known
 from bridge.frameworks.base import TensorFramework
 from bridge.frameworks.known import Choice
@@ -17,10 +17,10 @@ from bridge.tensors.context import Context
 from bridge.tensors.numpy_types import Fields
 from bridge.tensors.payload import Admit, Payload
 from bridge.tensors.shapes import misfit, parse_shape
-from bridge.tensors.sources import Array, OnDevice
+from bridge.tensors.sources import Array, OnDevice, array_over
 from bridge.tensors.tensor import Tensor
 from bridge.wire import dtypes
-from bridge.wire.descriptor import Layout, Strides, describe, row_major
+from bridge.wire.descriptor import Layout, Strides, describe, extent, row_major
 
 
 class Arguments(NamedTuple):
@@ -31,6 +31,8 @@ class Arguments(NamedTuple):
     mutable: bool = False
     device: Any = None
     stream: Any = None
+    is_put: bool = False  # so that it has to come back as it is
+    shares: bool = False  # even through a copy-on-write mapping
 
 
 def accepts(x: Any) -> bool:
@@ -39,13 +41,13 @@ def accepts(x: Any) -> bool:
     return hasattr(type(x), "__dlpack__") and known.of_table(x) is None
 
 
-def encode(
-    x: Any, context: Context, progress: Progress, arguments: Arguments | None = None
-) -> Payload:
-    """Without arguments, as for `put`, it also records the tensor's framework."""
-    dtype, shape, mutable, device, stream = arguments or _NO_ARGUMENTS
+_PUT = Arguments(is_put=True)
+
+
+def encode(x: Any, context: Context, progress: Progress, arguments: Arguments = _PUT) -> Payload:
+    dtype, shape, mutable, device, stream, is_put, shares = arguments
     framework, admit = known.of_tensor(x), partial(context.admit_copy, "dlpack")
-    origin = None if arguments else known.origin_of(framework)
+    origin = known.origin_of(framework, x) if is_put else None
     home = None if device is None else gpu_api.parse_device(device)
     try:
         array, name = framework.as_array(x, admit)
@@ -58,7 +60,9 @@ def encode(
             array, name = _reinterpret(x, array, name, numpy_types.parse(dtype), admit)
         if shape is not None:
             array = _reshape(array, parse_shape(shape), admit)
-        payload = encoder_for(name, origin, mutable, home).encode(array)
+        if shares and not mutable:
+            array = _in_arena(array, context)
+        payload = encoder_for(name, origin, mutable, home, is_put=is_put).encode(array)
         payload.source = x
         return payload
     source = gpu_api.DeviceSource(on_gpu, stream, dtype, shape, context, progress)
@@ -67,7 +71,12 @@ def encode(
     return source
 
 
-_NO_ARGUMENTS = Arguments()
+def _in_arena(array: Array, context: Context) -> Array:
+    """The same elements where an export will find them in the arena, if they are there."""
+    below, span = extent(array.shape, array.strides, array.itemsize)
+    session = context.sharing("dlpack")
+    region = session.locate(array.ctypes.data - below, span) if session and span else None
+    return array_over(array.shape, array.dtype, region, below, array.strides) if region else array
 
 
 @lru_cache(maxsize=256)
@@ -77,6 +86,7 @@ def encoder_for(
     mutable: bool = False,
     home: gpu_api.Gpu | None = None,
     packs: bool = False,
+    is_put: bool = False,
 ) -> ArrayEncoder:
     """For arrays whose element type has that name, or with None their dtype's own.
 
@@ -84,6 +94,8 @@ def encoder_for(
     """
 
     def plan(array: Array) -> ArrayPlan:
+        if is_put and not origin and not numpy_types.is_plain(array.dtype):
+            raise UnsupportedType(f"only a tree can keep all of the dtype {array.dtype}")
         dtype, fields = (name, None) if name else numpy_types.describe(array.dtype)
         layout = _placed(Layout("dlpack", dtype, array.shape, array.nbytes), origin, mutable, home)
         axes, strides = ([], None) if packs else _staged_order(array)
@@ -141,11 +153,21 @@ def _reshape(array: Array, shape: tuple[int, ...], admit: Admit) -> Array:
 
 def decode(tensor: Tensor, choice: Choice) -> Any:
     framework = framework_for(choice, tensor.layout.framework, tensor.is_on_gpu)
-    return in_framework(tensor, framework, load_chosen(framework, choice))
+    value = in_framework(tensor, framework, load_chosen(framework, choice))
+    return restore(value, tensor.layout.framework, choice)
+
+
+def restore(value: Any, origin: str | None, choice: Choice) -> Any:
+    """Gives a plain tensor the form that it was put in, such as that of a parameter."""
+    name, form = known.split_origin(origin)
+    if not form or choice.tensors not in (None, name) or name not in known.FOR_TENSORS:
+        return value
+    framework = known.FOR_TENSORS[name]
+    return framework.restore(load_chosen(framework, choice), value, form, not choice.tensors)
 
 
 def framework_for(choice: Choice, origin: str | None, is_on_gpu: bool) -> TensorFramework:
-    own = known.FOR_TENSORS.get(choice.tensors or origin or "")
+    own = known.FOR_TENSORS.get(choice.tensors or known.split_origin(origin)[0])
     return own or known.FOR_TENSORS["cupy" if is_on_gpu else "numpy"]
 
 

@@ -42,6 +42,7 @@ class Index(msgspec.Struct, omit_defaults=True):
     offsets: list[_Count] = []
     strides: dict[_Count, _Axes] = {}  # in bytes, for those that are not row-major
     tables: list[Table] = []
+    annotations: msgspec.Raw | msgspec.UnsetType = msgspec.UNSET  # native code reads these too
 
 
 unpack = msgspec.msgpack.Decoder(Index).decode

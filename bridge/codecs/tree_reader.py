@@ -3,20 +3,25 @@
 The native `TreeDecoder` makes the containers and NumPy's arrays, by a plan that it gets from here.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import msgspec
 
-from bridge._native import Region, TreeDecoder, TreePlan, plan_tree
+from bridge._native import Progress, Region, TreeDecoder, TreePlan, plan_tree
 from bridge.codecs import table, tensor, tree_index
+from bridge.codecs.converters import lookup, records
+from bridge.codecs.interface import CHUNK, PART
 from bridge.codecs.stored import Stored
 from bridge.codecs.tree_index import SCALAR, Index, TensorType, invalid
-from bridge.errors import BridgeError
+from bridge.errors import BridgeError, UnsupportedType
 from bridge.frameworks import known
 from bridge.frameworks.known import Choice
 from bridge.gpu import api as gpu_api
 from bridge.tensors import numpy_types
+from bridge.tensors.context import Context
 from bridge.tensors.host import HostTensor
 from bridge.tensors.sources import Array, array_over
 from bridge.tensors.tensor import Tensor
@@ -25,94 +30,171 @@ from bridge.wire.descriptor import Details, Layout, encode, extent
 
 # What reading a tree that a peer has made up may raise
 _MALFORMED = (ValueError, TypeError, LookupError, OverflowError, RecursionError)
+_AS_PUT = Choice()
+
+
+@dataclass(slots=True)
+class Reading:
+    """How one handle is being read. It holds none of the handle's memory."""
+
+    context: Context
+    progress: Progress
+    choice: Choice
+    is_unchecked: bool
+    is_trusted: bool
+
+    @classmethod
+    def of(cls, stored: Stored, choice: Choice) -> "Reading":
+        layout = stored.layout
+        return cls(stored.context, stored.progress, choice, layout.is_unchecked, layout.trusted)
+
+    def inner(self, choice: Choice, is_unchecked: bool, is_trusted: bool) -> "Reading":
+        flags = is_unchecked or self.is_unchecked, is_trusted and self.is_trusted
+        return Reading(self.context, self.progress, choice, *flags)
+
+    def tree_decoder(self) -> TreeDecoder:
+        return decoder_for(self.choice)
+
+    def unpack(self, region: Region) -> Any:
+        return self.decode([region])
+
+    def decode(self, buffers: Sequence[Region], is_mutable: bool = False) -> Any:
+        def finish(index: Index, arrays: list[Any]) -> tuple[list[Any], list[Any], Any]:
+            if not (arrays or index.tables):
+                return arrays, arrays, self._rebuild
+            return *_Leaves(self, buffers, is_mutable).convert(index, arrays), self._rebuild
+
+        return decoder_for(self.choice).decode(buffers, finish)
+
+    def _rebuild(self, name: str, plain: Any, detail: Any) -> Any:
+        if self.choice.is_plain:
+            if name in ("pickle", "bridge.records"):
+                raise UnsupportedType("only Python's get can open a pickle or Records")
+            return plain
+        try:
+            return lookup.rebuilder(name)(plain, detail, self)
+        except (BridgeError, MemoryError):
+            raise
+        except Exception as error:  # each library has its own for parts that do not fit
+            raise invalid(f"{name[:80]!r} cannot be made from its parts: {error!r:.300}") from None
 
 
 def decode(stored: Stored, choice: Choice) -> Any:
-    def finish(index: Index, arrays: list[Any]) -> tuple[list[Any], list[Any]]:
-        return _Converter(stored, choice).convert(index, arrays)
-
-    return decoder_for(choice).decode(stored.buffers, finish)
+    value = Reading.of(stored, choice).decode(stored.buffers, stored.layout.mutable)
+    records.record_handle(value, stored.ref_id)
+    return value
 
 
 @cache
 def decoder_for(choice: Choice) -> TreeDecoder:
-    return TreeDecoder(partial(_plan, choice.tensors))
+    return TreeDecoder(partial(_plan, choice))
 
 
-def _plan(chosen: str | None, encoded: bytes) -> tuple[TreePlan, msgspec.Raw]:
+def _plan(choice: Choice, encoded: bytes) -> tuple[TreePlan, msgspec.Raw]:
     try:
         index = tree_index.unpack(encoded)
-        root, index.root = index.root, msgspec.Raw()  # the plan outlives this tree
+        root, annotations = index.root, bytes(index.annotations or b"")
+        index.root = index.annotations = msgspec.Raw()  # the plan outlives this tree
         types = [
             (numpy_types.resolve(t.dtype, t.fields), t.framework == SCALAR) for t in index.types
         ]
-        is_plain = not index.tables and all(_is_numpy(kind, chosen) for kind in index.types)
-        rest = None if is_plain else index
-        return plan_tree(
-            types, index.type_of, index.shapes, index.offsets, index.strides, rest
-        ), root
+        is_plain = not index.tables and all(_is_numpy(kind, choice) for kind in index.types)
+        rest = None if is_plain and not annotations else index
+        tensors = index.type_of, index.shapes, index.offsets, index.strides
+        return plan_tree(types, *tensors, annotations, rest), root
     except BridgeError:
         raise
     except _MALFORMED as error:
         raise invalid(error) from None
 
 
-def _is_numpy(kind: TensorType, chosen: str | None) -> bool:
+def _choice_for(origin: str | None, choice: Choice) -> Choice:
+    is_part = known.split_origin(origin)[1] in (PART, CHUNK)
+    return _AS_PUT if is_part and not choice.is_plain else choice
+
+
+def _is_numpy(kind: TensorType, choice: Choice) -> bool:
     """Whether the leaf that the plan makes is the value itself."""
-    framework = tensor.framework_for(Choice(chosen), kind.framework, bool(kind.uuid))
-    return kind.framework == SCALAR or framework is known.NUMPY
+    choice, form = _choice_for(kind.framework, choice), known.split_origin(kind.framework)[1]
+    framework = tensor.framework_for(choice, kind.framework, bool(kind.uuid))
+    return kind.framework == SCALAR or (
+        framework is known.NUMPY and bool(choice.tensors or not form)
+    )
 
 
-class _Converter:
-    """Opens one tree's tables, and its tensors in frameworks other than NumPy."""
+class _Leaves:
+    """Opens one tree's tables, and its tensors other than plain NumPy arrays."""
 
-    def __init__(self, stored: Stored, choice: Choice) -> None:
-        self._stored, self._choice, self._context = stored, choice, stored.context
+    def __init__(self, reading: Reading, buffers: Sequence[Region], is_mutable: bool) -> None:
+        self._reading, self._choice, self._is_mutable = reading, reading.choice, is_mutable
         # Empty leaves go in one more buffer, so that keeping one pins nothing.
-        nothing, is_own = Region.allocate(0), stored.buffers[0].writable
-        self._buffers = Buffers([*stored.buffers, nothing if is_own else nothing.as_read_only()])
+        nothing, is_own = Region.allocate(0), buffers[0].writable
+        self._buffers = Buffers([*buffers, nothing if is_own else nothing.as_read_only()])
         self._private: dict[int, Region] = {}  # by the buffer's number
         self._uploads: dict[object, Tensor | None] = {}
 
     def convert(self, index: Index, arrays: list[Any]) -> tuple[list[Any], list[Any]]:
         end, kinds = self._buffers.size_bytes, index.types
-        is_done = [_is_numpy(kind, self._choice.tensors) for kind in kinds]
+        openers = [self._opener(kind) for kind in kinds]
         leaves = [
-            array if is_done[n] else self._leaf(array, offset if array.nbytes else end, kinds[n])
+            opener(array, offset if array.nbytes else end) if (opener := openers[n]) else array
             for array, offset, n in zip(arrays, index.offsets, index.type_of, strict=True)
         ]
         return leaves, [self._table(entry) for entry in index.tables]
 
+    def _opener(self, kind: TensorType) -> Any:
+        if kind.framework == f"numpy.{PART}" and not self._choice.is_plain:
+            return self._array_part
+        if _is_numpy(kind, self._choice):
+            return None
+        if kind.framework == f"numpy.{CHUNK}":
+            return self._chunk
+        return partial(self._tensor, kind, _choice_for(kind.framework, self._choice))
+
     def _writable(self, number: int) -> Region:
         """One mapping for the whole buffer, so that what was tied stays tied."""
         if number not in self._private:
-            region = self._buffers.regions[number]
-            is_shared = region.in_arena and not region.writable
-            try:
-                self._private[number] = region.copy_on_write() if is_shared else region
-            except OSError:
-                self._context.fall_back("mapping")
-                self._private[number] = copy = Region.allocate(region.size)
-                memoryview(copy)[:] = memoryview(region)
+            self._private[number] = self._reading.context.private(self._buffers.regions[number])
         return self._private[number]
 
-    def _table(self, entry: tree_index.Table) -> Any:
-        (number, at), whole = self._buffers.locate(entry.offset), self._stored.layout
-        if at + entry.size_bytes > (region := self._buffers.regions[number]).size:
-            raise invalid("a table passes its end")
-        own = Layout("arrow", None, whole.shape, entry.size_bytes, whole.route, form=entry.form)
-        data = table.arrow().read(region.slice(at, entry.size_bytes), own, whole=False)
-        return table.in_framework(data, entry.framework, self._choice.tables)
+    def _region(self, offset: int, size_bytes: int) -> Region:
+        number, at = self._buffers.locate(offset)
+        if at + size_bytes > (region := self._buffers.regions[number]).size:
+            raise invalid("a leaf passes its end")
+        return region.slice(at, size_bytes)
 
-    def _leaf(self, array: Array, offset: int, kind: TensorType) -> Any:
-        framework = tensor.framework_for(self._choice, kind.framework, bool(kind.uuid))
+    def _table(self, entry: tree_index.Table) -> Any:
+        region = self._region(entry.offset, entry.size_bytes)
+        route: Any = "inline" if self._reading.is_unchecked else "staged"
+        layout = Layout(
+            "arrow", None, (0,), region.size, route, form=entry.form, framework=entry.framework
+        )
+        choice = _choice_for(entry.framework, self._choice)
+        return table.read(
+            region.as_read_only() if self._is_mutable else region,
+            layout,
+            self._reading.inner(choice, False, True),
+        )
+
+    def _chunk(self, array: Array, offset: int) -> Region:
+        return self._region(offset, array.nbytes).as_read_only()
+
+    def _array_part(self, array: Array, offset: int) -> Array:
+        number, at = self._buffers.locate(offset)
+        strides = array.strides if array.size else None
+        return array_over(array.shape, array.dtype, self._writable(number), at, strides)
+
+    def _tensor(self, kind: TensorType, choice: Choice, array: Array, offset: int) -> Any:
+        framework = tensor.framework_for(choice, kind.framework, bool(kind.uuid))
+        if framework is known.NUMPY:
+            return tensor.restore(array, kind.framework, choice)
         number, at = self._buffers.locate(offset)
         if not (framework.adopters or kind.uuid):
-            tensor.load_chosen(framework, self._choice)
+            tensor.load_chosen(framework, choice)
         is_simple = not kind.uuid and array.flags.c_contiguous and array.flags.aligned
-        adopt = framework.adopters.get(kind.dtype) if is_simple else None
-        if adopt and (private := self._writable(number)).writable:
-            return adopt(array_over(array.shape, array.dtype, private, at))
+        if is_simple and (adopt := framework.adopters.get(kind.dtype)):
+            adopted = adopt(array_over(array.shape, array.dtype, self._writable(number), at))
+            return tensor.restore(adopted, kind.framework, choice)
 
         strides = None if array.flags.c_contiguous else array.strides
         layout = Layout(
@@ -126,15 +208,13 @@ class _Converter:
         span = extent(array.shape, array.strides, array.itemsize)[1]
 
         def tensor_in(memory: Region) -> HostTensor:
-            details = encode(Details(fields=kind.fields))
-            return HostTensor(
-                "", layout, details, self._context, False, memory.slice(at, span), True
-            )
+            details, context = encode(Details(fields=kind.fields)), self._reading.context
+            return HostTensor("", layout, details, context, False, memory.slice(at, span), True)
 
         uploaded = self._uploads.get(key := (offset, layout))
         if uploaded is None and (kind.uuid or framework.needs_gpu):
             leaf = tensor_in(self._buffers.regions[number])
             uploaded = self._uploads[key] = gpu_api.upload_leaf(
-                leaf, kind.uuid, self._stored.progress
+                leaf, kind.uuid, self._reading.progress
             )
-        return tensor.decode(uploaded or tensor_in(self._writable(number)), self._choice)
+        return tensor.decode(uploaded or tensor_in(self._writable(number)), choice)

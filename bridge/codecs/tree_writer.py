@@ -1,116 +1,186 @@
-"""Nested dicts, lists and tuples of tensors, tables and plain values, as a list of buffers.
+"""Any value, as a tree of plain containers, plain values, tensors and tables.
 
 The native `TreeEncoder` walks the tree. This file tells it what the less plain values stand for.
 """
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Sequence
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from bridge._native import Description, Progress, Region, Strided, TreeEncoder
-from bridge.codecs import table, tensor, tree_index
+from bridge._native import Description, Progress, Region, Strided, TreeEncoder, TreePayload
+from bridge.codecs import table, tensor, tree_index, tree_reader
+from bridge.codecs.converters import classes, lookup, pickled
+from bridge.codecs.interface import CHUNK, PART, Annotated, Chunk, Part, Reading
 from bridge.codecs.tree_index import SCALAR, Table, TensorType
-from bridge.errors import BridgeError, UnsupportedType
+from bridge.errors import BadRequest, BridgeError, UnsupportedType
 from bridge.frameworks import known
+from bridge.frameworks.known import Choice
 from bridge.gpu import api as gpu_api
+from bridge.ref import Route
 from bridge.tensors import numpy_types
 from bridge.tensors.context import Context
 from bridge.tensors.payload import BasePayload
 from bridge.tensors.pieces import Pieces
-from bridge.tensors.sources import OnDevice
+from bridge.tensors.sources import OnDevice, array_over
 from bridge.wire import descriptor
 from bridge.wire.buffers import Buffers
 from bridge.wire.descriptor import Layout
+
+REFUSALS = (UnsupportedType, BadRequest)  # of a value that may still be stored in another way
+
+_CHUNK_TYPE = descriptor.encode(TensorType("uint8", framework=f"numpy.{CHUNK}"))
 
 
 class Others:
     """What one tree has besides plain containers, plain values and NumPy's arrays."""
 
-    def __init__(self, context: Context, progress: Progress) -> None:
-        self._context, self._progress = context, progress
+    def __init__(
+        self,
+        context: Context,
+        progress: Progress,
+        shares: bool = False,
+        mutable: bool = False,
+        is_inner: bool = False,
+    ) -> None:
+        """An inner tree is part of another's data, and so cannot refer to other blocks."""
+        self.context, self.progress, self.shares = context, progress, shares
+        self._mutable, self._is_inner, self._is_trusted = mutable, is_inner, False
         self._admit = partial(context.admit_copy, "tree")
-        self._download = gpu_api.Downloads(context, progress)
-        self._tables: dict[int, tuple[int, Any, BasePayload]] = {}  # by id()
+        self._tables: dict[object, tuple[int, Any, BasePayload, str | None]] = {}
         self.placed_tables: list[tuple[int, BasePayload]] = []  # with their offsets
-        self._admit(0)
+        self._has_downloads = False
+
+    # For the converters
+
+    def pack(self, value: Any, may_pickle: bool = False) -> TreePayload:
+        fresh = partial(Others, self.context, self.progress, is_inner=True)
+        try:
+            return _encoder.encode_with(value, fresh())
+        except REFUSALS:
+            if not (may_pickle and self.context.may_pickle):
+                raise
+        return fresh().encode_pickled(value)
+
+    def vouch(self) -> None:
+        self._is_trusted = True
+
+    def reading(self) -> Reading:
+        return tree_reader.Reading(self.context, self.progress, Choice(), False, True)
+
+    # For the registry
+
+    def encode(self, value: Any) -> TreePayload:
+        return _encoder.encode_with(value, self)
+
+    def encode_pickled(self, value: Any) -> TreePayload:
+        return self.encode(pickled.annotate(value, self))
+
+    # For the native encoder
 
     def simplify(self, x: Any) -> tuple[Any, ...]:
         """One of these:
 
-        - "plain" and a value that the encoder knows
+        - "annotated" and the fields of an `Annotated`
         - "node" and its encoded node
-        - "tensor", an array, its encoded type, and whether it is a NumPy scalar
-        - "dict", its keys and its values
-        - "ordered", the same, and its `_metadata`, where PyTorch keeps its modules' versions
+        - "tensor", an array, its encoded type, whether it is a scalar, and whether it may be shared
+        - "ordered", its keys, its values, and its `_metadata`, which has PyTorch modules' versions
         """
-        if isinstance(x, OrderedDict):
+        kind = type(x)
+        if kind is Part:
+            return self._part(x.value)
+        if kind is Chunk:
+            array = array_over(x.region.size, np.uint8, x.region)
+            return "tensor", array, _CHUNK_TYPE, False, True
+        if kind is OrderedDict and vars(x).keys() <= {"_metadata"}:
             return "ordered", list(x), list(x.values()), getattr(x, "_metadata", None)
-        if isinstance(x, Mapping):
-            return "dict", list(x), list(x.values())
-        if isinstance(x, list | tuple):
-            return "plain", list(x) if isinstance(x, list) else tuple(x)
+        if kind is int or kind is complex:
+            node = tree_index.integer_node(x) if kind is int else ["complex", x.real, x.imag]
+            return "node", descriptor.encode(node)
+        if annotated := x if kind is Annotated else lookup.split(x, self):
+            return "annotated", *annotated
         if isinstance(x, np.generic) or tensor.accepts(x):
             return self._tensor(x)
-        if isinstance(x, str):
-            return "plain", str.__str__(x)
-        if isinstance(x, float | bytes | bytearray):
-            return "plain", float.__float__(x) if isinstance(x, float) else bytes(memoryview(x))
-        return "node", descriptor.encode(self._node(x))
-
-    def _node(self, x: Any) -> list[Any]:
-        if isinstance(x, int):
-            return tree_index.integer_node(x)
-        if isinstance(x, complex):
-            return ["complex", x.real, x.imag]
         if table.accepts(x):
-            if id(x) not in self._tables:
-                payload = table.encode(x, self._context, self._progress, "tree")
-                self._tables[id(x)] = len(self._tables), x, payload
-            return ["table", self._tables[id(x)][0]]
+            return self._table(x)
+        if annotated := classes.split(x):
+            return "annotated", *annotated
         raise UnsupportedType(
-            f"{type(x).__name__} is no tensor, table, dict, list, tuple or plain value, and "
-            "nothing is pickled; convert it to those"
+            f"{kind.__name__} is no tensor, table or other type that Bridge knows: convert it, "
+            "register it with bridge.register, or connect with pickle=True"
         )
 
-    def _tensor(self, x: Any) -> tuple[Any, ...]:
+    def check(self, size_bytes: int) -> None:
+        """Called now and then in a long walk, which also lets signal handlers and threads run."""
+        self.context.policy.check_size(size_bytes, False)
+
+    def locate(self, address: int, size_bytes: int) -> Region | None:
+        session = None if self._is_inner else self.context.sharing("tree")
+        region = session.locate(address, size_bytes) if session else None
+        # Others were promised that read-only bytes do not change.
+        return region if region and (region.writable or not self._mutable) else None
+
+    def tables(self) -> list[tuple[int, Region | None]]:
+        """Each one's size, and where it is if it is to be shared."""
+        found = []
+        for _, _, payload, _ in self._tables.values():
+            own = payload.in_place() if self.shares else None
+            found.append((payload.layout.size_bytes, own and self.locate(own.address, own.size)))
+        return found
+
+    def place_tables(self, offsets: list[int], are_shared: list[bool]) -> bytes:
+        """Gives their entries in the index."""
+        entries = []
+        for (_, _, payload, origin), offset, is_shared in zip(
+            self._tables.values(), offsets, are_shared, strict=True
+        ):
+            entries.append(Table(offset, payload.layout.size_bytes, payload.layout.form, origin))
+            if not is_shared:
+                self.placed_tables.append((offset, payload))
+        return descriptor.encode(entries)
+
+    def describe(self, leaves: int, size_bytes: int, is_shared: bool) -> Description:
+        is_trusted = self._is_trusted and bool(self.context.sharing("tree"))
+        described = _describe(leaves, size_bytes, is_shared, self._mutable, is_trusted)
+        self.context.policy.check_size(size_bytes)
+        if self._has_downloads and not self.context.fallback_reason("tree"):
+            self.context.fall_back_for_export(described.layout, self.progress, "tree")
+        return described
+
+    def stage_tables(self, blocks: Sequence[Region]) -> None:
+        buffers = Buffers(blocks)
+        for offset, payload in self.placed_tables:
+            payload.stage(list(buffers.slices(offset, payload.layout.size_bytes)))
+
+    @cached_property
+    def _download(self) -> gpu_api.Downloads:
+        self._has_downloads = True
+        return gpu_api.Downloads(self.context, self.progress)
+
+    def _part(self, x: Any) -> tuple[Any, ...]:
+        if type(x) is np.ndarray and not numpy_types.is_plain(x.dtype):
+            return self.simplify(x)
+        return self._table(x, PART) if table.accepts(x) else self._tensor(x, PART)
+
+    def _table(self, x: Any, form: str = "") -> tuple[Any, ...]:
+        if (key := (id(x), form)) not in self._tables:
+            payload = table.encode(x, self, "tree")
+            origin = f"pyarrow.{form}" if form else payload.layout.framework
+            self._tables[key] = len(self._tables), x, payload, origin
+        return "node", descriptor.encode(["table", self._tables[key][0]])
+
+    def _tensor(self, x: Any, form: str = "") -> tuple[Any, ...]:
         uuid, framework, is_scalar = None, known.of_tensor(x), isinstance(x, np.generic)
         try:
             array, name = framework.as_array(x, self._admit)
         except OnDevice as found:
             array, name, uuid = self._download(found.tensor)
         name, fields = (name, None) if name else numpy_types.describe(array.dtype)
-        origin = SCALAR if is_scalar else known.origin_of(framework)
-        return "tensor", array, descriptor.encode(TensorType(name, fields, origin, uuid)), is_scalar
-
-    def check(self, size_bytes: int) -> None:
-        """Called now and then in a long walk, which also lets signal handlers and threads run."""
-        self._context.policy.check_size(size_bytes, False)
-
-    def table_sizes(self) -> list[int]:
-        return [payload.layout.size_bytes for _, _, payload in self._tables.values()]
-
-    def place_tables(self, offsets: list[int]) -> bytes:
-        """Gives their entries in the index."""
-        payloads = [payload for _, _, payload in self._tables.values()]
-        self.placed_tables = list(zip(offsets, payloads, strict=True))
-        return descriptor.encode(
-            [
-                Table(offset, p.layout.size_bytes, p.layout.form, p.layout.framework)
-                for offset, p in self.placed_tables
-            ]
-        )
-
-    def admit(self, layout: Layout) -> None:
-        if self._download.done and not self._context.fallback_reason("tree"):
-            self._context.fall_back_for_export(layout, self._progress, "tree")
-
-    def stage_tables(self, blocks: Sequence[Region]) -> None:
-        buffers = Buffers(blocks)
-        for offset, payload in self.placed_tables:
-            payload.stage(list(buffers.slices(offset, payload.layout.size_bytes)))
+        origin = f"{framework.name}.{form}" if form else known.origin_of(framework, x)
+        kind = TensorType(name, fields, SCALAR if is_scalar else origin, uuid)
+        return "tensor", array, descriptor.encode(kind), is_scalar, self.shares
 
 
 def add_path(error: BridgeError, keys: list[Any]) -> None:
@@ -122,22 +192,31 @@ def write_pieces(
     pieces: Pieces, arrays: list[Any], others: Others | None, sizes: list[int], index: bytes
 ) -> None:
     """The flat bytes. `arrays` has each run of the arrays' bytes, after its offset."""
+    start = pieces.written
     parts = arrays + (others.placed_tables if others else [])
     for offset, part in sorted(parts, key=lambda placed: placed[0]):
-        pieces.pad_to(offset)
+        pieces.pad_to(start + offset)
         pieces.add(part) if isinstance(part, Strided) else part.write_to(pieces)
-    pieces.pad_to(sum(sizes))
+    pieces.pad_to(start + sum(sizes))
     pieces.write(index)
 
 
 def _encode_type(dtype: np.dtype[Any], is_scalar: bool) -> bytes:
+    if not numpy_types.is_plain(dtype):
+        return b""
     return descriptor.encode(
         TensorType(*numpy_types.describe(dtype), SCALAR if is_scalar else None)
     )
 
 
-def _describe(leaves: int, size_bytes: int) -> Description:
-    return descriptor.describe(Layout("tree", None, (leaves,), size_bytes))
+@lru_cache(maxsize=4096)
+def _describe(
+    leaves: int, size: int, is_shared: bool = False, mutable: bool = False, trusted: bool = False
+) -> Description:
+    route: Route = "shared" if is_shared else "staged"
+    layout = Layout("tree", None, (leaves,), size, route, mutable=mutable, trusted=trusted)
+    return descriptor.describe(layout)
 
 
-encode = TreeEncoder(_encode_type, _describe, Others).encode
+_encoder = TreeEncoder(_encode_type, _describe, Others)
+encode = _encoder.encode

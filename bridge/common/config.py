@@ -52,6 +52,7 @@ class Settings(Switches, frozen=True, kw_only=True):
     client_key: str | None = None
     worker_key: str | None = None
     reserve: int = 0
+    pickle: bool = False
 
 
 def _flag(value: Any) -> bool:
@@ -113,6 +114,7 @@ _SETTINGS: dict[str, tuple[Callable[[Any], Any], Side | None]] = {
     **dict.fromkeys(Switches.__struct_fields__, (_flag, None)),
     "endpoint": (_text, None),
     "timeout_s": (_seconds, "client"),
+    "pickle": (_flag, "client"),
     "capacity": (_size(1), "worker"),
     "reserve": (_size(0), "worker"),
     "device_capacity": (_size(1), "worker"),

@@ -58,6 +58,14 @@ class Policy:
                 "strict",
             )
 
+    def check_conversion(self, what: str, advice: str) -> None:
+        """For a copy that a reader makes, because its library cannot use the stored form."""
+        if self._strict:
+            raise ZeroCopyUnavailable(
+                f"{what} would be copied, and the {self._strict[0]} has strict=true; {advice}",
+                "strict",
+            )
+
     def check_move(self, reason: str, cause: str = "") -> None:
         """For a copy to or from a GPU."""
         if self._strict or reason != REQUESTED:

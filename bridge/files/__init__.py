@@ -15,7 +15,7 @@ from bridge.codecs.stored import Data, Stored
 from bridge.codecs.table import decode_arrow
 from bridge.errors import BadRequest, BridgeError, CapacityExceeded, UnsupportedType
 from bridge.files.streams import Contents, CountingWriter, OnProgress, Origin
-from bridge.frameworks.known import Choice
+from bridge.frameworks.known import PLAIN
 from bridge.frameworks.pandas import with_named_series
 from bridge.ref import Ref
 from bridge.wire.descriptor import decode_details
@@ -88,7 +88,7 @@ def get(client: Client, id_or_name: str, path: Path, on_progress: OnProgress) ->
                 origin,
                 layout.size_bytes,
             )
-        return registry.decode(data, Choice("numpy", "pyarrow")), origin, layout.size_bytes
+        return registry.decode(data, PLAIN), origin, layout.size_bytes
 
     value, origin, size_bytes = LowLevel(client).load(id_or_name, convert)
     try:

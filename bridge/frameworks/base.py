@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any, ClassVar
 
-from bridge.errors import MissingFramework
+from bridge.errors import MissingFramework, UnsupportedType
 from bridge.tensors import sources
 from bridge.tensors.payload import Admit
 from bridge.tensors.sources import Array
@@ -49,6 +49,14 @@ class TensorFramework(Framework):
     def from_tensor(self, module: Any, tensor: Tensor) -> Any:
         raise NotImplementedError
 
+    def form_of(self, x: Any) -> str:
+        """What `restore` needs besides the elements. Raises if the tensor could not come back."""
+        return ""
+
+    def restore(self, module: Any, x: Any, form: str, is_as_put: bool) -> Any:
+        """Unless `is_as_put`, the caller has named this framework, and gets a plain tensor."""
+        return x
+
     # For one of its own tensors that is on a GPU
 
     def current_stream(self, x: Any, ordinal: int) -> object:
@@ -61,6 +69,13 @@ class TensorFramework(Framework):
     def compact(self, x: Any) -> Any:
         """A contiguous copy on the same GPU, or None if it cannot make one."""
         return None
+
+
+def subclass_refusal(x: Any, remedy: str) -> UnsupportedType:
+    return UnsupportedType(
+        f"{type(x).__name__} would come back as another type: put {remedy}, register the class "
+        "with bridge.register, or connect with pickle=True"
+    )
 
 
 class TableFramework(Framework):

@@ -24,6 +24,10 @@ class Choice(NamedTuple):
 
     tensors: str | None = None
     tables: str | None = None
+    is_plain: bool = False  # a tree's annotations are left out, as other languages leave them
+
+
+PLAIN = Choice("numpy", "pyarrow", is_plain=True)
 
 
 def parse_choice(framework: object) -> Choice:
@@ -38,7 +42,8 @@ def parse_choice(framework: object) -> Choice:
             f"framework: expected one of {', '.join(FOR_TENSORS)}, one of {', '.join(FOR_TABLES)}, "
             f"or a pair of them, got {framework!r}"
         )
-    return Choice(*(next(iter(own), None) for own in found))
+    tensors, tables = (next(iter(own), None) for own in found)
+    return Choice(tensors, tables)
 
 
 def of_tensor(x: Any) -> TensorFramework:
@@ -48,9 +53,16 @@ def of_tensor(x: Any) -> TensorFramework:
     return _OTHER
 
 
-def origin_of(framework: TensorFramework) -> str | None:
-    """As a layout records it. It is None for NumPy, and for any other that has no way back."""
+def origin_of(framework: TensorFramework, x: Any) -> str | None:
+    """The framework's name, and any form after a dot. None for a tensor that NumPy is to open."""
+    if form := framework.form_of(x):
+        return f"{framework.name}.{form}"
     return None if framework in (NUMPY, _OTHER) else framework.name
+
+
+def split_origin(origin: str | None) -> tuple[str, str]:
+    name, _, form = (origin or "").partition(".")
+    return name, form
 
 
 def of_table(x: Any) -> TableFramework | None:

@@ -1,8 +1,9 @@
 """pandas's frames and series. A series goes as a frame, which keeps its name and its index."""
 
+import sys
 from typing import Any
 
-from bridge.frameworks.base import TableFramework
+from bridge.frameworks.base import TableFramework, subclass_refusal
 from bridge.tensors.sources import is_a
 
 _UNNAMED = "__series__"
@@ -15,12 +16,16 @@ class Pandas(TableFramework):
         return is_a(x, "pandas", "DataFrame") or is_a(x, "pandas", "Series")
 
     def to_arrow(self, x: Any) -> tuple[Any, str | None]:
+        if type(x) not in (sys.modules["pandas"].DataFrame, sys.modules["pandas"].Series):
+            raise subclass_refusal(x, "a plain DataFrame or Series")
         if is_a(x, "pandas", "Series"):
             return x.to_frame(_UNNAMED if x.name is None else x.name), "pandas.series"
         return x, "pandas"
 
     def from_arrow(self, module: Any, data: Any, form: str) -> Any:
-        """Copies the data."""
+        """Copies the data. It is for Arrow data that has no description of a frame with it."""
+        if not hasattr(data, "schema"):
+            return data.to_pandas()
         frame = data.to_pandas()
         if form != "series":
             return frame

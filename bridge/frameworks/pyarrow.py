@@ -1,5 +1,6 @@
 """pyarrow's data. Any other with the Arrow PyCapsule interface comes back as pyarrow's too."""
 
+from functools import partial
 from typing import Any
 
 from bridge.frameworks.base import TableFramework
@@ -10,7 +11,10 @@ class PyArrow(TableFramework):
     name = "pyarrow"
 
     def owns(self, x: Any) -> bool:
-        return hasattr(type(x), "__arrow_c_stream__") or hasattr(type(x), "__arrow_c_array__")
+        """Not an image or a labelled array, whose Arrow data is only its elements in a row."""
+        offers = partial(hasattr, type(x))
+        is_arrow = offers("__arrow_c_stream__") or offers("__arrow_c_array__")
+        return is_arrow and not (offers("__array_interface__") or offers("dims"))
 
     def to_arrow(self, x: Any) -> tuple[Any, str | None]:
         return x, "pyarrow.batch" if is_a(x, "pyarrow", "RecordBatch") else None

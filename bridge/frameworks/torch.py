@@ -6,7 +6,7 @@ from typing import Any
 
 from bridge import _native
 from bridge.errors import UnsupportedType
-from bridge.frameworks.base import TensorFramework
+from bridge.frameworks.base import TensorFramework, subclass_refusal
 from bridge.tensors import numpy_types
 from bridge.tensors.host import HostTensor
 from bridge.tensors.payload import Admit
@@ -23,6 +23,12 @@ from bridge.tensors.tensor import Tensor
 from bridge.wire.descriptor import extent
 
 _FROM_NUMPY = {"float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool"}
+# PyTorch gives these to DLPack as whole bytes, if at all.
+_STORED_AS = {
+    **{f"{sign}int{bits}": f"{sign}int8" for sign in ("", "u") for bits in range(1, 8)},
+    **dict.fromkeys(["bits1x8", "bits2x4", "bits4x2", "bits8"], "uint8"),
+    "bits16": "int16",
+}
 
 
 class Torch(TensorFramework):
@@ -38,8 +44,10 @@ class Torch(TensorFramework):
 
     def as_array(self, x: Any, admit: Admit) -> tuple[Array, str | None]:
         x = _plain(torch := sys.modules["torch"], x, admit)
+        if x.element_size() < 4 and (stored := _STORED_AS.get(_name_of(x.dtype))):
+            x = x.view(getattr(torch, stored))
         if x.is_cpu and x.element_size() == 1 and x.is_floating_point():  # older capsules lack them
-            name = str(x.dtype).removeprefix("torch.")
+            name = _name_of(x.dtype)
             bits, _ = from_producer(x.view(torch.uint8), admit)
             return bits.view(numpy_types.resolve(name)), name
         if type(x) is torch.Tensor and x.is_cpu and x.element_size() > 1:
@@ -60,6 +68,31 @@ class Torch(TensorFramework):
         bits = module.from_dlpack(host.legacy_capsule(host.is_addressable, "uint8"))
         return bits.view(getattr(module, host.dtype))
 
+    def form_of(self, x: Any) -> str:
+        torch, words = sys.modules["torch"], []
+        if type(x) is torch.nn.Parameter:
+            words.append("parameter")
+        elif type(x) is not torch.Tensor:
+            raise subclass_refusal(x, "x.as_subclass(torch.Tensor)")
+        if x.requires_grad and x.is_leaf:
+            words.append("grad")
+        if x.element_size() < 4 and (name := _name_of(x.dtype)) in _STORED_AS:
+            words.append(name)
+        return ".".join(words)
+
+    def restore(self, module: Any, x: Any, form: str, is_as_put: bool) -> Any:
+        words = form.split(".")
+        if _STORED_AS.get(words[-1]) == _name_of(x.dtype):
+            if not hasattr(module, words[-1]):
+                raise UnsupportedType(f"this PyTorch has no {words[-1]}; use framework='numpy'")
+            x = x.view(getattr(module, words[-1]))
+        if not is_as_put:
+            return x
+        needs_grad = "grad" in words and (x.is_floating_point() or x.is_complex())
+        if "parameter" in words:
+            return module.nn.Parameter(x, needs_grad)
+        return x.requires_grad_() if needs_grad else x
+
     def current_stream(self, x: Any, ordinal: int) -> object:
         return sys.modules["torch"].cuda.current_stream(x.device)
 
@@ -68,6 +101,10 @@ class Torch(TensorFramework):
 
     def compact(self, x: Any) -> Any:
         return x.contiguous()
+
+
+def _name_of(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _plain(torch: Any, x: Any, admit: Admit) -> Any:

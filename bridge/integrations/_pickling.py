@@ -9,23 +9,23 @@ import pickle
 import sys
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from functools import cache
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
 
 from bridge import api
+from bridge.client import references
 from bridge.client.client import Client
 from bridge.client.lowlevel import LowLevel
 from bridge.codecs import tensor
-from bridge.errors import BridgeError, FallbackWarning, UnsupportedType, WorkerUnavailable
+from bridge.errors import BridgeError, FallbackWarning, UnsupportedType
+from bridge.integrations._repeats import repeats
 from bridge.tensors.sources import Array
 from bridge.wire.export_options import make_options
 
 Reducer = Callable[["Pickler", Any], Any]  # gives None to leave it to the ordinary pickle
-
-_clients: dict[str, Client] = {}
 
 
 def client_at(endpoint: str | None) -> Client:
@@ -33,12 +33,7 @@ def client_at(endpoint: str | None) -> Client:
     if endpoint is None:
         with api.connect() as found:
             return client_at(found.endpoint)
-    with suppress(KeyError, WorkerUnavailable):
-        client = _clients[endpoint]
-        LowLevel(client).require_worker()
-        return client
-    client = _clients[endpoint] = api.connect(endpoint)
-    return client
+    return references.client_at(endpoint)
 
 
 class Deferred:
@@ -51,8 +46,23 @@ class Deferred:
         return self._reduced
 
 
-class Pickler(ForkingPickler):
+@cache
+def _overriding(base: Any) -> Any:
+    class Overriding(base):  # type: ignore[misc]
+        reduce: Callable[[Any], Any]
+
+        def reducer_override(self, x: Any) -> Any:
+            return self.reduce(x) or (usual(self, x) if usual else NotImplemented)
+
+    usual = getattr(base, "reducer_override", None)
+    return Overriding
+
+
+class Pickler:
     """Makes one pickle. Its handles end with the client whose session is `producer`, or ours."""
+
+    base: Any = ForkingPickler  # which pickles everything else
+    is_task = False  # so its arrays may have been in earlier tasks, and may be in later ones
 
     def __init__(
         self,
@@ -63,7 +73,7 @@ class Pickler(ForkingPickler):
         more: dict[type, Reducer] | None = None,
     ) -> None:
         self._file = io.BytesIO()
-        super().__init__(self._file, protocol)
+        self._pickler = _overriding(self.base)(self._file, protocol)
         self.endpoint, self.least_bytes = endpoint, max(least_bytes, 1)
         self.protocol = pickle.DEFAULT_PROTOCOL if protocol is None else protocol
         self.sent: list[tuple[str, int]] = []  # ids and sizes
@@ -74,21 +84,31 @@ class Pickler(ForkingPickler):
             getattr(sys.modules.get("pyarrow"), "Buffer", None): _reduce_buffer,
         }
         # A reducer that the program has registered comes first.
-        self._reducers = {kind: own[kind] for kind in own.keys() - self.dispatch_table.keys()}
+        registered = self._pickler.dispatch_table
+        self._reducers = {kind: reduce for kind, reduce in own.items() if kind not in registered}
         self._reducers |= more or {}
 
     def pack(self, value: Any) -> memoryview:
+        self._pickler.reduce = self.reduce
         try:
-            self.dump(value)
+            self._pickler.dump(value)
         except BaseException:
-            for ref_id, _ in self.sent:
-                LowLevel(client_at(self.endpoint)).discard(ref_id)
+            self.discard()
             raise
+        finally:
+            del self._pickler  # its memo holds the value
+            if self.is_task:
+                repeats.end_task()
         return self._file.getbuffer()
 
-    def reducer_override(self, x: Any) -> Any:
+    def discard(self) -> None:
+        """Frees whatever of the pickle nobody has taken."""
+        for ref_id, _ in self.sent:
+            LowLevel(client_at(self.endpoint)).discard(ref_id)
+
+    def reduce(self, x: Any) -> Any:
         reduce = self._reducers.get(type(x))
-        return (reduce and reduce(self, x)) or NotImplemented
+        return reduce and reduce(self, x)
 
     def has_room(self, size_bytes: int) -> bool:
         return True
@@ -97,24 +117,33 @@ class Pickler(ForkingPickler):
         """Stands for an array with the same elements that is the receiver's own to write to."""
         try:
             client = LowLevel(client_at(self.endpoint))
-            if client.fallback_reason() or not self.has_room(x.nbytes):
+            if client.fallback_reason():
                 return None
-            # Unless it may be shared, it is copied, since its sender may go on using the array.
-            encoder = tensor.encoder_for(mutable=True, packs=not may_share)
+            copy = repeats.find(client, x) if self.is_task else None
+            if copy is None and not self.has_room(x.nbytes):
+                return None
             options = make_options("pickle", transient=True, producer=self._producer)
-            ref_id = client.export(x, options, encoder.encode, timeout_s=0)
+            if self.is_task:
+                ref_id = repeats.export(client, x, copy, options)
+            else:  # Unless it may be shared, it is copied, since its sender may go on using it.
+                encoder = tensor.encoder_for(mutable=True, packs=not may_share)
+                ref_id = client.export(x, options, encoder.encode, timeout_s=0)
         except UnsupportedType:
             return None
         except BridgeError as error:
             message = f"Bridge is pickling data because of {type(error).__name__}"
             warnings.warn(message, FallbackWarning, stacklevel=1)
             return None
-        self.sent.append((ref_id, x.nbytes))
-        return Deferred(_take, self.endpoint, ref_id)
+        self.sent.append((ref_id, x.nbytes if copy is None else 0))
+        return Deferred(_take_private if self.is_task else _take, self.endpoint, ref_id)
 
 
 def _take(endpoint: str, ref_id: str) -> Array:
     return client_at(endpoint).from_dlpack(ref_id, take=True).numpy()
+
+
+def _take_private(endpoint: str, ref_id: str) -> Array:
+    return LowLevel(client_at(endpoint)).take_private(ref_id)
 
 
 def _reduce_array(pickler: Pickler, x: Array) -> Any:

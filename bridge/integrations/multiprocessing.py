@@ -49,6 +49,7 @@ class _Setting:
         if self.older_pipes and not self._is_newer(getattr(_writing, "pipe", None)):
             return ForkingPickler.dumps(value, protocol)
         pickler = _Bounded(self.endpoint, self.least_bytes, self.session, protocol)
+        pickler.is_task = _is_task(value)
         pickled = pickler.pack(value)
         _unread.update(pickler.sent)
         return pickled
@@ -57,6 +58,13 @@ class _Setting:
         return pipe is not None and os.fstat(pipe.fileno()).st_ino not in self.older_pipes
 
     loads = staticmethod(ForkingPickler.loads)
+
+
+def _is_task(value: Any) -> bool:
+    """As a `ProcessPoolExecutor` or a `Pool` sends it. Either answer gives the same values."""
+    if type(value) is tuple:
+        return len(value) == 5 and callable(value[2])
+    return type(value).__module__ == "concurrent.futures.process" and hasattr(value, "fn")
 
 
 class _Bounded(Pickler):

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 
 from bridge import _native
-from bridge._native import Progress
+from bridge._native import Progress, Region
 from bridge.common.policy import REQUESTED, Policy, explain
 from bridge.errors import FallbackWarning, ZeroCopyUnavailable
 from bridge.ref import RefIds
@@ -28,6 +28,7 @@ class Context:
         self.copy_timeout_s = transport.patience_s
         self.session: _native.Session | None = None  # while the client is attached
         self.unattached_reason, self.attach_error = "not_attached", ""
+        self.may_pickle = False
         self.keep_lease: Callable[[], None] = lambda: None
         self._warned: set[str] = set()
 
@@ -42,6 +43,10 @@ class Context:
         return self.policy.fallback_reasons[kind] or (
             "" if self.session else self.unattached_reason
         )
+
+    def sharing(self, kind: Kind) -> _native.Session | None:
+        """The session, unless data of this kind has to travel in requests."""
+        return None if self.fallback_reason(kind) else self.session
 
     def admit_copy(self, kind: Kind, size_bytes: int, exact: bool = True) -> None:
         """Raise what an export that copies would raise, before it has copied anything."""
@@ -60,6 +65,19 @@ class Context:
             self._warned.add(reason)
             message = f"Bridge is copying data because {explain(reason, cause)}"
             warnings.warn(message, FallbackWarning, stacklevel=_caller_level())
+
+    def private(self, region: Region) -> Region:
+        """The same bytes, where a write reaches no other reader, unless they are `mutable`."""
+        if region.writable:
+            return region
+        if not region.in_arena:  # it is a copy already
+            return region.as_writable()
+        try:
+            return region.copy_on_write()
+        except OSError:
+            self.fall_back("mapping")
+        memoryview(copy := Region.allocate(region.size))[:] = memoryview(region)
+        return copy
 
     def fall_back_for_export(
         self, layout: Layout, progress: Progress, reason: str, cause: str = ""

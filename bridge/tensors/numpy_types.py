@@ -15,26 +15,50 @@ Fields = tuple[Field, ...] | None
 _BITS_OF = "bits_of"
 
 
-@lru_cache(maxsize=256)
 def describe(dtype: np.dtype[Any]) -> tuple[str, Fields]:
+    if dtype.names is None or dtype.hasobject:
+        return _name_of(dtype), None
+    assert dtype.fields is not None
+    members = []
+    for name in dtype.names:
+        member, offset, *titles = dtype.fields[name]
+        (base, fields), title = describe(member.base), str(titles[0]) if titles else None
+        members.append(
+            Field(name, base, offset, member.shape, fields, title, dtype.isalignedstruct)
+        )
+    return f"|V{dtype.itemsize}", tuple(members)
+
+
+def is_plain(dtype: np.dtype[Any]) -> bool:
+    """Whether `describe` tells all that there is to it."""
+    if dtype.hasobject or dtype.kind == "T" or (dtype.metadata and not bits_of(dtype)):
+        return False
+    return dtype.fields is None or (
+        dtype.type is np.void
+        and all(
+            is_plain(member.base) and all(isinstance(title, str) for title in titles)
+            for member, _, *titles in dtype.fields.values()
+        )
+    )
+
+
+def without_records(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """A `recarray` changes the type of its dtype's elements."""
+    return np.dtype((np.void, dtype)) if dtype.type is np.record else dtype
+
+
+@lru_cache(maxsize=256)
+def _name_of(dtype: np.dtype[Any]) -> str:
     if dtype.hasobject or dtype.kind == "T":
         raise UnsupportedType(
             f"dtype {dtype} holds pointers, which mean nothing in another process; convert it with "
             "astype to numbers or fixed-width strings, or use to_arrow(pyarrow.array(x))"
         )
-    if dtype.names is None:
-        name = str(dtype)
-        dtypes.item_bytes(name)  # refuses a name that a reader would not know
-        if name != str(resolve(name)) or resolve(name) != dtype:
-            raise UnsupportedType(f"dtype {dtype} has no portable name; convert it with astype")
-        return name, None
-    assert dtype.fields is not None
-    members = []
-    for name in dtype.names:
-        member, offset, *title = dtype.fields[name]
-        base, fields = describe(member.base)
-        members.append(Field(name, base, offset, member.shape, fields, *map(str, title)))
-    return f"|V{dtype.itemsize}", tuple(members)
+    name = str(dtype)
+    dtypes.item_bytes(name)  # refuses a name that a reader would not know
+    if name != str(resolve(name)) or resolve(name) != dtype:
+        raise UnsupportedType(f"dtype {dtype} has no portable name; convert it with astype")
+    return name
 
 
 @lru_cache(maxsize=256)
@@ -47,6 +71,7 @@ def resolve(name: str, fields: Fields = None) -> np.dtype[Any]:
             "offsets": [field.offset for field in fields],
             "titles": [field.title for field in fields],
             "itemsize": size,
+            "aligned": any(field.aligned for field in fields),
         }
         try:
             structured: np.dtype[Any] = np.dtype(spec)

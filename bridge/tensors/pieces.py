@@ -16,7 +16,7 @@ class Pieces:
     def __init__(self, piece_bytes: int, send: Callable[[Region], None]) -> None:
         """`send` must be done with the piece when it returns."""
         self._buffer, self._send = Region.allocate(piece_bytes), send
-        self._filled = self._written = 0
+        self._filled = self.written = 0
 
     def add(self, source: Strided) -> None:
         done, buffer = 0, self._buffer
@@ -25,13 +25,13 @@ class Pieces:
             done, self._filled = done + size, self._filled + size
             if self._filled == buffer.size:
                 self.finish()
-        self._written += done
+        self.written += done
 
     def write(self, data: Any) -> None:
         self.add(Strided.of_array(np.frombuffer(data, np.uint8)))
 
     def pad_to(self, offset: int) -> None:
-        self.write(bytes(offset - self._written))
+        self.write(bytes(offset - self.written))
 
     def finish(self) -> None:
         if size := self._filled:

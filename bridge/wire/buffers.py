@@ -33,6 +33,11 @@ class Buffers:
             memoryview(part)[:], data = data[: part.size], data[part.size :]
 
 
+def cut(region: Region, start: int, sizes: Sequence[int]) -> list[Region]:
+    """Buffers of these sizes, one after another from that offset."""
+    return list(map(region.slice, accumulate(sizes, initial=start), sizes))
+
+
 def buffer_sizes(listed: list[int] | None, size_bytes: int) -> list[int]:
     """Check a request's `buffers`."""
     if listed and sum(listed) != size_bytes:

@@ -32,6 +32,8 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     uuid: str | None = None  # of that GPU, even where the bytes had to go to the host arena
     framework: str | None = None  # that `get` gives it in
     name: str | None = None
+    # Its pickles were made by an attached client. No request sets this, so no peer can claim it.
+    trusted: bool = False
 
     @property
     def is_unchecked(self) -> bool:

@@ -57,6 +57,7 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     shape: tuple[int, ...] = ()
     fields: "tuple[Field, ...] | None" = None
     title: str | None = None
+    aligned: bool = False  # its type was laid out as a C compiler would, and NumPy remembers that
 
 
 def item_bytes(dtype: str) -> int:

@@ -12,7 +12,9 @@ MAX_DEPTH = 65_536  # of a channel
 MAX_GROUPS = 64  # of a channel
 MAX_ERROR_CHARACTERS = 4096
 MAX_TREE_DEPTH = 64
+MAX_ANNOTATION_DEPTH = 128  # of annotations inside each other
 TREE_ALIGNMENT = 64  # of each tensor and table in a tree
+RECORD_ALIGNMENT = 16  # of each item in a chunk of records
 
 # The worker copies a piece on its one thread, so larger ones would hold other clients up.
 PIECE_BYTES = 4 << 20

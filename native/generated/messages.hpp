@@ -95,6 +95,7 @@ struct Layout {
   std::optional<std::string> uuid{};
   std::optional<std::string> framework{};
   std::optional<std::string> name{};
+  bool trusted{false};
   template <typename Self, typename Visit>
   static void each_field(Self& self, Visit visit) {
     visit("kind", self.kind, false);
@@ -109,6 +110,7 @@ struct Layout {
     visit("uuid", self.uuid, !self.uuid);
     visit("framework", self.framework, !self.framework);
     visit("name", self.name, !self.name);
+    visit("trusted", self.trusted, self.trusted == false);
   }
 };
 

@@ -107,6 +107,13 @@ int pagemap() {
 
 }  // namespace
 
+bool is_unwritten(const std::byte* data, uint64_t size) {
+  const uint64_t start = reinterpret_cast<uintptr_t>(data), page = page_size();
+  const auto written =
+      find_written(pagemap(), start / page * page, (start + size + page - 1) / page * page);
+  return written && !written->end;
+}
+
 bool WrittenPages::drop(std::byte* data, uint64_t size) {
   // Copying a page is a fault, even inside a system call. Looking costs as much as reading does.
   const uint64_t faults = count_faults(), forks = own_forks.load();

@@ -19,4 +19,7 @@ class WrittenPages {
   uint64_t faults_ = 0, forks_ = 0;
 };
 
+// Whether the system says that no page with any of these bytes has been copied.
+bool is_unwritten(const std::byte* data, uint64_t size);
+
 }  // namespace bridge

@@ -42,10 +42,10 @@ Placement place(const std::vector<uint64_t>& sizes, uint64_t large_bytes) {
 
 }  // namespace
 
-Placement place_leaves(const std::vector<uint64_t>& sizes) {
+Placement place_leaves(const std::vector<uint64_t>& sizes, uint64_t most_buffers) {
   for (uint64_t large_bytes = kLargeLeafBytes;; large_bytes *= 2) {
     Placement placement = place(sizes, large_bytes);
-    if (placement.buffer_sizes.size() <= kMaxBuffers) return placement;
+    if (placement.buffer_sizes.size() <= most_buffers) return placement;
   }
 }
 

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "generated/limits.hpp"
+
 namespace bridge {
 
 struct Placement {
@@ -15,6 +17,7 @@ struct Placement {
   std::vector<uint64_t> buffer_sizes;
 };
 
-Placement place_leaves(const std::vector<uint64_t>& sizes);  // throws std::overflow_error
+// Throws std::overflow_error. `most_buffers` is at least two.
+Placement place_leaves(const std::vector<uint64_t>& sizes, uint64_t most_buffers = kMaxBuffers);
 
 }  // namespace bridge

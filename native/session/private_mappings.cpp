@@ -8,6 +8,14 @@ constexpr uint64_t kWindowBytes = 256 << 10;  // so that one mapping serves many
 uint64_t round_down(uint64_t value, uint64_t step) { return value - value % step; }
 uint64_t round_up(uint64_t value, uint64_t step) { return round_down(value + step - 1, step); }
 
+// Every window of this process by its address, with its size and the original of its first byte.
+// It is under the attachments' mutex, and is never destroyed.
+auto& originals() {
+  using Entry = std::pair<uint64_t, const std::byte*>;
+  static auto* const all = new std::map<const std::byte*, Entry, std::greater<>>;
+  return *all;
+}
+
 }  // namespace
 
 // One user's pages of a window.
@@ -57,7 +65,32 @@ PrivateMappings::Window PrivateMappings::take(uint64_t start, uint64_t end) {
       return window;
     }
   }
-  return {offset, map_ranges(attachment_.arena_fd(), {{offset, size}}, Access::kCopyOnWrite)};
+  return open(offset, size);
+}
+
+PrivateMappings::Window PrivateMappings::open(uint64_t offset, uint64_t size) const {
+  const auto mapping = map_ranges(attachment_.arena_fd(), {{offset, size}}, Access::kCopyOnWrite);
+  const auto forget = [mapping](Mapping*) {
+    const Lock lock(Attachment::mutex());
+    originals().erase(mapping->data());
+  };
+  Window window{offset, {mapping.get(), forget}};
+  const Lock lock(Attachment::mutex());
+  originals()[mapping->data()] = {size, attachment_.region_at(offset, 0, false, nullptr).data};
+  return window;
+}
+
+const std::byte* PrivateMappings::original_of(const std::byte* data, uint64_t size) {
+  const std::byte* original = nullptr;
+  {
+    const Lock lock(Attachment::mutex());
+    const auto below = originals().lower_bound(data);
+    if (below == originals().end()) return data;
+    const auto offset = static_cast<uint64_t>(data - below->first);
+    if (offset + size > below->second.first) return data;
+    original = below->second.second + offset;
+  }
+  return is_unwritten(data, size) ? original : data;
 }
 
 void PrivateMappings::keep(Window window) {

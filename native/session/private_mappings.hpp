@@ -21,6 +21,9 @@ class PrivateMappings {
 
   // The same bytes, where a write reaches nobody else. Throws std::system_error.
   Region map(const Region& region);
+  // Where these bytes are in a mapping of the whole arena, if they are in a copy-on-write one and
+  // have not been written. Otherwise `data` itself. The caller keeps them alive.
+  static const std::byte* original_of(const std::byte* data, uint64_t size);
 
  private:
   struct Window {
@@ -31,6 +34,7 @@ class PrivateMappings {
   class Use;
 
   Window take(uint64_t start, uint64_t end);
+  Window open(uint64_t offset, uint64_t size) const;
   void keep(Window window);
 
   const Attachment& attachment_;

@@ -75,6 +75,11 @@ std::vector<Region> Session::allocate(std::string_view kind, const Payload::Size
   }
 }
 
+std::optional<Region> Session::locate(const std::byte* data, uint64_t size) {
+  const std::byte* const original = PrivateMappings::original_of(data, size);
+  return run([&] { return attachment->require_worker(), attachment->pins.locate(original, size); });
+}
+
 bool Session::export_value(Payload& payload, const ExportOptions& options, Progress& progress) {
   const Payload::Sizes& sizes = payload.sizes();
   const uint64_t total = std::accumulate(sizes.begin(), sizes.end(), uint64_t{0});
@@ -85,14 +90,16 @@ bool Session::export_value(Payload& payload, const ExportOptions& options, Progr
     attachment->require_worker();
     return bytes ? attachment->pins.locate(bytes->first, bytes->second) : std::nullopt;
   });
-  const bool is_shared = found && (found->writable || !payload.is_mutable());
+  bool is_shared = found && (found->writable || !payload.is_mutable());
   std::vector<Buffer> buffers;
   if (is_shared) {
     buffers.emplace_back(std::move(*found));
   } else {
-    std::vector<Region> blocks = allocate(payload.kind(), sizes, true, progress);
+    is_shared = payload.shares_all_data();
+    std::vector<Region> blocks = allocate(payload.kind(), sizes, !is_shared, progress);
     payload.stage(blocks);
     buffers.assign(std::move_iterator(blocks.begin()), std::move_iterator(blocks.end()));
+    payload.add_shared(buffers);
   }
   seal(buffers, payload.describe(is_shared), options, progress);
   return is_shared;

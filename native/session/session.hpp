@@ -44,6 +44,9 @@ class Payload {
   virtual bool is_mutable() const { return false; }
   virtual bool makes_marks() const { return false; }          // on the stream that copies it
   virtual void stage(const std::vector<Region>& blocks) = 0;  // copies the data
+  // Puts among its staged buffers any that were in the arena already.
+  virtual void add_shared(std::vector<Buffer>& /*buffers*/) {}
+  virtual bool shares_all_data() const { return false; }  // so it stages only a tree's index
   virtual const Descriptor& describe(bool is_shared) = 0;
 };
 
@@ -99,6 +102,9 @@ class Session {
   // Blocks to fill. It holds none of them while it waits for the others.
   std::vector<Region> allocate(std::string_view kind, const Payload::Sizes& sizes, bool staging,
                                Progress& progress);
+  // Pins these bytes if they are the arena's, also through a copy-on-write mapping that has not
+  // written them. The caller keeps them alive meanwhile.
+  std::optional<Region> locate(const std::byte* data, uint64_t size);
   // Shares the payload if it is in the arena, and otherwise copies it there. True if it was shared.
   // Like `seal`, it leaves the handle in `progress`.
   bool export_value(Payload& payload, const ExportOptions& options, Progress& progress);

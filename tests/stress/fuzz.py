@@ -3,6 +3,7 @@
 Each takes any bytes, and may raise only `BridgeError`. First `pip install atheris`.
 """
 
+import datetime as dt
 import sys
 import tempfile
 import types
@@ -12,7 +13,9 @@ from pathlib import Path
 
 import msgpack
 import numpy as np
+import pandas as pd
 import pyarrow as pa
+import scipy.sparse
 import zmq
 
 import bridge
@@ -37,6 +40,7 @@ from bridge.worker.recovery import checkpoint, journal
 from bridge.worker.recovery.checkpoint import Checkpoint
 from bridge.worker.service import Service
 from bridge.worker.store.store import Store
+from tests.support.values import Colour, Key, Pair
 
 _forever = ExitStack()
 
@@ -50,18 +54,20 @@ def _context():
 
 def _open(buffers, layout, details):
     """What `get` does with a handle."""
-    context, choice = _context(), Choice("numpy", "pyarrow")
     with suppress(bridge.BridgeError):
-        data = decoder._data_of(context, layout, False, "", buffers, details, Progress())
-        _touch(registry.decode(data, choice))
+        data = decoder._data_of(_context(), layout, False, "", buffers, details, Progress())
+        _touch(registry.decode(data, Choice("numpy")))
 
 
 def _touch(value):
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, dict | list | tuple | bridge.Records):
         for item in value.values() if isinstance(value, dict) else value:
             _touch(item)
     elif isinstance(value, np.ndarray) and value.size < 1 << 16:  # a broadcast may be of any size
         value.tobytes()
+    elif isinstance(value, pd.DataFrame) and len(value) < 1 << 16:
+        for block in value._mgr.blocks:
+            block.values.copy()
 
 
 @cache
@@ -154,6 +160,14 @@ def seeds():
         "a": [np.ones((2, 3)).T, np.int8(1), 1 << 70, 2j, (None, b"x")],
         "b": np.zeros(1, "i2,f4"),
     }
+    annotated = [
+        {dt.datetime(2024, 1, 1, tzinfo=dt.UTC), Key("a"), Colour.RED, Pair(1, 2)},
+        [np.ma.array([1], mask=[1]), np.dtype("i2,f4"), scipy.sparse.eye_array(2, format="csr")],
+        bridge.Records([{"a": 1}, np.ones(1)]),
+        pd.DataFrame(
+            {"x": [1.0], "c": pd.Categorical([1]), "s": ["a"]}, pd.date_range("2024", periods=1)
+        ),
+    ]
     fields = [{"name": "a", "dtype": "int16", "offset": 0, "shape": [2], "title": "t"}]
     home = {"device": "cuda:0", "uuid": "0" * 32}
     first = "0" * 15 + "1" + "0" * 15 + "1"
@@ -206,7 +220,10 @@ def seeds():
                 ({"op": "marks", "spans": [], "lost": 1}, b""),
             ),
         ],
-        tree: [staged(encode_tree(x, _context(), Progress())) for x in (value, [rows])],
+        tree: [
+            staged(encode_tree(x, _context(), Progress()))
+            for x in (value, [rows], *([x] for x in annotated))
+        ],
         table: [staged(ArrowPayload(rows, admit, None))],
         ref: [
             bridge.Ref(

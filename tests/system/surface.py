@@ -18,6 +18,7 @@ MODULES = (
     "bridge.aio",
     "bridge.errors",
     "bridge.integrations.dask",
+    "bridge.integrations.joblib",
     "bridge.integrations.multiprocessing",
     "bridge.integrations.torch",
     "bridge.recorder",

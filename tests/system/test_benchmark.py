@@ -21,7 +21,7 @@ def test_the_benchmark_rebuilds_the_docs(tmp_path):
 
     def rows(page):
         workloads = page[page.index("<!-- workloads -->") : page.index("<!-- profile -->")]
-        return re.findall(r"^\|(?!.*(?:Elixir|SPDL)).*\d.* \|$", workloads, re.MULTILINE)
+        return re.findall(r"^\|(?!.*(?:Elixir|SPDL|\| Ray \|)).*\d.* \|$", workloads, re.MULTILINE)
 
     assert len(rows(report)) == len(rows((ROOT / "docs/performance.md").read_text())) > 0
     assert "| Bridge, written in place |" in (tmp_path / "README.md").read_text()

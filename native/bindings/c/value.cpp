@@ -214,7 +214,9 @@ std::unique_ptr<View> View::of(const std::string& id, const Opened& opened,
       std::make_unique<View>(std::get<Region>(opened.buffers[0]), std::move(ref), layout.form);
   if (opened.buffers.size() == 1) {
     view->arrange(layout, flags);
-  } else if (const auto regions = regions_of(opened); can_join(regions)) {
+  } else if (auto regions = regions_of(opened); can_join(regions)) {
+    if ((view->is_mutable = layout.is_mutable))
+      std::transform(regions.begin(), regions.end(), regions.begin(), as_writable);
     view->point_at(join(regions));
   } else {
     view->point_at(concatenate(regions));

@@ -2,9 +2,9 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumP
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
-  allocating.cpp attachment.cpp capsules.cpp events.cpp gpu.cpp memory.cpp module.cpp numpy.cpp
-  packing.cpp payloads.cpp readers.cpp recorder.cpp session.cpp store.cpp tree_decoder.cpp
-  tree_encoder.cpp)
+  allocating.cpp attachment.cpp capsules.cpp columns.cpp events.cpp gpu.cpp memory.cpp module.cpp
+  numpy.cpp packing.cpp payloads.cpp readers.cpp recorder.cpp records.cpp session.cpp store.cpp
+  tree_decoder.cpp tree_encoder.cpp)
 target_compile_options(_native PRIVATE ${warnings})
 target_link_libraries(_native PRIVATE bridge_store bridge_gpu Python::NumPy)
 

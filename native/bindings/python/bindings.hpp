@@ -111,6 +111,8 @@ void bind_store(nb::module_& module);
 void bind_packing(nb::module_& module);
 void bind_tree_encoder(nb::module_& module);
 void bind_tree_decoder(nb::module_& module);
+void bind_columns(nb::module_& module);
+void bind_records(nb::module_& module);
 void bind_allocating(nb::module_& module);
 void bind_gpu(nb::module_& module);
 void bind_recorder(nb::module_& module);

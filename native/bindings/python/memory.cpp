@@ -1,4 +1,6 @@
 // Region as a Python buffer, and the strided copy.
+#include <cstring>
+
 #include "numpy.hpp"
 
 namespace bridge::python {
@@ -45,6 +47,19 @@ void stack(const std::vector<nb::object>& arrays, const Region& to) {
     source.copy_to(std::exchange(at, at + source.size()), 0, source.size(), false, method);
 }
 
+// Whether its packed form is these bytes.
+bool equals(const Strided& self, const Region& packed) {
+  constexpr uint64_t kPieceBytes = 128 << 10;  // which stay in the cache
+  if (self.view.size() != packed.size) return false;
+  const Region piece = Region::allocate(kPieceBytes);
+  for (uint64_t at = 0; at < packed.size; at += kPieceBytes) {
+    const uint64_t size = std::min(kPieceBytes, packed.size - at);
+    self.view.copy_to(piece.data, at, size, false, {1, false});
+    if (std::memcmp(piece.data, packed.data + at, size) != 0) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 void copy_elements(const StridedView& source, const Region& destination, uint64_t from, bool cold) {
@@ -70,7 +85,8 @@ void bind_memory(nb::module_& module) {
              self.writable = false;
              return self;
            })
-      .def("as_writable", &as_writable)
+      .def("as_writable",
+           [](Region self) { return self.pin ? as_writable(self) : (self.writable = true, self); })
       .def("copy_on_write", &copy_on_write)
       .def(
           "populate",
@@ -84,6 +100,7 @@ void bind_memory(nb::module_& module) {
       .def_static("of_array", &of_array)
       .def_static("of_region", &of_region)
       .def_prop_ro("size", [](const Strided& self) { return self.view.size(); })
+      .def("equals", &equals, WithoutGil())
       .def("copy_to", [](const Strided& self, const Region& to, uint64_t from,
                          bool cold) { copy_elements(self.view, to, from, cold); })
       .def(

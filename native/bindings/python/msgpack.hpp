@@ -67,6 +67,17 @@ class Reader {
 
   bool is_at_end() const { return left_.empty(); }
 
+  // Passes over one whole value, and gives its bytes.
+  std::string_view skip() {
+    const std::string_view before = left_;
+    for (uint64_t values = 1; values > 0; --values) {
+      const Token token = next();
+      if (token.type == Token::kOther) throw std::invalid_argument("it has an unknown node");
+      if (token.type == Token::kArray) values += token.number;
+    }
+    return before.substr(0, before.size() - left_.size());
+  }
+
   Token next() {
     const auto code = static_cast<unsigned>(number(1));
     if (code < 0x80) return {Token::kNatural, code};

@@ -4,12 +4,24 @@
 #include <cstring>
 #include <map>
 
+#include "session/pins.hpp"
 #include "session/placement.hpp"
 
 namespace bridge::python {
 namespace {
 
 constexpr uint64_t kItemAlignment = 16;
+constexpr size_t kMostShared = kMaxBuffers - 16;  // the rest are for what is copied
+
+template <typename Run>
+Region region_of(const Run& run) {
+  Region whole = *run.front()->in_arena;
+  for (const auto* part : run) {
+    const auto start = static_cast<uint64_t>(part->in_arena->data - whole.data);
+    whole.size = std::max(whole.size, start + part->in_arena->size);
+  }
+  return whole;
+}
 
 bool is_dense(PyArrayObject* array) {
   std::vector<std::pair<int64_t, int64_t>> axes;
@@ -26,25 +38,96 @@ bool is_dense(PyArrayObject* array) {
 
 }  // namespace
 
-Packing::Packing(std::vector<nb::object> arrays, const std::vector<uint64_t>& other_sizes)
+Packing::Packing(std::vector<nb::object> arrays, const std::vector<Other>& others,
+                 const Sharing& sharing)
     : offsets(arrays.size()), arrays_(std::move(arrays)) {
   const std::vector<size_t> part_of = find_parts();
-  std::vector<uint64_t> sizes;
-  for (const Part& part : parts_) sizes.push_back(part.offset + part.view.size());
-  sizes.insert(sizes.end(), other_sizes.begin(), other_sizes.end());
-  Placement placement = place_leaves(sizes);
-  buffer_sizes = std::move(placement.buffer_sizes);
-  for (size_t i = 0; i < parts_.size(); ++i) parts_[i].offset += placement.offsets[i];
-  for (size_t i = 0; i < offsets.size(); ++i) {
-    if (part_of[i] != kEmpty) offsets[i] += parts_[part_of[i]].offset;
+  for (const size_t i : sharing.arrays) {
+    Part* const part = part_of[i] == kEmpty ? nullptr : &parts_[part_of[i]];
+    if (part && part->is_dense && !part->in_arena)
+      part->in_arena = sharing.locate(part->view.lowest(), part->view.size());
   }
-  other_offsets.assign(placement.offsets.end() - static_cast<ptrdiff_t>(other_sizes.size()),
-                       placement.offsets.end());
-  for (size_t i = 0; i < other_sizes.size(); ++i)
-    parts_.push_back({StridedView(nullptr, other_sizes[i]), other_offsets[i], false});
+  for (const auto& [size, in_arena] : others)
+    parts_.push_back({StridedView(nullptr, size), 0, false, false, in_arena});
+  const auto runs = choose_shared();
+
+  std::vector<uint64_t> sizes;
+  for (const Part& part : parts_) {
+    if (!part.in_arena) sizes.push_back(part.offset + part.view.size());
+  }
+  Placement placement = place_leaves(sizes, kMaxBuffers - runs.size() - !runs.empty());
+  buffer_sizes = std::move(placement.buffer_sizes);
+  auto placed = placement.offsets.begin();
+  for (Part& part : parts_) part.offset += part.in_arena ? 0 : *placed++;
+  if (!runs.empty()) place_shared(runs);
+
+  for (size_t i = 0; i < offsets.size(); ++i) {
+    if (part_of[i] == kEmpty) continue;
+    offsets[i] += parts_[part_of[i]].offset;
+    if (parts_[part_of[i]].in_arena) shared_arrays.push_back(i);
+  }
+  for (size_t i = parts_.size() - others.size(); i < parts_.size(); ++i) {
+    other_offsets.push_back(parts_[i].offset);
+    are_others_shared.push_back(parts_[i].in_arena.has_value());
+  }
+  const auto is_shared = [](const Part& part) { return part.in_arena.has_value(); };
+  parts_.erase(std::remove_if(parts_.begin(), parts_.end(), is_shared), parts_.end());
   const auto is_before = [](const Part& a, const Part& b) { return a.offset < b.offset; };
   if (!std::is_sorted(parts_.begin(), parts_.end(), is_before))
     std::sort(parts_.begin(), parts_.end(), is_before);
+}
+
+// Gives the runs of parts that lie side by side in a block, and so can be one buffer. If there are
+// too many, the smallest are copied after all.
+std::vector<std::vector<Packing::Part*>> Packing::choose_shared() {
+  std::vector<Part*> found;
+  for (Part& part : parts_) {
+    if (part.in_arena) found.push_back(&part);
+  }
+  std::sort(found.begin(), found.end(),
+            [](Part* a, Part* b) { return a->in_arena->data < b->in_arena->data; });
+  std::vector<std::vector<Part*>> runs;
+  const Region* last = nullptr;
+  for (Part* part : found) {
+    const Region& own = *part->in_arena;
+    const bool follows = last && last->pin->block == own.pin->block &&
+                         own.data < last->data + last->size + kTreeAlignment;
+    (follows ? runs.back() : runs.emplace_back()).push_back(part);
+    last = &own;
+  }
+  if (runs.size() <= kMostShared) return runs;
+  std::sort(runs.begin(), runs.end(),
+            [](auto& a, auto& b) { return region_of(a).size > region_of(b).size; });
+  for (; runs.size() > kMostShared; runs.pop_back()) {
+    for (Part* part : runs.back()) part->in_arena.reset();
+  }
+  return runs;
+}
+
+// The index gets a buffer of its own, since it must come last.
+void Packing::place_shared(const std::vector<std::vector<Part*>>& runs) {
+  std::vector<std::pair<Region, const std::vector<Part*>*>> buffers;
+  for (const auto& run : runs) buffers.emplace_back(region_of(run), &run);
+  // A shared buffer cannot be padded. In this order each is as well aligned as its size is.
+  std::stable_sort(buffers.begin(), buffers.end(), [](const auto& a, const auto& b) {
+    return __builtin_ctzll(a.first.size) > __builtin_ctzll(b.first.size);
+  });
+  for (const auto& buffer : buffers) shared.push_back(buffer.first);
+
+  // The C client can map the buffers side by side if all of them start at page boundaries.
+  const bool joins = shared.back().size % page_size() == 0 && can_join(shared);
+  const uint64_t least = joins ? kPageAlignedFrom : 0, step = joins ? page_size() : kTreeAlignment;
+  const uint64_t last = buffer_sizes.back();
+  buffer_sizes.pop_back();
+  if (last) buffer_sizes.push_back((std::max(last, least) + step - 1) / step * step);
+  uint64_t start = 0;
+  for (const uint64_t size : buffer_sizes) start += size;
+  buffer_sizes.push_back(least);
+  for (const auto& [region, run] : buffers) {
+    for (Part* part : *run)
+      part->offset = start + static_cast<uint64_t>(part->in_arena->data - region.data);
+    start += region.size;
+  }
 }
 
 std::vector<std::pair<uint64_t, Strided>> Packing::parts() const {
@@ -121,7 +204,8 @@ std::vector<size_t> Packing::find_parts() {
     }
     const bool staggered = last[-1].data != first->data;  // then each must stay aligned
     parts_.push_back({StridedView(first->data, static_cast<uint64_t>(end - first->data)),
-                      staggered ? reinterpret_cast<uintptr_t>(first->data) % kItemAlignment : 0});
+                      staggered ? reinterpret_cast<uintptr_t>(first->data) % kItemAlignment : 0,
+                      true, true});
   }
 
   // In the order of the arrays and not of their addresses, so that like trees get like indexes.
@@ -142,7 +226,8 @@ void bind_packing(nb::module_& module) {
   nb::class_<Placement>(module, "Placement")
       .def_ro("offsets", &Placement::offsets)
       .def_ro("buffer_sizes", &Placement::buffer_sizes);
-  module.def("place_leaves", &place_leaves);
+  module.def("place_leaves",
+             [](const std::vector<uint64_t>& sizes) { return place_leaves(sizes); });
 }
 
 }  // namespace bridge::python

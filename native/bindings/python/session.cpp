@@ -175,6 +175,10 @@ void bind_session(nb::module_& module) {
              return reader.array_over(nb::cast(
                  std::move(self.allocate("dlpack", {reader.size_bytes}, false, progress)[0])));
            })
+      .def("locate",
+           [](Self& self, uintptr_t address, uint64_t size) {
+             return self.locate(reinterpret_cast<const std::byte*>(address), size);
+           })
       .def("export", &export_value)
       .def("seal", &seal, "buffers"_a, "layout"_a, "details"_a, "options"_a, "progress"_a,
            "before"_a = nb::none())

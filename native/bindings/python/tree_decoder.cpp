@@ -26,6 +26,7 @@ auto checking(Step step) {
     cause = nb::str(error.what());
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_ValueError) && !error.matches(PyExc_TypeError)) throw;
+    if (error.matches(attribute_of("bridge.errors", "BridgeError"))) throw;
     cause = nb::borrow(error.value());
   }
   const nb::object error = call(attribute_of("bridge.codecs.tree_index", "invalid"), cause);
@@ -45,29 +46,73 @@ std::string_view index_in(const Region& last) {
   return {reinterpret_cast<const char*>(last.data + end - size), size};
 }
 
+nb::object text_of(std::string_view bytes) {
+  return owned(PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), {}));
+}
+
 // Gives the values that nodes stand for.
 class Assembler {
  public:
-  Assembler(TreeDecoder& decoder, std::string_view root, const std::vector<nb::object>& tensors,
-            const std::vector<nb::object>& tables)
-      : decoder_(decoder), reader_(root), tensors_(tensors), tables_(tables) {}
+  struct Parts {
+    std::vector<nb::object> tensors, tables;
+    nb::object rebuild;
+  };
 
-  nb::object root() {
-    nb::object value = node(0);
+  Assembler(TreeDecoder& decoder, const Parts& parts, std::string_view annotations,
+            std::string_view root, uint32_t nesting = 0)
+      : decoder_(decoder),
+        parts_(parts),
+        reader_(root),
+        annotations_(annotations),
+        nesting_(nesting) {
+    require(nesting <= kMaxAnnotationDepth, "its annotations are nested too deeply");
+    stack_.reserve(32);
+    if (annotations.empty()) return;
+    require(annotations_.next().type == Token::kArray, "its annotations are no array");
+    next_annotation();
+  }
+
+  nb::object root(uint32_t depth = 0) {
+    nb::object value = node(depth);
     require(reader_.is_at_end(), "its index has bytes after its end");
+    require(annotated_ == kNone, "an annotation has no node");
     return value;
   }
 
  private:
-  nb::object node(uint32_t depth) {
+  static constexpr uint64_t kNone = UINT64_MAX;
+
+  nb::object node(uint32_t depth) { return annotate(plain(depth), depth); }
+
+  nb::object annotate(nb::object value, uint32_t depth) {
+    for (; annotated_ == nodes_; next_annotation()) {
+      const Token name = annotations_.next();
+      require(name.type == Token::kText, "an annotation has no name");
+      const std::string_view inner = annotations_.skip(), detail = annotations_.skip();
+      value = call(parts_.rebuild, decoder_.key(name.bytes), value,
+                   Assembler(decoder_, parts_, inner, detail, nesting_ + 1).root(depth));
+    }
+    return ++nodes_, value;
+  }
+
+  void next_annotation() {
+    if (annotations_.is_at_end()) return void(annotated_ = kNone);
+    const Token entry = annotations_.next(), number = annotations_.next();
+    require(entry.type == Token::kArray && entry.number == 4 && number.type == Token::kNatural &&
+                number.number != kNone,
+            "an annotation is malformed");
+    annotated_ = number.number;
+  }
+
+  nb::object plain(uint32_t depth) {
     const Token token = reader_.next();
     switch (token.type) {
       case Token::kNil: return nb::none();
       case Token::kBoolean: return nb::bool_(token.number != 0);
       case Token::kReal: return nb::float_(token.real);
-      case Token::kText: return decoder_.text(token.bytes);
+      case Token::kText: return is_in_keys_ ? decoder_.key(token.bytes) : text_of(token.bytes);
       case Token::kBinary: return bytes_of(token.bytes);
-      case Token::kNatural: return numbered(tensors_, token.number);
+      case Token::kNatural: return numbered(parts_.tensors, token.number);
       case Token::kArray: return tagged(token.number, depth);
       default: throw unknown();
     }
@@ -80,7 +125,7 @@ class Assembler {
     if (size == 3 && tag == "dict") return dict(depth);
     if (size == 2 && tag == "list") return list(depth);
     if (size == 2 && tag == "tuple") return owned(PyList_AsTuple(list(depth).ptr()));
-    if (size == 2 && tag == "table") return numbered(tables_, expect(Token::kNatural).number);
+    if (size == 2 && tag == "table") return numbered(parts_.tables, expect(Token::kNatural).number);
     if (size == 3 && tag == "ordered") return ordered(depth);
     if (size != 3 || tag != "complex") throw unknown();
     const double real = expect(Token::kReal).real;
@@ -104,28 +149,36 @@ class Assembler {
   }
 
   nb::object list(uint32_t depth) {
-    nb::list items;
-    for (uint64_t left = count(depth); left > 0; --left) items.append(node(depth + 1));
-    return std::move(items);
+    const size_t first = stack_.size(), size = count(depth);
+    while (stack_.size() < first + size) stack_.push_back(node(depth + 1));
+    nb::object items =
+        owned(into_python([&] { return PyList_New(static_cast<Py_ssize_t>(size)); }));
+    for (size_t i = 0; i < size; ++i)
+      PyList_SET_ITEM(items.ptr(), i, stack_[first + i].release().ptr());
+    stack_.resize(first);
+    return items;
   }
 
   nb::object dict(uint32_t depth) {
-    const size_t first = keys_.size(), size = count(depth);
-    while (keys_.size() < first + size) keys_.push_back(node(depth + 1));
+    const size_t first = stack_.size(), size = count(depth);
+    const bool was_in_keys = std::exchange(is_in_keys_, true);
+    while (stack_.size() < first + size) stack_.push_back(node(depth + 1));
+    is_in_keys_ = was_in_keys;
     require(count(depth) == size, "a dict's keys and values differ in number");
     nb::dict entries;
     for (size_t i = first; i < first + size; ++i) {
       const nb::object value = node(depth + 1);
-      if (into_python([&] { return PyDict_SetItem(entries.ptr(), keys_[i].ptr(), value.ptr()); }))
+      if (into_python([&] { return PyDict_SetItem(entries.ptr(), stack_[i].ptr(), value.ptr()); }))
         throw nb::python_error();
     }
-    keys_.resize(first);
+    stack_.resize(first);
     return std::move(entries);
   }
 
   nb::object ordered(uint32_t depth) {
     if (expect(Token::kArray).number != 3 || expect(Token::kText).bytes != "dict") throw unknown();
     nb::object entries = call(attribute_of("collections", "OrderedDict"), dict(depth));
+    ++nodes_;
     if (const nb::object metadata = node(depth + 1); !metadata.is_none())
       entries.attr("_metadata") = metadata;
     return entries;
@@ -145,9 +198,12 @@ class Assembler {
   static std::invalid_argument unknown() { return std::invalid_argument("it has an unknown node"); }
 
   TreeDecoder& decoder_;
-  msgpack::Reader reader_;
-  const std::vector<nb::object>&tensors_, &tables_;
-  std::vector<nb::object> keys_;  // of the dicts that are being read
+  const Parts& parts_;
+  msgpack::Reader reader_, annotations_;
+  const uint32_t nesting_;
+  uint64_t nodes_ = 0, annotated_ = kNone;  // how many have been read, and which is annotated next
+  std::vector<nb::object> stack_;  // the keys and items of the containers that are being read
+  bool is_in_keys_ = false;
 };
 
 uint64_t span_of(const TreePlan::Leaf& leaf) {
@@ -171,12 +227,13 @@ using Axes = std::vector<npy_intp>;
 TreePlan make_plan(const std::vector<std::pair<nb::object, bool>>& types,
                    const std::vector<uint64_t>& type_of, std::vector<Axes> shapes,
                    const std::vector<uint64_t>& offsets, std::map<uint64_t, Axes> strides,
-                   Any rest) {
+                   const nb::bytes& annotations, Any rest) {
   numpy::load();
   require(type_of.size() == shapes.size() && offsets.size() == shapes.size(),
           "its lists of tensors differ in length");
   require(strides.empty() || strides.rbegin()->first < shapes.size(), "strides have no tensor");
-  TreePlan plan{{}, std::move(rest)};
+  require(!annotations.size() || !rest.is_none(), "annotations need Python");
+  TreePlan plan{{}, std::string(view_of(annotations)), std::move(rest)};
   plan.leaves.reserve(shapes.size());
   for (size_t i = 0; i < shapes.size(); ++i) {
     require(type_of[i] < types.size(), "a tensor has no type");
@@ -249,26 +306,26 @@ nb::object TreeDecoder::decode(const std::vector<Region>& buffers, nb::handle fi
   const auto found = plan_and_root(index);
   const TreePlan& plan = *nb::inst_ptr<TreePlan>(found.first);
   if (!plan.rest.is_none() && !finish) return {};
-  using Values = std::vector<nb::object>;
-  Values tensors = checking([&] { return plan.leaves_in(buffers); }), tables;
+  Assembler::Parts parts{checking([&] { return plan.leaves_in(buffers); }), {}, {}};
   if (!plan.rest.is_none()) {
-    std::tie(tensors, tables) =
-        nb::cast<std::pair<Values, Values>>(call(finish, plan.rest, nb::cast(tensors)));
+    using Values = std::vector<nb::object>;
+    std::tie(parts.tensors, parts.tables, parts.rebuild) =
+        nb::cast<std::tuple<Values, Values, nb::object>>(
+            call(finish, plan.rest, nb::cast(parts.tensors)));
   }
-  return checking([&] { return Assembler(*this, found.second, tensors, tables).root(); });
+  return checking([&] { return Assembler(*this, parts, plan.annotations, found.second).root(); });
 }
 
-nb::object TreeDecoder::text(std::string_view bytes) {
-  const auto decode = [&] {
-    return owned(PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), {}));
-  };
-  if (bytes.size() > kMostKeyBytes) return decode();
-  nb::object& known = texts_[std::hash<std::string_view>()(bytes) % texts_.size()];
+nb::object TreeDecoder::key(std::string_view bytes) {
+  if (bytes.size() > kMostKeyBytes) return text_of(bytes);
+  size_t hash = 0;
+  for (const char byte : bytes) hash = hash * 33 + static_cast<unsigned char>(byte);
+  nb::object& known = texts_[hash % texts_.size()];
   if (known && bytes == std::string_view(static_cast<const char*>(PyUnicode_DATA(known.ptr())),
                                          static_cast<size_t>(PyUnicode_GET_LENGTH(known.ptr())))) {
     return known;
   }
-  nb::object decoded = decode();
+  nb::object decoded = text_of(bytes);
   if (PyUnicode_IS_COMPACT_ASCII(decoded.ptr())) known = decoded;
   return decoded;
 }
@@ -276,7 +333,7 @@ nb::object TreeDecoder::text(std::string_view bytes) {
 void bind_tree_decoder(nb::module_& module) {
   nb::class_<TreePlan>(module, "TreePlan");
   module.def("plan_tree", &make_plan, "types"_a, "type_of"_a, "shapes"_a, "offsets"_a, "strides"_a,
-             "rest"_a.none());
+             "annotations"_a, "rest"_a.none());
 
   using Plan = nb::typed<nb::callable, nb::typed<nb::tuple, TreePlan, Any>(nb::bytes)>;
   nb::class_<TreeDecoder>(module, "TreeDecoder")

@@ -21,7 +21,8 @@ struct TreePlan {
   std::vector<nb::object> leaves_in(const std::vector<Region>& buffers) const;
 
   std::vector<Leaf> leaves;
-  Any rest;  // what Python needs to convert the leaves and read the tables; None if nothing
+  std::string annotations;  // encoded, or empty
+  Any rest;  // what Python needs for the leaves, the tables and the annotations; None if nothing
 };
 
 class TreeDecoder {
@@ -29,11 +30,11 @@ class TreeDecoder {
   // `plan(index)` gives a TreePlan, and the part of the index that is the root.
   explicit TreeDecoder(nb::object plan) : plan_(std::move(plan)) {}
 
-  // `finish(plan.rest, leaves)` gives the converted leaves and the tables. If it is needed and
-  // null, so is the result.
+  // `finish(plan.rest, leaves)` gives the converted leaves, the tables, and the function
+  // `rebuild(name, plain, detail)` for annotations. If it is needed and null, so is the result.
   nb::object decode(const std::vector<Region>& buffers, nb::handle finish);
 
-  nb::object text(std::string_view bytes);
+  nb::object key(std::string_view bytes);
 
  private:
   std::pair<nb::object, std::string_view> plan_and_root(std::string_view index);

@@ -14,8 +14,7 @@ constexpr uint64_t kNodesBetweenChecks = 1 << 16;
 
 class TreePayload : public DescribedPayload {
  public:
-  TreePayload(std::vector<nb::object> arrays, const std::vector<uint64_t>& table_sizes)
-      : packing(std::move(arrays), table_sizes) {}
+  explicit TreePayload(Packing placed) : packing(std::move(placed)) {}
 
   std::string_view kind() const override { return "tree"; }
   const Sizes& sizes() const override { return own_sizes; }
@@ -29,6 +28,14 @@ class TreePayload : public DescribedPayload {
     if (others) call_method(others, "stage_tables", blocks);
     std::memcpy(blocks.back().data + packing.buffer_sizes.back(), index.data(), index.size());
   }
+  void add_shared(std::vector<Buffer>& buffers) override {
+    buffers.insert(buffers.end() - 1, packing.shared.begin(), packing.shared.end());
+  }
+  bool shares_all_data() const override { return packing.shares_all(); }
+  void finish(bool) override {
+    if (packing.shared.empty() || nb::cast<bool>(description(false).layout.attr("mutable"))) return;
+    for (const size_t i : packing.shared_arrays) numpy::freeze(packing.arrays()[i], true);
+  }
 
   Packing packing;
   Sizes own_sizes;
@@ -37,7 +44,7 @@ class TreePayload : public DescribedPayload {
 };
 
 struct TreeEncoder {
-  // Each takes Python's word once, and remembers it.
+  // Each takes Python's word once, and remembers it. A dtype that is not plain has no bytes.
   nb::bytes type_of(PyArray_Descr* dtype, bool is_scalar) {
     const nb::handle own(reinterpret_cast<PyObject*>(dtype));
     const auto ask = [&] {  // the dtype is kept, since the key has its address
@@ -60,12 +67,26 @@ struct TreeEncoder {
   Memo<nb::object> descriptions;
 };
 
+// A node, and the annotations of the nodes in it.
+struct Document {
+  msgpack::Writer node, annotations;
+  uint64_t nodes = 0, annotation_count = 0;
+
+  void write_annotations(msgpack::Writer& out) const {
+    out.array(annotation_count), out.bytes += annotations.bytes;
+  }
+};
+
 // One tree on its way to a payload.
 class Walk {
  public:
   Walk(TreeEncoder& encoder, nb::handle context, nb::handle progress)
       : encoder_(encoder), context_(context), progress_(progress) {
     root_.bytes.reserve(256), pending_.reserve(32), path_.reserve(8);
+  }
+  Walk(TreeEncoder& encoder, nb::handle others) : Walk(encoder, {}, {}) {
+    others_ = nb::borrow(others);
+    shares_ = nb::cast<bool>(others.attr("shares"));
   }
 
   TreePayload encode(nb::handle value) {
@@ -81,17 +102,24 @@ class Walk {
       PyErr_SetObject(error.type().ptr(), error.ptr());
       throw nb::python_error();
     }
-    using Sizes = std::vector<uint64_t>;
-    const Sizes tables = others_ ? nb::cast<Sizes>(call_method(others_, "table_sizes")) : Sizes();
-    TreePayload payload(std::move(arrays_), tables);
+    using Tables = std::vector<Packing::Other>;
+    const Tables tables = others_ ? nb::cast<Tables>(call_method(others_, "tables")) : Tables();
+    sharing_.locate = [&](const std::byte* data, uint64_t size) {
+      return nb::cast<std::optional<Region>>(
+          call_method(others_, "locate", reinterpret_cast<uintptr_t>(data), size));
+    };
+    TreePayload payload(Packing(std::move(arrays_), tables, sharing_));
     payload.index = index(payload.packing);
     payload.own_sizes = payload.packing.buffer_sizes;
     payload.own_sizes.back() += payload.index.size();
     uint64_t size = 0;
     for (const uint64_t buffer : payload.own_sizes) size += buffer;
-    payload.described = encoder_.description_of(type_of_.size() + tables.size(), size);
-    if ((payload.others = others_))
-      call_method(others_, "admit", payload.description(false).layout);
+    for (const Region& buffer : payload.packing.shared) size += buffer.size;
+    const uint64_t leaves = type_of_.size() + tables.size();
+    payload.others = others_;
+    payload.described = others_ ? checked<Description>(call_method(others_, "describe", leaves,
+                                                                   size, payload.shares_all_data()))
+                                : encoder_.description_of(leaves, size);
     return payload;
   }
 
@@ -120,7 +148,9 @@ class Walk {
     return keys;
   }
 
-  void node(nb::handle x, uint32_t depth) {
+  void node(nb::handle x, uint32_t depth) { write(x, depth), ++document_.nodes; }
+
+  void write(nb::handle x, uint32_t depth) {
     if (++nodes_ % kNodesBetweenChecks == 0) call_method(others(), "check", root_.bytes.size());
     PyObject* const object = x.ptr();
     if (PyUnicode_CheckExact(object)) return text(object);
@@ -131,10 +161,10 @@ class Walk {
     if (PyDict_CheckExact(object)) return dict(x, depth);
     if (PyList_CheckExact(object)) return sequence("list", x, depth);
     if (PyTuple_CheckExact(object)) return sequence("tuple", x, depth);
-    if (PyArray_CheckExact(object)) return array(nb::borrow(x), false);
+    if (PyArray_CheckExact(object) && array(nb::borrow(x), false)) return;
     if (PyBytes_CheckExact(object)) return root_.binary(view_of(nb::borrow<nb::bytes>(x)));
     if (PyArray_IsScalar(object, Number) || PyArray_IsScalar(object, Bool))
-      return array(owned(PyArray_FromScalar(object, nullptr)), true);
+      return void(array(owned(PyArray_FromScalar(object, nullptr)), true));
     other(x, depth);
   }
 
@@ -142,14 +172,34 @@ class Walk {
   void other(nb::handle x, uint32_t depth) {
     const auto answer = nb::cast<nb::tuple>(call(others().attr("simplify"), x));
     const auto form = nb::cast<std::string_view>(answer[0]);
-    if (form == "plain") return node(answer[1], depth);
+    if (form == "annotated")
+      return annotated(nb::cast<std::string_view>(answer[1]), answer[2], answer[3], depth);
     if (form == "node") return void(root_.bytes += view_of(nb::cast<nb::bytes>(answer[1])));
-    if (form == "tensor")
-      return tensor(answer[1], nb::cast<nb::bytes>(answer[2]), nb::cast<bool>(answer[3]));
-    if (form == "ordered") tag("ordered", 2);
+    if (form == "tensor") {
+      return tensor(answer[1], nb::cast<nb::bytes>(answer[2]), nb::cast<bool>(answer[3]),
+                    nb::cast<bool>(answer[4]));
+    }
+    tag("ordered", 2);
     const size_t keys = push_all(answer[1]), values = push_all(answer[2]);
-    entries(keys, values, depth);
-    if (form == "ordered") node(answer[3], depth + 1);
+    entries(keys, values, depth), ++document_.nodes;
+    node(answer[3], depth + 1);
+  }
+
+  void annotated(std::string_view name, nb::handle plain, nb::handle detail, uint32_t depth) {
+    if (++annotating_ > kMaxAnnotationDepth) refuse_depth();
+    write(plain, depth);
+    Document outer = std::exchange(document_, {});
+    node(detail, depth);
+    const Document inner = std::exchange(document_, std::move(outer));
+    msgpack::Writer& out = document_.annotations;
+    out.array(4), out.natural(document_.nodes), out.text(name);
+    inner.write_annotations(out), out.bytes += inner.node.bytes;
+    ++document_.annotation_count, --annotating_;
+  }
+
+  [[noreturn]] static void refuse_depth() {
+    refuse("BadRequest",
+           "nested over " + std::to_string(kMaxTreeDepth) + " levels deep, or in itself");
   }
 
   void tag(std::string_view name, uint64_t fields) { root_.array(1 + fields), root_.text(name); }
@@ -174,12 +224,14 @@ class Walk {
     tag("int", 1), root_.integer(value);
   }
 
-  void array(nb::object x, bool is_scalar) {
+  bool array(nb::object x, bool is_scalar) {
     const nb::bytes type = encoder_.type_of(PyArray_DESCR(numpy::as_array(x)), is_scalar);
-    tensor(std::move(x), type, is_scalar);
+    if (type.size()) tensor(std::move(x), type, is_scalar, shares_);
+    return type.size();
   }
 
-  void tensor(nb::object x, const nb::bytes& type, bool is_scalar) {
+  void tensor(nb::object x, const nb::bytes& type, bool is_scalar, bool may_share) {
+    if (may_share) sharing_.arrays.push_back(arrays_.size());
     if (type.ptr() != last_type_.ptr()) {
       last_type_ = type;
       const auto [entry, is_new] =
@@ -204,10 +256,7 @@ class Walk {
   }
 
   void items(size_t first, size_t count, size_t keys, uint32_t depth) {
-    if (depth >= kMaxTreeDepth) {
-      refuse("BadRequest",
-             "nested over " + std::to_string(kMaxTreeDepth) + " levels deep, or in itself");
-    }
+    if (depth >= kMaxTreeDepth) refuse_depth();
     root_.array(count);
     path_.push_back({keys, 0});
     for (size_t i = 0; i < count; path_.back().position = ++i) node(pending_[first + i], depth + 1);
@@ -256,7 +305,8 @@ class Walk {
       PyArrayObject* const own = numpy::as_array(x);
       numbers(values_of(own), static_cast<size_t>(PyArray_NDIM(own)));
     };
-    out.map(1u + 4u * !arrays.empty() + !packing.reordered.empty() + has_tables);
+    const bool has_annotations = document_.annotation_count > 0;
+    out.map(1u + 4u * !arrays.empty() + !packing.reordered.empty() + has_tables + has_annotations);
     if (!arrays.empty()) {
       out.text("types"), out.array(numbers_.size()), out.bytes += types_;
       out.text("type_of"), numbers(type_of_.data(), type_of_.size());
@@ -268,9 +318,11 @@ class Walk {
     for (const size_t i : packing.reordered)
       out.natural(i), axes(arrays[i], [](auto* own) { return PyArray_STRIDES(own); });
     if (has_tables) {
-      const nb::object tables = call_method(others_, "place_tables", packing.other_offsets);
+      const nb::object tables =
+          call_method(others_, "place_tables", packing.other_offsets, packing.are_others_shared);
       out.text("tables"), out.bytes += view_of(nb::cast<nb::bytes>(tables));
     }
+    if (has_annotations) out.text("annotations"), document_.write_annotations(out);
     out.text("root"), out.bytes += root_.bytes;
     for (uint64_t size = out.bytes.size(), i = 0; i < 8; ++i)
       out.bytes.push_back(static_cast<char>(size >> 8 * i));
@@ -280,7 +332,11 @@ class Walk {
   TreeEncoder& encoder_;
   const nb::handle context_, progress_;
   nb::object others_;  // made when it is first needed
-  msgpack::Writer root_;
+  bool shares_ = false;
+  Packing::Sharing sharing_;
+  Document document_;  // the tree's, or that of the detail of an annotation
+  msgpack::Writer& root_ = document_.node;
+  uint32_t annotating_ = 0;
   std::vector<nb::object> pending_, arrays_;
   std::vector<Step> path_;  // to the node in hand. An exception leaves it, and `pending_`.
   std::vector<uint64_t> type_of_;
@@ -317,7 +373,13 @@ void bind_tree_encoder(nb::module_& module) {
           [](TreeEncoder& self, nb::handle value, nb::handle context, nb::handle progress) {
             return Walk(self, context, progress).encode(value);
           },
-          nb::arg().none(), nb::arg(), nb::arg());
+          nb::arg().none(), nb::arg(), nb::arg())
+      .def(
+          "encode_with",
+          [](TreeEncoder& self, nb::handle value, nb::handle others) {
+            return Walk(self, others).encode(value);
+          },
+          nb::arg().none(), nb::arg());
 }
 
 }  // namespace bridge::python

@@ -1,9 +1,11 @@
 import os
 import subprocess
 import sys
+from datetime import date
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 
@@ -12,6 +14,7 @@ from benchmarks.elixir import import_and_port
 from tests.support.common import ROOT, eventually, snippets
 from tests.support.observe import is_empty
 from tests.support.samples import IN_SEVERAL_BLOCKS, OWN, TABLE, TENSORS, assert_equal
+from tests.support.values import Colour, Key, Pair
 from tests.unit.codecs.test_trees import assert_same
 
 
@@ -69,6 +72,25 @@ def test_values_cross_both_ways_and_pins_end_with_their_binaries(elixir, attache
     assert not is_empty(attached)
     elixir.process.kill()
     eventually(lambda: is_empty(attached) and attached.stats().clients == 1)
+
+
+def test_other_types_arrive_as_plain_values(elixir, attached):
+    frame = pd.DataFrame({"x": [0.5]})
+    masked = np.ma.array([1], mask=[True])
+    attached.put([date(2024, 2, 29), {1}, Key("a"), Pair(Colour.RED, 2), masked, frame], name="in")
+    assert elixir("pass") == "ok"
+    parts = {"data": masked.data, "mask": masked.mask}
+    expected = ["2024-02-29", [1], {"name": "a", "number": 1}, (1, 2), parts, pa.table(frame)]
+    assert_same(attached.get("out"), expected)
+
+
+@pytest.mark.parametrize("mutable", [False, True])
+def test_so_does_a_tree_that_shares(elixir, attached, mutable):
+    leaves = attached.get(attached.put([np.ones(1 << 16), np.ones(1 << 17)], mutable=mutable))
+    for tree in (leaves, [leaves[0][:3], np.arange(5)]):
+        attached.put(tree, name="in", share=True, mutable=mutable)
+        assert elixir("pass") == "ok"
+        assert_same(attached.get("out"), tree)
 
 
 def test_a_mutable_handle_is_copied_and_a_new_worker_is_found(elixir, attached, worker, serve):

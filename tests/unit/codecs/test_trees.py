@@ -1,7 +1,6 @@
 """`put` and `get`: any tensor, table, or tree of them."""
 
-import enum
-from collections import OrderedDict, namedtuple
+from collections import OrderedDict
 
 import jax.numpy as jnp
 import ml_dtypes
@@ -22,10 +21,7 @@ from bridge.wire.messages import Export, Import, Opened, Written
 from tests.support.common import MiB
 from tests.support.observe import address, churn, in_arena, is_empty
 from tests.support.processes import crash
-
-
-def through(client, value, **options):
-    return client.get(client.put(value), take=True, **options)
+from tests.support.values import through
 
 
 def assert_same(got, put):
@@ -136,22 +132,14 @@ def test_trees_of_one_structure_keep_their_own_values_shapes_and_dtypes(any_clie
 
 
 def test_a_container_that_changes_while_it_is_read_is_put_as_it_was(any_client):
-    class Meddling(OrderedDict):
-        def values(self):
-            outer.clear()
-            inner.clear()
-            return super().values()
+    class Meddling:
+        pass
 
-    inner = [Meddling(a=1), np.ones(2), "b" * 99]
+    bridge.register(Meddling, lambda _: (outer.clear(), inner.clear()), list)
+    inner = [Meddling(), np.ones(2), "b" * 99]
     outer = {"inner": inner, "x" * 99: np.ones(3)}
-    expected = {"inner": [OrderedDict(a=1), np.ones(2), "b" * 99], "x" * 99: np.ones(3)}
+    expected = {"inner": [[None, None], np.ones(2), "b" * 99], "x" * 99: np.ones(3)}
     assert_same(through(any_client, outer), expected)
-
-
-def test_subclasses_come_back_plain(any_client):
-    Level = enum.IntEnum("Level", "LOW")
-    tree = namedtuple("Pair", "a b")(Level.LOW, torch.nn.Parameter(torch.ones(2)))
-    assert_same(through(any_client, tree), (1, torch.ones(2)))
 
 
 def test_a_tensor_or_table_alone_is_an_ordinary_handle(any_client):
@@ -316,11 +304,10 @@ def _cycle():
 @pytest.mark.parametrize(
     ("value", "error", "message"),
     [
-        ({"a": [1, {3}]}, bridge.UnsupportedType, r"value\['a'\]\[1\]: set is no tensor"),
-        ([np.array([None])], bridge.UnsupportedType, r"value\[0\]: dtype object"),
-        ([np.ma.array([1])], bridge.UnsupportedType, r"value\[0\]: a masked array"),
+        ({"a": [1, int]}, bridge.UnsupportedType, r"value\['a'\]\[1\]: type is no tensor"),
+        ([np.zeros(1, "O,i1")], bridge.UnsupportedType, r"value\[0\]: a structured array"),
         ({torch.ones(1): 1}, bridge.UnsupportedType, "cannot be a key"),
-        (object(), bridge.UnsupportedType, "nothing is pickled"),
+        (object(), bridge.UnsupportedType, "pickle=True"),
         (["\ud800"], bridge.BadRequest, "valid Unicode"),
         (_cycle(), bridge.BadRequest, "nested over 64 levels"),
     ],

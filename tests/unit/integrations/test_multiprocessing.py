@@ -45,6 +45,23 @@ def test_pools_and_executors_both_ways(enabled, attached, method):
     eventually(lambda: is_empty(attached))
 
 
+def used_by(endpoint, x):
+    x[0] += 1
+    with bridge.connect(endpoint) as client:
+        return client.stats().used_bytes, x[0], x[-1]
+
+
+@pytest.mark.slow
+def test_an_argument_of_many_tasks_is_copied_once_unless_it_changes(enabled, worker):
+    array = np.zeros(1 << 20)
+    with multiprocessing.Pool(1) as pool, ProcessPoolExecutor(1) as executor:
+        results = pool.starmap(used_by, [(worker.endpoint, array)] * 6, 1)
+        assert set(results) == {(array.nbytes, 1, 0)}
+        for n in range(3):
+            array[-1] = n
+            assert executor.submit(used_by, worker.endpoint, array).result()[1:] == (1, n)
+
+
 def test_what_a_process_sent_outlives_it(serve):
     bmp.enable((worker := serve(orphan_ttl_s=0)).endpoint)
     try:

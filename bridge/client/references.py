@@ -1,0 +1,65 @@
+"""Pickles `Records` as a reference, which any process of this user on this machine can open."""
+
+import copyreg
+import weakref
+from contextlib import suppress
+from typing import Any
+
+from bridge.client.client import Client
+from bridge.client.lowlevel import LowLevel
+from bridge.codecs.converters.records import Records
+from bridge.common import config
+from bridge.common.endpoint import locate
+from bridge.errors import BridgeError, HandleNotFound, WorkerUnavailable
+from bridge.wire.export_options import make_options
+
+_clients: dict[tuple[str, bool], Client] = {}
+
+
+def client_at(endpoint: str, may_pickle: bool = False) -> Client:
+    """This process's own client of that worker, which lasts as long as the process does."""
+    with suppress(KeyError, WorkerUnavailable):
+        client = _clients[endpoint, may_pickle]
+        LowLevel(client).require_worker()
+        return client
+    settings = config.load("client", {"endpoint": endpoint, "pickle": may_pickle})
+    client = _clients[endpoint, may_pickle] = Client(locate(settings), settings)
+    return client
+
+
+def _reduce(records: Records[Any]) -> Any:
+    stored = records._stored
+    if stored is None or not all(region.in_arena for region in stored.chunks.regions):
+        return records.__reduce__()
+    endpoint = stored.context.transport.endpoint.url
+    try:
+        client = LowLevel(client_at(endpoint))
+        # The handle that it came from may be closed at any time, so it gets one of its own.
+        if not (stored.own_handle and client.is_open(stored.own_handle)):
+            stored.own_handle = client.export(records, make_options("records", transient=True))
+            weakref.finalize(records, _close, client, stored.own_handle, client.session_id)
+    except BridgeError:  # its worker has gone, but its memory is still here
+        return records.__reduce__()
+    ids = [stored.own_handle, stored.first_handle]
+    return _open, (endpoint, ids, stored.context.may_pickle, tuple(stored.choice))
+
+
+def _close(client: LowLevel, ref_id: str, session_id: int) -> None:
+    with suppress(BridgeError):
+        if client.session_id == session_id:  # or else this is a forked child
+            client.discard(ref_id)
+
+
+def _open(endpoint: str, ids: list[str], may_pickle: bool, choice: Any) -> Any:
+    """Whoever unpickles this has chosen to trust its sender, who was allowed `may_pickle`."""
+    client = client_at(endpoint, may_pickle)
+    for ref_id in filter(None, ids):
+        with suppress(HandleNotFound):
+            return client.get(ref_id, framework=list(filter(None, choice[:2])))
+    raise HandleNotFound(
+        "these Records were pickled as a reference, and their handle has been closed: keep it "
+        "open, or keep the Records in the process that pickled them"
+    )
+
+
+copyreg.pickle(Records, _reduce)

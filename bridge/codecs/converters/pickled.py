@@ -1,0 +1,140 @@
+"""Any other value, as a pickle whose arrays and buffers are leaves of the tree beside it."""
+
+import io
+import pickle
+import sys
+from typing import Any
+
+import numpy as np
+
+from bridge.codecs.converters import records, registered
+from bridge.codecs.interface import Annotated, Part, Reading, Writing
+from bridge.errors import BridgeError, UnsupportedType
+from bridge.tensors import numpy_types
+from bridge.tensors.sources import Array, is_a
+
+_LEAST_BYTES = 1024  # anything smaller is quicker inside the pickle
+
+
+def _leaf(number: int) -> Any:
+    """A pickle names this, and `_Unpickler` puts its own leaves in its place."""
+    raise pickle.UnpicklingError("only Bridge can open this pickle")
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        self.leaves: list[Any] = []
+        self.buffers: list[Part] = (buffers := [])
+
+        def is_in_band(buffer: pickle.PickleBuffer) -> bool:
+            if (raw := buffer.raw()).nbytes >= _LEAST_BYTES:
+                buffers.append(Part(np.frombuffer(raw, np.uint8)))
+            return raw.nbytes < _LEAST_BYTES
+
+        super().__init__(file, 5, buffer_callback=is_in_band)
+
+    def reducer_override(self, x: Any) -> Any:
+        kind = type(x)
+        if split := registered.splitters.get(kind):
+            return registered.rebuild, split(x)[1:]
+        if kind is records.Records:
+            return self._as_leaf(x)
+        # NumPy keeps in the pickle any array that has gaps, or a dtype such as datetime64.
+        if isinstance(x, np.ndarray) and x.nbytes >= _LEAST_BYTES and _is_reduced_as_usual(x):
+            array = np.asarray(x)
+            return _array, (_Call(*self._as_leaf(Part(array))), kind, x.flags.writeable)
+        if is_a(x, "torch", "TypedStorage"):
+            return _typed_storage, (x._untyped_storage, x.dtype)
+        if is_a(x, "torch", "UntypedStorage") and x.device.type == "cpu":
+            torch = sys.modules["torch"]
+            return _storage, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(x).numpy(),)
+        return NotImplemented
+
+    def _as_leaf(self, value: Any) -> tuple[Any, tuple[int]]:
+        self.leaves.append(value)
+        return _leaf, (len(self.leaves) - 1,)
+
+
+class _Call:
+    def __init__(self, function: Any, arguments: tuple[Any, ...]) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> Any:
+        return self._reduced
+
+
+def _is_reduced_as_usual(x: Array) -> bool:
+    hooks = ("__reduce__", "__reduce_ex__", "__setstate__")
+    is_usual = all(getattr(type(x), hook) is getattr(np.ndarray, hook) for hook in hooks)
+    if not (is_usual and numpy_types.is_plain(x.dtype)):
+        return False
+    try:
+        return bool(numpy_types.describe(x.dtype))
+    except UnsupportedType:
+        return False
+
+
+def _array(part: Array, kind: type[Array], is_writable: bool) -> Array:
+    array = part.view(kind)
+    array.flags.writeable = is_writable
+    return array
+
+
+def _storage(array: Array) -> Any:
+    import torch
+
+    return torch.from_numpy(array).untyped_storage() if array.size else torch.UntypedStorage()
+
+
+def _typed_storage(storage: Any, dtype: Any) -> Any:
+    return sys.modules["torch"].TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, plain: Any) -> None:
+        super().__init__(io.BytesIO(plain["pickle"]), buffers=plain["buffers"])
+        self._leaves = plain["leaves"]
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_leaf = (module, name) == (__name__, _leaf.__name__)
+        return self._leaves.__getitem__ if is_leaf else super().find_class(module, name)
+
+
+def annotate(value: Any, writing: Writing) -> Annotated:
+    if not writing.context.sharing("tree"):
+        raise UnsupportedType(
+            f"this {type(value).__name__} could only be pickled, and no reader unpickles what a "
+            "client sends without shared memory: register its classes with bridge.register"
+        )
+    pickler = _Pickler(file := io.BytesIO())
+    try:
+        pickler.dump(value)
+    except (BridgeError, MemoryError):
+        raise
+    except Exception as error:
+        raise UnsupportedType(f"this {type(value).__name__} cannot be pickled: {error}") from error
+    writing.vouch()
+    stream = np.frombuffer(file.getbuffer(), np.uint8)
+    plain = {"pickle": Part(stream), "buffers": pickler.buffers, "leaves": pickler.leaves}
+    return Annotated("pickle", plain)
+
+
+def _unpickle(plain: Any, _: Any, reading: Reading) -> Any:
+    if not reading.context.may_pickle:
+        raise UnsupportedType(
+            "the value was pickled, and unpickling runs code: to allow it, connect with pickle=True"
+        )
+    if not reading.is_trusted:
+        raise UnsupportedType(
+            "the value was pickled, and Bridge unpickles only what this user's own processes pass "
+            "through shared memory on one machine"
+        )
+    try:
+        return _Unpickler(plain).load()
+    except (BridgeError, MemoryError):
+        raise
+    except Exception as error:
+        raise UnsupportedType(f"unpickling the value raised {error!r}") from error
+
+
+REBUILDERS = {"pickle": _unpickle}

@@ -1,0 +1,71 @@
+"""What the code for one type of value is given, and what it gives back."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from bridge._native import Progress, Region, TreeDecoder, TreePayload
+from bridge.frameworks.known import Choice
+from bridge.tensors.context import Context
+
+PART, CHUNK = "part", "chunk"  # the forms of those leaves
+
+
+class Annotated(NamedTuple):
+    """A value as a tree stores it. Other languages see only `plain`."""
+
+    name: str
+    plain: Any
+    detail: Any = None  # what else it takes to make the value again
+
+
+class Part(NamedTuple):
+    """An array, a tensor or Arrow data inside a value, which `framework=` does not apply to.
+
+    The reader may write to such an array, and that changes only its own value.
+    """
+
+    value: Any
+
+
+class Chunk(NamedTuple):
+    """Bytes that are not copied if they are in the arena. The reader gets a read-only `Region`."""
+
+    region: Region
+
+
+class Writing(Protocol):
+    context: Context
+    progress: Progress
+
+    def pack(self, value: Any, may_pickle: bool = False) -> TreePayload:
+        """A tree of its own, for the caller to store inside its data."""
+
+    def vouch(self) -> None:
+        """Says that the handle has pickles, and that they were made on this machine."""
+
+    def reading(self) -> "Reading":
+        """For reading back what this has written."""
+
+
+class Reading(Protocol):
+    context: Context
+    choice: Choice
+    is_unchecked: bool  # any peer may have written the data
+    is_trusted: bool
+
+    def unpack(self, region: Region) -> Any:
+        """The value of what `Writing.pack` made."""
+
+    def tree_decoder(self) -> TreeDecoder: ...
+
+    def inner(self, choice: Choice, is_unchecked: bool, is_trusted: bool) -> "Reading":
+        """For data inside this. It is never more checked or more trusted than this is."""
+
+
+Rebuild = Callable[[Any, Any, Reading], Any]  # takes the plain value and the detail
+
+
+def require(condition: object, fault: str) -> None:
+    """For a rebuilder's checks. The tree's reader turns this into its own error."""
+    if not condition:
+        raise ValueError(fault)

@@ -1,0 +1,65 @@
+"""Polars's frames. They need a trailer only for the few things that Arrow would change."""
+
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+
+from bridge.codecs import trailer
+from bridge.codecs.arrow import ArrowPayload
+from bridge.codecs.interface import Writing
+from bridge.errors import UnsupportedType
+from bridge.tensors.payload import Admit, BasePayload
+
+_WIDE = ("Int128", "UInt128")  # Arrow has no such integers, so its readers get their digits
+
+
+def _portable(dtype: Any) -> Any:
+    if isinstance(dtype, pl.List):
+        return pl.List(_portable(dtype.inner))
+    if isinstance(dtype, pl.Array):
+        return pl.Array(_portable(dtype.inner), dtype.size)
+    if isinstance(dtype, pl.Struct):
+        return pl.Struct({field.name: _portable(field.dtype) for field in dtype.fields})
+    if dtype == pl.Object:
+        raise UnsupportedType(
+            "a Polars column of the type Object holds pointers: give it another type, "
+            "or put column.to_list()"
+        )
+    return pl.String if str(dtype) in _WIDE else dtype
+
+
+def encode(_: Any, frame: Any, origin: str, admit: Admit, writing: Writing) -> BasePayload:
+    casts = {
+        name: own for name, dtype in frame.schema.items() if (own := _portable(dtype)) != dtype
+    }
+    payload = ArrowPayload(_cast(frame, casts), admit, origin)
+    if not casts and frame.width and all(frame.columns):
+        return payload
+    payload.write(pa.PythonFile(stream := trailer.Stream(), "w"))
+    empty = frame.clear().write_ipc_stream(None).getvalue()
+    return trailer.DescribedStream(payload.layout, stream, writing.pack((empty, frame.height)))
+
+
+def _cast(frame: Any, dtypes: dict[str, Any]) -> Any:
+    """Not by an expression, for which a column's name may be a pattern."""
+    frame = frame.clone()
+    for position, column in enumerate(frame.get_columns() if dtypes else ()):
+        if column.name in dtypes:
+            frame.replace_column(position, column.cast(dtypes[column.name]))
+    return frame
+
+
+def decode(source: trailer.Source, form: str) -> Any:
+    empty, height = source.description
+    schema = pl.read_ipc_stream(empty).schema
+    if not schema:
+        return pl.DataFrame(height=height) if height else pl.DataFrame()
+    numbered = source.table.rename_columns([str(n) for n in range(len(schema))])
+    frame: Any = pl.from_arrow(numbered, rechunk=False)
+    frame.columns = list(schema)
+    if casts := {name: dtype for name, dtype in schema.items() if frame.schema[name] != dtype}:
+        policy = source.reading.context.policy
+        policy.check_conversion("a column of 128-bit integers", "give it a narrower type")
+    frame = _cast(frame, casts)
+    return frame.to_series() if form == "series" else frame

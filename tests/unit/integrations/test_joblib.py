@@ -1,0 +1,87 @@
+import os
+import pickle
+import signal
+import threading
+
+import joblib
+import numpy as np
+import pytest
+from joblib import Parallel, delayed
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import cross_val_score
+
+import bridge
+from bridge.integrations.joblib import register
+from tests.support.common import MiB, eventually
+from tests.support.observe import address, in_arena, is_empty
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def backend(worker):
+    register(worker.endpoint)
+    with joblib.parallel_config(backend="bridge", n_jobs=2):
+        yield
+
+
+def test_a_repeated_argument_is_copied_once_and_is_each_tasks_own(worker, attached, stack):
+    array, events = np.ones(MiB), stack.enter_context(bridge.subscribe(worker.endpoint))
+
+    def task(x, n):
+        x += n
+        return x[:-1], in_arena(address(x))
+
+    results = Parallel()(delayed(task)(array, n) for n in range(4))
+    for n, (result, came) in enumerate(results):
+        assert came and in_arena(address(result)) and (result == 1 + n).all()
+    del results, result
+    eventually(lambda: is_empty(attached))
+    attached.put(b"end", name="end")
+    seen = iter(events.receive, None)
+    copies = 0
+    while (event := next(seen)).metadata.get("name") != "end":
+        is_copy = event.name.endswith("export") and event.metadata["route"] == "staged"
+        copies += is_copy and event.measurements["bytes"] == array.nbytes
+    assert copies == 1 and array.sum() == MiB
+
+
+def test_an_argument_that_changes_between_calls(attached):
+    array, parallel = np.zeros(MiB), Parallel()
+    for n in range(3):
+        array[-1] = n
+        assert parallel(delayed(np.sum)(array) for _ in range(2)) == [n, n]
+
+
+def test_scikit_learn():
+    x = np.random.default_rng(0).random((20_000, 8))
+    scores = [cross_val_score(Ridge(), x, x[:, 0] ** 2, cv=3, n_jobs=n) for n in (2, 1)]
+    np.testing.assert_allclose(*scores)
+
+
+def test_writes_to_a_mapped_file_reach_it(tmp_path):
+    mapped = np.memmap(tmp_path / "out", "f8", "w+", shape=(2, MiB))
+    Parallel()(delayed(np.ndarray.fill)(row, 3) for row in (mapped[0], np.asarray(mapped[1])))
+    assert (mapped == 3).all()
+
+
+@pytest.mark.parametrize(
+    ("task", "error"),
+    [
+        (lambda x: x[MiB], IndexError),
+        (lambda x: os.kill(os.getpid(), signal.SIGKILL), RuntimeError),
+        (lambda x, lock=threading.Lock(): 1, pickle.PicklingError),  # noqa: B008
+    ],
+)
+def test_a_failure_is_reported_as_ever_and_leaves_nothing(attached, task, error):
+    with pytest.raises(error):
+        Parallel()(delayed(task)(np.full(MiB, n)) for n in range(6))
+    eventually(lambda: is_empty(attached))
+
+
+@pytest.mark.parametrize("settings", [{"capacity": "1MiB"}, {"enabled": False}])
+def test_it_goes_on_where_the_bridge_refuses(serve, settings):
+    register(serve(**settings).endpoint)
+    with joblib.parallel_config(backend="bridge"):
+        results = Parallel(2, return_as="generator")(delayed(abs)(np.full(MiB, -n)) for n in (1, 2))
+        assert [x.sum() for x in results] == [MiB, 2 * MiB]
