@@ -153,7 +153,7 @@ def _dataclass(plain: Any, detail: Any, _: Reading) -> Any:
     name, fields, state = detail
     if (kind := class_names.find(name)) is None:
         raise _missing(name)
-    if (known := _examine(kind)) is None or known != (object, fields, False):
+    if (known := _examine(kind)) is None or known != _Class(object, fields, False):
         raise UnsupportedType(
             f"the value has a dataclass {name[:200]!r} with the fields {fields}, and this "
             f"process's class has {known and known.fields}"
@@ -167,13 +167,14 @@ def _instance(plain: Any, detail: Any, _: Reading) -> Any:
     kind = class_names.find(name)
     if kind is None or (known := _examine(kind)) is None or known.fields != fields:
         return plain
+    new = known.base.__new__
     if known.base is object:
-        return _set_state(known.base.__new__(kind), state) if known.is_mapping else plain
+        return _set_state(new(kind), state) if known.is_mapping else plain
     if type(plain) is not known.base:
         return plain
     if (fill := _BASES[known.base].fill) is None:
-        return _set_state(known.base.__new__(kind, plain), state)
-    fill(x := known.base.__new__(kind), plain)
+        return _set_state(new(kind, plain), state)
+    fill(x := new(kind), plain)
     return _set_state(x, state)
 
 
