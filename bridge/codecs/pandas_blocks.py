@@ -18,7 +18,8 @@ except ImportError:  # before pandas 3
 
     def from_blocks(blocks: Blocks, index: Any, columns: Any) -> Any:
         internals = pd.core.internals
-        made = [internals.api.make_block(values, places, ndim=2) for values, places in blocks]
+        shaped = internals.blocks.ensure_block_shape
+        made = [internals.api.make_block(shaped(x, 2), places, ndim=2) for x, places in blocks]
         manager = internals.managers.BlockManager(made, [columns, index])
         return pd.DataFrame._from_mgr(manager, manager.axes)
 

@@ -161,7 +161,7 @@ def _check(blocks: Blocks, height: int, width: int) -> None:
 
 
 def without_views(data: Any) -> Any:
-    """pyarrow cannot convert Polars's strings for pandas when they are inside another type."""
+    """For pandas, pyarrow cannot convert Polars's nested strings, or its unsigned categories."""
     if isinstance(data, pa.Table):
         fields = [field.with_type(_unviewed(field.type, True)) for field in data.schema]
         wanted = pa.schema(fields, data.schema.metadata)
@@ -175,7 +175,8 @@ def _unviewed(kind: Any, is_outermost: bool = False) -> Any:
         large = pa.large_string() if types.is_string_view(kind) else pa.large_binary()
         return kind if is_outermost else large
     if types.is_dictionary(kind):
-        return pa.dictionary(kind.index_type, _unviewed(kind.value_type), kind.ordered)
+        index = pa.int64() if types.is_unsigned_integer(kind.index_type) else kind.index_type
+        return pa.dictionary(index, _unviewed(kind.value_type), kind.ordered)
     fields = [f.with_type(_unviewed(f.type)) for f in map(kind.field, range(kind.num_fields))]
     if types.is_struct(kind):
         return pa.struct(fields)
