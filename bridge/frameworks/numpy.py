@@ -40,4 +40,5 @@ class NumPy(TensorFramework):
         return type(x).__name__
 
     def restore(self, module: Any, x: Any, form: str, is_as_put: bool) -> Any:
-        return x.view(_FORMS[form]) if is_as_put and form in _FORMS else x
+        fits = form in _FORMS and (form != "matrix" or x.ndim == 2)  # a peer may have named it
+        return x.view(_FORMS[form]) if is_as_put and fits else x

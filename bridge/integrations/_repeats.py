@@ -17,7 +17,7 @@ from bridge.wire.export_options import make_options
 
 _MOST_ARRAYS = 64
 # A quick receiver takes its handle before the next task is pickled. A spare one spans that gap.
-_SPARE = make_options("pickle", ttl_s=0.25, transient=True)
+_SPARE = make_options("pickle", ttl_s=1, transient=True)
 _copy, _share = tensor.encoder_for(packs=True).encode, tensor.encoder_for().encode
 
 
@@ -41,7 +41,8 @@ class Repeats(threading.local):
 
     def export(self, client: LowLevel, x: Array, copy: Array | None, options: ExportOptions) -> str:
         """`copy` is what `find` gave."""
-        source, encoder = (x, _copy) if copy is None else (copy, _share)
+        # A view, since an export makes an array that is in the arena read-only.
+        source, encoder = (x.view(), _copy) if copy is None else (copy, _share)
         ref_id = client.export(source, options, encoder, timeout_s=0)
         with suppress(BridgeError):
             copy = client.load(ref_id, _as_it_is).numpy() if copy is None else copy

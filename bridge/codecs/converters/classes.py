@@ -183,6 +183,11 @@ def _struct(plain: Any, detail: Any, _: Reading) -> Any:
     return kind(plain, detail[1]) if kind and _is_struct(kind) else plain
 
 
+def _size(plain: Any, *_: object) -> Any:
+    """PyTorch's, which is not worth importing PyTorch for."""
+    return (class_names.find("torch:Size") or tuple)(plain)
+
+
 def _split_member(x: enum.Enum) -> Annotated:
     if base := _base_of(type(x)):
         plain = _BASES[base].plain(x)
@@ -210,6 +215,7 @@ def _member(plain: Any, detail: Any, _: Reading) -> Any:
 REBUILDERS = {
     "class.dataclass": _dataclass,
     "class.instance": _instance,
+    "class.size": _size,
     "class.struct": _struct,
     "class.enum": _member,
 }

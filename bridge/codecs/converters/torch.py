@@ -25,7 +25,7 @@ def split(x: Any, _: Writing) -> Annotated | None:
     if type(x) is torch.device:
         return Annotated("torch.device", str(x))
     if type(x) is torch.Size:
-        return Annotated("torch.size", tuple(x))
+        return Annotated("class.size", tuple(x))
     if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_nested:
         return None
     if x.layout is not torch.strided and _name_of(x.layout) in _INDICES:
@@ -91,6 +91,5 @@ REBUILDERS = {
     "torch.device": lambda name, *_: torch.device(name),
     "torch.dtype": _dtype,
     "torch.quantized": _quantized,
-    "torch.size": lambda extents, *_: torch.Size(extents),
     "torch.sparse": _sparse,
 }

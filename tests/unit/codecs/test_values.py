@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import datetime as dt
 import enum
+import gc
 import os
 import time
 import uuid
@@ -168,6 +169,7 @@ def test_any_mixture(any_client, value):
 
 def test_attributes_come_too_and_no_code_of_the_class_runs(any_client):
     sent = [v.Sample(1), v.Tagged([], "t"), v.Attributes(a=1), defaultdict(int)]
+    gc.collect()
     v.calls.clear()
     sample, tagged, attributes, counts = through(any_client, sent)
     attributes["b"] = 2
@@ -256,11 +258,12 @@ def test_what_could_not_come_back_is_refused_with_advice(attached, make, message
 
 
 def test_data_causes_no_import_and_a_missing_class_loses_nothing(attached, worker, peer, mode):
-    plain = attached.put([v.Pair(1, 2), v.Level.LOW, v.Batch(a=1), namedtuple("Local", "a")(3)])
+    local = namedtuple("Local", "a")(3)
+    plain = attached.put([v.Pair(1, 2), v.Level.LOW, v.Batch(a=1), local, torch.Size([4])])
     channel, reader = attached.channel("c"), peer(worker, mode)
     channel.send(v.Key("first"))
     channel.send("second")
-    assert reader(f"repr(client.get({plain.ref!r}))") == "[(1, 2), 1, {'a': 1}, (3,)]"
+    assert reader(f"repr(client.get({plain.ref!r}))") == "[(1, 2), 1, {'a': 1}, (3,), (4,)]"
     message = reader("""
         channel = client.channel("c")
         try:
@@ -358,6 +361,7 @@ def _class(name, fields=None):
     ids=lambda _: "",
 )
 def test_a_made_up_annotation_is_refused(attached, data):
+    gc.collect()
     v.calls.clear()
     with pytest.raises((bridge.BadRequest, bridge.UnsupportedType)):
         attached.get(put_bytes(attached, data))

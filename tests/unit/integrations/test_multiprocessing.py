@@ -60,6 +60,8 @@ def test_an_argument_of_many_tasks_is_copied_once_unless_it_changes(enabled, wor
         for n in range(3):
             array[-1] = n
             assert executor.submit(used_by, worker.endpoint, array).result()[1:] == (1, n)
+        received = executor.submit(np.negative, array).result()
+        assert executor.submit(np.sum, received).result() == -2 and received.flags.writeable
 
 
 def test_what_a_process_sent_outlives_it(serve):
