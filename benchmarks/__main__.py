@@ -127,7 +127,7 @@ def main() -> None:
         "--write", nargs="?", const=".", type=Path, help="also update the docs in this checkout"
     )
     options = parser.parse_args()
-    print("Measuring. This takes about a quarter of an hour by default.", file=sys.stderr)
+    print("Measuring. This takes about 20 minutes by default.", file=sys.stderr)
     runs = _run_systems(options.plasma_python, options.rounds**2, options.seconds / 12)
     tables = _tables(runs, options.rounds, options.seconds, options.elixir)
     print(*(f"{name}:\n\n{table}" for name, table in tables.items()), sep="\n")

@@ -8,7 +8,7 @@ from bridge._native import Progress, Region
 from bridge.codecs import trailer
 from bridge.codecs.interface import Reading, Writing
 from bridge.codecs.stored import Stored
-from bridge.errors import BadRequest, BridgeError
+from bridge.errors import BadRequest, BridgeError, UnsupportedType
 from bridge.frameworks import known
 from bridge.tensors.context import Context
 from bridge.tensors.payload import BasePayload
@@ -66,11 +66,19 @@ def read(region: Region, layout: Layout, reading: Reading) -> Any:
             raise
         except Exception as error:
             raise BadRequest(f"the handle does not hold a valid frame: {error!r:.300}") from None
-    data = _read_arrow(region, layout)
-    if (wanted or own) == "pandas":
-        reading.context.policy.check_conversion("Arrow data that pandas opens", "ask for 'pyarrow'")
-        data = _load(_FRAMES["pandas"]).without_views(data) if _module_of(own, wanted) else data
-    return in_framework(data, layout.framework, wanted)
+    data, module = _read_arrow(region, layout), _module_of(own, wanted)
+    try:
+        if module.__name__ == "pandas":
+            reading.context.policy.check_conversion("Arrow data for pandas", "ask for 'pyarrow'")
+            data = _load(_FRAMES["pandas"]).without_views(data)
+        return in_framework(data, layout.framework, wanted)
+    except (BridgeError, MemoryError):
+        raise
+    except Exception as error:
+        raise UnsupportedType(
+            f"{module.__name__} cannot open this table ({error!r:.300}): use from_arrow, or ask "
+            "for another framework"
+        ) from None
 
 
 def _read_arrow(region: Region, layout: Layout) -> Any:

@@ -59,10 +59,11 @@ def _open(buffers, layout, details):
         _touch(registry.decode(data, Choice("numpy")))
 
 
-def _touch(value):
-    if isinstance(value, dict | list | tuple | bridge.Records):
+def _touch(value, depth=8):
+    """Only so far, since a made-up record may be the very `Records` that it is in."""
+    if depth and isinstance(value, dict | list | tuple | bridge.Records):
         for item in value.values() if isinstance(value, dict) else value:
-            _touch(item)
+            _touch(item, depth - 1)
     elif isinstance(value, np.ndarray) and value.size < 1 << 16:  # a broadcast may be of any size
         value.tobytes()
     elif isinstance(value, pd.DataFrame) and len(value) < 1 << 16:

@@ -283,3 +283,10 @@ def test_polars_strings_open_in_pandas(any_client):
     frame = pl.DataFrame({"words": [["to", "be"]], "s": [{"a": "x"}], "c": ["k"]})
     got = through(any_client, frame.cast({"c": pl.Categorical}), framework="pandas")
     assert (list(got.words[0]), got.s[0], got.c[0]) == (["to", "be"], {"a": "x"}, "k")
+
+
+def test_a_table_that_the_chosen_framework_cannot_open_is_not_lost(any_client):
+    ref = any_client.put(pa.table({"a": [1]}, metadata={"pandas": b"\xd8"}))
+    with pytest.raises(bridge.UnsupportedType, match="pandas cannot open this table"):
+        any_client.get(ref, framework="pandas", take=True)
+    assert any_client.get(ref, take=True).num_rows == 1
