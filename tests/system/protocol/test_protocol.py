@@ -15,6 +15,7 @@ import pytest
 import bridge
 from bridge.common import keys
 from bridge.telemetry import events
+from bridge.wire.messages import Export, Import, Opened, Written
 from bridge.wire.operations import BY_NAME
 from codegen import schema
 from protocol import conformance
@@ -97,7 +98,13 @@ def test_the_data_vectors(worker, attached):
         assert fits(VECTORS[name]["value"], named(kind.__name__))
     tree = VECTORS["tree"]
     ref = attached.put(tree["value"] | {"x": np.array(tree["value"]["x"], "int16")})
-    peer_of(worker).read("import", bytes.fromhex(tree["bytes"]), ref=ref.ref)
+    # A map's keys have no set order, and Python writes the root last.
+    transport, vector = attached._connection.transport, bytes.fromhex(tree["bytes"])
+    written, start = bytes(transport.fetch(Import(ref.ref), Opened)[1]), 64
+    assert (written[:start], written[-8:]) == (vector[:start], vector[-8:])
+    assert msgpack.unpackb(written[start:-8]) == tree["index"]
+    read = attached.get(transport.ask(Export(kind="tree"), Written, vector).ref)
+    assert read | {"x": read["x"].tolist()} == tree["value"]
     assert msgpack.packb(tree["index"]).hex() in tree["bytes"] and fits(
         tree["index"], named("Index")
     )
