@@ -20,6 +20,7 @@ from bridge.client import references
 from bridge.client.client import Client
 from bridge.client.lowlevel import LowLevel
 from bridge.codecs import tensor
+from bridge.common.pickles import Deferred
 from bridge.errors import BridgeError, FallbackWarning, UnsupportedType
 from bridge.integrations._repeats import repeats
 from bridge.tensors.sources import Array
@@ -34,16 +35,6 @@ def client_at(endpoint: str | None) -> Client:
         with api.connect() as found:
             return client_at(found.endpoint)
     return references.client_at(endpoint)
-
-
-class Deferred:
-    """Is unpickled as the result of a call."""
-
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self._reduced = function, arguments
-
-    def __reduce__(self) -> Any:
-        return self._reduced
 
 
 @cache

@@ -4,7 +4,6 @@ joblib's own processes run the tasks, so everything else is as with its default 
 """
 
 import gc
-import io
 import mmap
 import pickle
 from concurrent.futures import Future
@@ -20,6 +19,7 @@ from joblib.externals.loky import process_executor
 from joblib.parallel import LokyBackend
 
 from bridge.client.lowlevel import LowLevel
+from bridge.common.pickles import Unpickler, leaf
 from bridge.errors import BridgeError
 from bridge.integrations._pickling import Pickler, client_at
 
@@ -35,11 +35,6 @@ def register(endpoint: str | None = None) -> None:
     register_parallel_backend("bridge", partial(_Backend, endpoint=endpoint))
 
 
-def _mapped(number: int) -> Any:
-    """A pickle names this, and `_Unpickler` puts its own arrays in its place."""
-    raise pickle.UnpicklingError("only Bridge can open this pickle")
-
-
 class _Pickler(Pickler):
     base = cloudpickle.Pickler
 
@@ -52,7 +47,7 @@ class _Pickler(Pickler):
         """joblib passes a mapped file by its name, and tasks rely on their writes reaching it."""
         if isinstance(x, np.ndarray) and _is_mapped_file(x):
             self._mapped.append(x)
-            return _mapped, (len(self._mapped) - 1,)
+            return leaf, (len(self._mapped) - 1,)
         return super().reduce(x)
 
     def packed(self, value: Any) -> Packed:
@@ -63,16 +58,6 @@ def _is_mapped_file(x: Any) -> bool:
     while isinstance(x, np.ndarray) and not isinstance(x.base, mmap.mmap):
         x = x.base
     return isinstance(x, np.memmap)
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, packed: Packed) -> None:
-        super().__init__(io.BytesIO(packed[0]))
-        self._mapped = packed[1]
-
-    def find_class(self, module: str, name: str) -> Any:
-        is_mapped = (module, name) == (__name__, _mapped.__name__)
-        return self._mapped.__getitem__ if is_mapped else super().find_class(module, name)
 
 
 def _private_bytes(pid: int, force_gc: bool = False) -> int:
@@ -86,7 +71,7 @@ def _run(endpoint: str, producer: int, task: Packed) -> Packed:
     """In joblib's process. The result lasts for as long as the caller does."""
     # Or loky would take the arena's pages for a leak, and replace this process again and again.
     process_executor._get_memory_usage = _private_bytes
-    return _Pickler(endpoint, producer, False).packed(_Unpickler(task).load()())
+    return _Pickler(endpoint, producer, False).packed(Unpickler(*task).load()())
 
 
 class _Backend(LokyBackend):  # type: ignore[misc]
@@ -124,7 +109,7 @@ class _Backend(LokyBackend):  # type: ignore[misc]
 def _finish(pickler: _Pickler, result: Future[Any], sent: Future[Packed]) -> None:
     """It takes the result even if nobody wants it any more, since that frees it."""
     try:
-        value = _Unpickler(sent.result()).load()
+        value = Unpickler(*sent.result()).load()
     except BaseException as error:
         with suppress(BridgeError):
             pickler.discard()

@@ -17,8 +17,9 @@ from torch.utils.data._utils import collate
 
 from bridge import _native
 from bridge.client.lowlevel import LowLevel
+from bridge.common.pickles import Deferred
 from bridge.errors import BridgeError
-from bridge.integrations._pickling import Deferred, Pickler, client_at
+from bridge.integrations._pickling import Pickler, client_at
 from bridge.wire.descriptor import extent
 
 __all__ = ["DataLoader"]

@@ -9,16 +9,12 @@ import numpy as np
 
 from bridge.codecs.converters import records, registered
 from bridge.codecs.interface import Annotated, Part, Reading, Writing
+from bridge.common.pickles import Deferred, Unpickler, leaf
 from bridge.errors import BridgeError, UnsupportedType
 from bridge.tensors import numpy_types
 from bridge.tensors.sources import Array, is_a
 
 _LEAST_BYTES = 1024  # anything smaller is quicker inside the pickle
-
-
-def _leaf(number: int) -> Any:
-    """A pickle names this, and `_Unpickler` puts its own leaves in its place."""
-    raise pickle.UnpicklingError("only Bridge can open this pickle")
 
 
 class _Pickler(pickle.Pickler):
@@ -38,11 +34,11 @@ class _Pickler(pickle.Pickler):
         if split := registered.splitters.get(kind):
             return registered.rebuild, split(x)[1:]
         if kind is records.Records:
-            return self._as_leaf(x)
+            return leaf, (self._add_leaf(x),)
         # NumPy keeps in the pickle any array that has gaps, or a dtype such as datetime64.
         if isinstance(x, np.ndarray) and x.nbytes >= _LEAST_BYTES and _is_reduced_as_usual(x):
-            array = np.asarray(x)
-            return _array, (_Call(*self._as_leaf(Part(array))), kind, x.flags.writeable)
+            part = Deferred(leaf, self._add_leaf(Part(np.asarray(x))))
+            return _array, (part, kind, x.flags.writeable)
         if is_a(x, "torch", "TypedStorage"):
             return _typed_storage, (x._untyped_storage, x.dtype)
         if is_a(x, "torch", "UntypedStorage") and x.device.type == "cpu":
@@ -50,17 +46,9 @@ class _Pickler(pickle.Pickler):
             return _storage, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(x).numpy(),)
         return NotImplemented
 
-    def _as_leaf(self, value: Any) -> tuple[Any, tuple[int]]:
+    def _add_leaf(self, value: Any) -> int:
         self.leaves.append(value)
-        return _leaf, (len(self.leaves) - 1,)
-
-
-class _Call:
-    def __init__(self, function: Any, arguments: tuple[Any, ...]) -> None:
-        self._reduced = function, arguments
-
-    def __reduce__(self) -> Any:
-        return self._reduced
+        return len(self.leaves) - 1
 
 
 def _is_reduced_as_usual(x: Array) -> bool:
@@ -88,16 +76,6 @@ def _storage(array: Array) -> Any:
 
 def _typed_storage(storage: Any, dtype: Any) -> Any:
     return sys.modules["torch"].TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, plain: Any) -> None:
-        super().__init__(io.BytesIO(plain["pickle"]), buffers=plain["buffers"])
-        self._leaves = plain["leaves"]
-
-    def find_class(self, module: str, name: str) -> Any:
-        is_leaf = (module, name) == (__name__, _leaf.__name__)
-        return self._leaves.__getitem__ if is_leaf else super().find_class(module, name)
 
 
 def annotate(value: Any, writing: Writing) -> Annotated:
@@ -130,7 +108,7 @@ def _unpickle(plain: Any, _: Any, reading: Reading) -> Any:
             "through shared memory on one machine"
         )
     try:
-        return _Unpickler(plain).load()
+        return Unpickler(plain["pickle"], plain["leaves"], plain["buffers"]).load()
     except (BridgeError, MemoryError):
         raise
     except Exception as error:
