@@ -12,6 +12,10 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+# Most of a build's time would go on reading the same headers, so a library is compiled as one file.
+# A private name must therefore be unique within its library.
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 add_compile_options(-fno-plt)  # a hand-off makes many short calls into other libraries
 set(warnings -Wall -Wextra -Wconversion $<$<BOOL:${BRIDGE_WERROR}>:-Werror>)
 
@@ -24,6 +28,8 @@ add_library(bridge_session STATIC
 include(table/layout.cmake)
 set_source_files_properties(table/table.cpp PROPERTIES
   COMPILE_DEFINITIONS BRIDGE_LAYOUT=0x${BRIDGE_LAYOUT})
+# The tests replace some of this file's functions as they link.
+set_source_files_properties(os/os.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(bridge_session PUBLIC .)
 target_link_libraries(bridge_session PUBLIC Threads::Threads)
 

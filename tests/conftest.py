@@ -31,6 +31,7 @@ NOT_EVERYDAY = (
 
 def pytest_addoption(parser):
     parser.addoption("--everyday", action="store_true", help="leave out the slow tests")
+    parser.addoption("--attached-only", action="store_true", help="leave out the plain mode")
 
 
 def pytest_configure(config):
@@ -39,6 +40,14 @@ def pytest_configure(config):
         config.option.ignore = [ROOT / "tests" / name for name in NOT_EVERYDAY] + (
             config.option.ignore or []
         )
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_plain(item):
+        return hasattr(item, "callspec") and item.callspec.params.get("mode") == "plain"
+
+    if config.option.attached_only:
+        items[:] = [item for item in items if not is_plain(item)]
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -7,7 +7,7 @@
 namespace bridge::gpu {
 namespace {
 
-std::atomic<uint64_t> pending{0};
+std::atomic<uint64_t> pending_seals{0};
 
 void queue(const Driver& driver, Stream stream, Direction direction, const Run& run) {
   if (direction == Direction::kUpload) {
@@ -66,7 +66,7 @@ HandleId seal_after(Device& device, Stream stream, const DeviceBlock& block,
     return handles.seal({block}, descriptor, lifetime, trace);
   Checkpoint checkpoint(device, stream);
   const HandleId handle = handles.seal({block}, descriptor, lifetime, trace, Status::kPending);
-  ++pending;
+  ++pending_seals;
   // The pin outlasts a close, since the stream may still be writing.
   checkpoint.then([block, hold, handle](const std::string& error) {
     Handles& own = block.pin->attachment->handles;
@@ -75,12 +75,12 @@ HandleId seal_after(Device& device, Stream stream, const DeviceBlock& block,
     } else {
       own.close_regardless(handle, "abandoned");
     }
-    --pending;
+    --pending_seals;
     return true;
   });
   return handle;
 }
 
-uint64_t seals_pending() { return Driver::forked() ? 0 : pending.load(); }
+uint64_t seals_pending() { return Driver::forked() ? 0 : pending_seals.load(); }
 
 }  // namespace bridge::gpu

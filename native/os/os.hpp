@@ -66,6 +66,10 @@ class Mapping {
 };
 
 uint64_t page_size();
+constexpr uint64_t round_down(uint64_t value, uint64_t step) { return value / step * step; }
+constexpr uint64_t round_up(uint64_t value, uint64_t step) {
+  return round_down(value + step - 1, step);
+}
 uint64_t file_size(int fd);
 uint64_t now_ns();  // monotonic
 unsigned usable_cpus();

@@ -13,8 +13,6 @@ constexpr uint64_t kLargeLeafBytes = 256 << 10;
 constexpr uint64_t kSharedBufferLeaves =
     32;  // a shared buffer is as large as this many large leaves
 
-uint64_t round_up(uint64_t value, uint64_t step) { return (value + step - 1) / step * step; }
-
 Placement place(const std::vector<uint64_t>& sizes, uint64_t large_bytes) {
   Placement placement{std::vector<uint64_t>(sizes.size()), {}};
   uint64_t start = 0, used = 0;  // of the buffer that is being filled

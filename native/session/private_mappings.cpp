@@ -5,9 +5,6 @@ namespace {
 
 constexpr uint64_t kWindowBytes = 256 << 10;  // so that one mapping serves many small blocks
 
-uint64_t round_down(uint64_t value, uint64_t step) { return value - value % step; }
-uint64_t round_up(uint64_t value, uint64_t step) { return round_down(value + step - 1, step); }
-
 // Every window of this process by its address, with its size and the original of its first byte.
 // It is under the attachments' mutex, and is never destroyed.
 auto& originals() {

@@ -10,7 +10,6 @@ namespace {
 
 constexpr int kCandidates = 8;  // how many fitting extents are looked at in search of a warm one
 
-uint64_t round_up(uint64_t value, uint64_t step) { return (value + step - 1) / step * step; }
 uint64_t alignment(uint64_t size) {
   return size >= kPageAlignedFrom ? page_size() : kBlockAlignment;
 }

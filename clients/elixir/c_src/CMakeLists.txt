@@ -1,7 +1,9 @@
 cmake_minimum_required(VERSION 3.18)
 project(bridge_nif LANGUAGES CXX)
 
-set(CMAKE_BUILD_TYPE Release)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
 option(BRIDGE_WERROR "Treat warnings as errors" ON)
 add_subdirectory(../../../native native EXCLUDE_FROM_ALL)
 

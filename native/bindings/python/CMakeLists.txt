@@ -5,6 +5,8 @@ nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
   allocating.cpp attachment.cpp capsules.cpp columns.cpp events.cpp gpu.cpp memory.cpp module.cpp
   numpy.cpp packing.cpp payloads.cpp readers.cpp recorder.cpp records.cpp session.cpp store.cpp
   tree_decoder.cpp tree_encoder.cpp)
+# This one includes NumPy's header with other macros.
+set_source_files_properties(numpy.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_options(_native PRIVATE ${warnings})
 target_link_libraries(_native PRIVATE bridge_store bridge_gpu Python::NumPy)
 

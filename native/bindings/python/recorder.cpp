@@ -94,12 +94,12 @@ std::string pack(nb::handle name, nb::handle session, nb::handle texts, nb::hand
   return std::move(writer.bytes);
 }
 
-class Reader {
+class MarkReader {
  public:
   nb::object event(const gpu::Mark& mark) {
     at_ = mark.bytes().data();
     const nb::object name = value(), session = value();
-    const nb::dict texts = map(&Reader::value), integers = map(&Reader::integer);
+    const nb::dict texts = map(&MarkReader::value), integers = map(&MarkReader::integer);
     // Whole seconds apart, so that only the sum is rounded.
     const double time = static_cast<double>(mark.time_ns / 1'000'000'000) +
                         static_cast<double>(mark.time_ns % 1'000'000'000) / 1e9;
@@ -127,7 +127,7 @@ class Reader {
     return object;
   }
 
-  nb::dict map(nb::object (Reader::*item)()) {
+  nb::dict map(nb::object (MarkReader::*item)()) {
     nb::dict values;
     for (auto count = get<uint32_t>(); count > 0; --count) {
       const nb::object key = value();
@@ -154,11 +154,11 @@ void write_off_failed(const Recorder& recorder) {
   Recorder::write_off_failed();
 }
 
-nb::typed<nb::list, Any> drain(Recorder& recorder) {
+nb::typed<nb::list, Any> drain_marks(Recorder& recorder) {
   write_off_failed(recorder);
   const gpu::Marks marks = recorder.drain();
   const GcPause paused;
-  Reader reader;
+  MarkReader reader;
   nb::list events;
   for (const gpu::Mark* mark = marks.first(); mark; mark = mark->next) {
     events.append(reader.event(*mark));
@@ -183,7 +183,7 @@ void bind_recorder(nb::module_& module) {
           },
           "device"_a.none(), "stream"_a, "name"_a.none(), "session"_a.none(), "texts"_a.none(),
           "integers"_a.none())
-      .def("drain", &drain)
+      .def("drain", &drain_marks)
       .def("counts", [](const Recorder& self) {
         write_off_failed(self);
         const auto [pending, buffered, dropped, lost] = self.counts();

@@ -34,6 +34,7 @@ def mix(builds):
 
     def command(endpoint, *arguments):
         settings = {"MIX_BUILD_PATH": builds / "elixir", "MIX_ENV": "test", "LC_ALL": "C.UTF-8"}
+        settings["CMAKE_BUILD_TYPE"] = "None"  # quicker; `prefix` has the same client optimised
         environ = os.environ | settings | {"BRIDGE_ENDPOINT": endpoint}
         return {"args": ["mix", *arguments], "cwd": ROOT / "clients/elixir", "env": environ}
 
