@@ -20,8 +20,10 @@ from bridge.errors import (
     FallbackWarning,
     HandleNotFound,
     InvalidKind,
+    LockLost,
     NotAuthorized,
     RequestFailed,
+    StorageError,
     TooLarge,
     UnsupportedType,
     WorkerUnavailable,
@@ -32,6 +34,7 @@ from bridge.ref import Ref
 if TYPE_CHECKING:
     from bridge import aio, recorder, telemetry
     from bridge.api import connect, serve, subscribe
+    from bridge.client.cache import Cache
     from bridge.client.channel import Channel, Request
     from bridge.client.client import Client
     from bridge.client.view import View
@@ -45,6 +48,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BadRequest",
     "BridgeError",
+    "Cache",
     "CapacityExceeded",
     "Channel",
     "ChannelClosed",
@@ -53,12 +57,14 @@ __all__ = [
     "FallbackWarning",
     "HandleNotFound",
     "InvalidKind",
+    "LockLost",
     "NotAuthorized",
     "Records",
     "Ref",
     "Request",
     "RequestFailed",
     "Stats",
+    "StorageError",
     "Subscriber",
     "TooLarge",
     "UnsupportedType",
@@ -80,6 +86,7 @@ _LAZY = {
     "connect": "api",
     "serve": "api",
     "subscribe": "api",
+    "Cache": "client.cache",
     "Channel": "client.channel",
     "Request": "client.channel",
     "Client": "client.client",

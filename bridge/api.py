@@ -11,6 +11,7 @@ from bridge.errors import WorkerTimeout, WorkerUnavailable
 from bridge.supervisor import launch
 from bridge.telemetry.batches import BatchSubscriber
 from bridge.telemetry.subscriber import Subscriber
+from bridge.wire.transport import once_started
 
 if TYPE_CHECKING:
     from bridge.client.client import Client
@@ -22,7 +23,8 @@ def connect(endpoint: str | None = None, **settings: Any) -> "Client":
     """Connect to a worker.
 
     With no endpoint, uses `$BRIDGE_ENDPOINT`, or else this user's default worker, which is started
-    if it is not running. A `tcp://` endpoint takes `client_key` and `worker_key`.
+    if it is not running. A `tcp://` endpoint takes `client_key` and `worker_key`. `wait_s` is how
+    long to wait for a worker that has yet to start.
     """
     from bridge.client import references  # noqa: F401  # it says how to pickle what `get` gives
     from bridge.client.client import Client  # loads NumPy
@@ -72,4 +74,4 @@ def _reach(
             raise
         except WorkerUnavailable:  # it was just leaving
             launch.ensure_default(found, settings.get("config"))
-    return open_at(found, loaded)
+    return once_started(loaded.wait_s, lambda: open_at(found, loaded))

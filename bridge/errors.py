@@ -92,9 +92,19 @@ class RequestFailed(BridgeError):
 
 
 class WaitTimeout(BridgeError, TimeoutError):
-    """A wait for a name, an item, room in a channel, a group or a reply ran out."""
+    """A wait for a name, a lock, an item, room in a channel, a group or a reply ran out."""
 
     code = "timed_out"
+
+
+class StorageError(BridgeError):
+    """A file in `data_dir` is damaged or missing, or cannot be read or written."""
+
+    code = "storage_error"
+
+
+class LockLost(WorkerUnavailable):
+    """The lock passed to others while this client held it."""
 
 
 class NameTimeout(HandleNotFound, TimeoutError):

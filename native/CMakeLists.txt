@@ -22,7 +22,8 @@ set(warnings -Wall -Wextra -Wconversion $<$<BOOL:${BRIDGE_WERROR}>:-Werror>)
 find_package(Threads REQUIRED)
 add_library(bridge_session STATIC
   copy/copy.cpp copy/streaming.cpp copy/thread_pool.cpp os/os.cpp os/private_pages.cpp
-  table/event_ring.cpp table/table.cpp session/attachment.cpp session/channels.cpp
+  table/cache_index.cpp table/event_ring.cpp table/table.cpp
+  session/attachment.cpp session/caches.cpp session/channels.cpp
   session/events.cpp session/fork.cpp session/handles.cpp session/loans.cpp session/pins.cpp
   session/placement.cpp session/private_mappings.cpp session/region.cpp session/session.cpp)
 include(table/layout.cmake)
@@ -35,8 +36,9 @@ target_link_libraries(bridge_session PUBLIC Threads::Threads)
 
 # The C client needs neither of these.
 add_library(bridge_store STATIC EXCLUDE_FROM_ALL
-  store/allocator.cpp store/channel_admin.cpp store/handle_index.cpp store/liveness_futex.cpp
-  store/preallocator.cpp store/recovery.cpp store/table_admin.cpp)
+  store/allocator.cpp store/cache_usage.cpp store/channel_admin.cpp store/handle_index.cpp
+  store/liveness_futex.cpp store/preallocator.cpp store/recovery.cpp store/residency.cpp
+  store/table_admin.cpp store/table_pages.cpp)
 target_link_libraries(bridge_store PUBLIC bridge_session)
 add_library(bridge_gpu STATIC EXCLUDE_FROM_ALL
   gpu/background.cpp gpu/driver.cpp gpu/memory.cpp gpu/recorder.cpp gpu/transfer.cpp)

@@ -1,19 +1,24 @@
 """The awaitable client. The blocking one does the work."""
 
-from collections.abc import Callable, Coroutine, Sequence
-from contextlib import AbstractContextManager, suppress
-from functools import cached_property, partial, wraps
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
+from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
 from bridge import api
+from bridge.aio.cache import Cache
 from bridge.aio.channel import Channel
-from bridge.aio.threads import Opening, finish, run
+from bridge.aio.threads import Opening, finish, on_loop_if_async, run
 from bridge.client.backends.link import WouldWait
+from bridge.client.cache import Cache as BlockingCache
 from bridge.client.channel import Channel as BlockingChannel
 from bridge.client.client import Client as Blocking
+from bridge.client.locks import Ticket
 from bridge.client.lowlevel import Immediate, LowLevel
+from bridge.common.waiting import DEFAULT
+from bridge.errors import WorkerUnavailable
 from bridge.ref import Ref, RefLike
 from bridge.wire.messages import Overflow
 
@@ -40,9 +45,9 @@ def _awaitable(
     async def call(self: "Client", /, *arguments: P.args, **options: P.kwargs) -> T:
         client = await self._open()
         is_plain = len(arguments) == 1 and options.keys() <= (set() if exports else {"take"})
-        if now and is_plain and self._immediate:
+        if now and is_plain and (immediate := self._immediate()):
             with suppress(WouldWait):
-                return now(self._immediate, *arguments, **options)
+                return now(immediate, *arguments, **options)
         # A name has been taken over for good, and its old handle closed.
         undo: Any = client.close if exports and options.get("name") is None else None
         return await run(partial(method, client, *arguments, **options), undo)
@@ -56,10 +61,14 @@ class Client(Opening[Blocking]):
     def __init__(self, endpoint: str | None, settings: dict[str, Any]) -> None:
         connect = partial(api.connect, endpoint, **settings)
         super().__init__(partial(run, connect, Blocking.disconnect), Blocking.disconnect)
+        self._known: Immediate | None = None
 
-    @cached_property
     def _immediate(self) -> Immediate | None:
-        return LowLevel(self._blocking).immediate()
+        """None also from the end of a service until a blocking call has reached the next."""
+        if not (self._known and self._known.is_up()):
+            made = LowLevel(self._blocking).immediate()
+            self._known = made if made and made.is_up() else None
+        return self._known
 
     put = _awaitable(Blocking.put, _export_now, exports=True)
     to_dlpack = _awaitable(Blocking.to_dlpack, _export_now, exports=True)
@@ -69,6 +78,7 @@ class Client(Opening[Blocking]):
     from_arrow = _awaitable(Blocking.from_arrow)
     empty = _awaitable(Blocking.empty)
     lookup = _awaitable(Blocking.lookup)
+    names = _awaitable(Blocking.names)
     stats = _awaitable(Blocking.stats)
 
     @property
@@ -79,9 +89,42 @@ class Client(Opening[Blocking]):
         """Close a handle for everyone. It completes even if it is cancelled."""
         client = await self._open()
         with suppress(WouldWait):
-            if self._immediate:
-                return self._immediate.close(ref)
+            if immediate := self._immediate():
+                return immediate.close(ref)
         return await finish(partial(client.close, ref))
+
+    async def get_or_put(self, name: str, build: Callable[[], Any], **options: Any) -> Any:
+        """As the blocking one. A plain `build` runs on a thread, an `async` one on the loop."""
+        client = await self._open()
+        return await run(partial(client.get_or_put, name, on_loop_if_async(build), **options))
+
+    @asynccontextmanager
+    async def lock(self, name: str, *, timeout_s: float | None = DEFAULT) -> AsyncIterator[None]:
+        """A lock among all processes and tasks, for an `async with` block."""
+        client = await self._open()
+        ticket = await run(lambda: LowLevel.live(client).take_lock(name, timeout_s), Ticket.release)
+        try:
+            yield
+        except BaseException:
+            with suppress(WorkerUnavailable):
+                await finish(ticket.release)
+            raise
+        await finish(ticket.release)
+
+    def cache(
+        self,
+        name: str,
+        *,
+        max_bytes: int | str | None = None,
+        framework: str | Sequence[str] | None = None,
+    ) -> Cache:
+        """It is opened when it is awaited or first used."""
+
+        async def opener() -> BlockingCache:
+            client = await self._open()
+            return await run(partial(client.cache, name, max_bytes=max_bytes, framework=framework))
+
+        return Cache(opener)
 
     def allocating(self) -> AbstractContextManager[None]:
         """A plain `with` block, for this task. It never waits for room."""
@@ -110,9 +153,10 @@ class Client(Opening[Blocking]):
         await self._shut()
 
     async def _shut(self) -> None:
-        if self._opened:
-            self._immediate = None  # it would keep the client attached
-        await super()._shut()
+        try:
+            await super()._shut()
+        finally:
+            self._known = None  # it would keep the client attached
 
 
 def connect(endpoint: str | None = None, **settings: Any) -> Client:

@@ -6,7 +6,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Awaitable, Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any, Generic, Self, TypeVar
@@ -89,6 +89,24 @@ async def run(call: Callable[[], T], undo: Callable[[T], object] | None = None) 
 async def finish(call: Callable[[], object]) -> None:
     """For a call that lets go of something, and so goes on even if it is cancelled."""
     await asyncio.shield(asyncio.get_running_loop().run_in_executor(_pool(os.getpid()), call))
+
+
+def on_loop_if_async(function: Callable[[], Any]) -> Callable[[], Any]:
+    """The function, for a thread to call. A coroutine that it gives is run on this loop."""
+    loop = asyncio.get_running_loop()
+
+    def call() -> Any:
+        if not asyncio.iscoroutine(result := function()):
+            return result
+        future = asyncio.run_coroutine_threadsafe(result, loop)
+        try:
+            while not wait([future], interrupt.SLICE_S).done:
+                interrupt.check()
+        finally:
+            future.cancel()
+        return future.result()
+
+    return call if callable(function) else function
 
 
 class Opening(Generic[T]):

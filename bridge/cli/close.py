@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, reach
+from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, WaitOption, reach
 from bridge.cli.terminal import say
 from bridge.common.sizes import short_size
 from bridge.ref import id_of
@@ -15,6 +15,7 @@ def close(
     endpoint: EndpointOption = None,
     config_file: ConfigOption = None,
     timeout_s: TimeoutOption = None,
+    wait_s: WaitOption = None,
 ) -> None:
     """Close handles for everyone. Their views stay valid. One that is not open is no error."""
     with reach(context) as transport:

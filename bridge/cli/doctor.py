@@ -12,7 +12,7 @@ import typer
 
 import bridge
 from bridge._native import Driver
-from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, given
+from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, WaitOption, given
 from bridge.cli.terminal import print_table
 from bridge.cli.trials import FRAMEWORKS, Trial
 from bridge.common import config
@@ -30,6 +30,7 @@ def doctor(
     endpoint: EndpointOption = None,
     config_file: ConfigOption = None,
     timeout_s: TimeoutOption = None,
+    wait_s: WaitOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object.")] = False,
 ) -> None:
     """Report the GPU driver, devices and frameworks, and try the route that each would get."""

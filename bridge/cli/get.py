@@ -4,7 +4,14 @@ from typing import Annotated
 import typer
 
 import bridge
-from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, address_of, given
+from bridge.cli.options import (
+    ConfigOption,
+    EndpointOption,
+    TimeoutOption,
+    WaitOption,
+    address_of,
+    given,
+)
 from bridge.cli.terminal import progress, say
 from bridge.common.sizes import short_size
 
@@ -21,6 +28,7 @@ def get(
     endpoint: EndpointOption = None,
     config_file: ConfigOption = None,
     timeout_s: TimeoutOption = None,
+    wait_s: WaitOption = None,
 ) -> None:
     """Write a handle to a file, whole or not at all. The handle stays open."""
     from bridge import files

@@ -7,7 +7,8 @@ import typer
 
 from bridge.common import config
 from bridge.common.endpoint import Address, locate
-from bridge.wire.transport import Transport
+from bridge.wire.messages import Done, Ping
+from bridge.wire.transport import Transport, once_started
 
 EndpointOption = Annotated[
     str | None,
@@ -23,6 +24,10 @@ ConfigOption = Annotated[
 ]
 TimeoutOption = Annotated[
     str | None, typer.Option(metavar="SECONDS", help="How long to wait for it. Default: 30.")
+]
+WaitOption = Annotated[
+    str | None,
+    typer.Option(metavar="SECONDS", help="How long to wait for it to start. Default: 0."),
 ]
 
 
@@ -40,4 +45,7 @@ def address_of(context: typer.Context) -> Address:
 def reach(context: typer.Context) -> Transport:
     """A way to ask a worker something, without starting one or counting as its client."""
     settings = config.load("client", given(context))
-    return Transport(locate(settings), settings.timeout_s)
+    transport = Transport(locate(settings), settings.timeout_s)
+    if settings.wait_s != 0:
+        once_started(settings.wait_s, lambda: transport.ask(Ping(), Done))
+    return transport

@@ -25,6 +25,12 @@ def serve(
     reserve: Annotated[
         str | None, _value("SIZE", "How much of the arena always stays in memory. Default: 0.")
     ] = None,
+    data_dir: Annotated[
+        str | None, _value("FOLDER", "Where to spill handles and keep persisted values.")
+    ] = None,
+    disk_capacity: Annotated[
+        str | None, _value("SIZE", "The most to keep there. Default: 90% of the free space.")
+    ] = None,
     device_capacity: Annotated[
         str | None, _value("SIZE", "The most memory to take on each GPU. Default: half of it.")
     ] = None,

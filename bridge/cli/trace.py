@@ -9,7 +9,14 @@ from typing import Annotated
 import typer
 
 from bridge import api
-from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, address_of, given
+from bridge.cli.options import (
+    ConfigOption,
+    EndpointOption,
+    TimeoutOption,
+    WaitOption,
+    address_of,
+    given,
+)
 from bridge.cli.terminal import say, stop_signals
 from bridge.common.endpoint import Endpoint
 from bridge.errors import BadRequest, WorkerUnavailable
@@ -29,6 +36,7 @@ def trace(
     endpoint: EndpointOption = None,
     config_file: ConfigOption = None,
     timeout_s: TimeoutOption = None,
+    wait_s: WaitOption = None,
     directory: Annotated[
         Path | None,
         typer.Option("--dir", metavar="DIR", help="For MSPTI files. Default: $METRIC_PATH."),

@@ -7,7 +7,7 @@ import msgspec
 import typer
 
 import bridge
-from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, given
+from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, WaitOption, given
 from bridge.cli.terminal import event_line
 
 
@@ -16,6 +16,7 @@ def watch(
     endpoint: EndpointOption = None,
     config_file: ConfigOption = None,
     timeout_s: TimeoutOption = None,
+    wait_s: WaitOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object a line.")] = False,
     with_marks: Annotated[
         bool, typer.Option("--with-marks", help="Also print each transfer's time on its stream.")

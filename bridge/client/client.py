@@ -1,7 +1,7 @@
 """The public client."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from numbers import Integral
@@ -11,12 +11,15 @@ from numpy import ndarray
 
 from bridge._native import Progress
 from bridge.client.allocating import allocating
+from bridge.client.building import BUILD_WAIT_S, get_or_put
+from bridge.client.cache import Cache
 from bridge.client.channel import Channel
 from bridge.client.connection import Connection
 from bridge.client.decoder import Decoder
+from bridge.client.locks import USERS, Lock
 from bridge.client.view import View
 from bridge.codecs import registry, table, tensor
-from bridge.common.config import Settings
+from bridge.common.config import Settings, parse_bytes
 from bridge.common.endpoint import Address
 from bridge.common.waiting import DEFAULT, limit_of, or_none, until
 from bridge.errors import BadRequest, NameTimeout, UnsupportedType
@@ -24,7 +27,7 @@ from bridge.gpu import api as gpu_api
 from bridge.ref import Ref, RefLike, check_name, id_of
 from bridge.tensors.shapes import blank
 from bridge.wire import messages as m
-from bridge.wire.export_options import DEFAULT_OWNER, PLAIN_OPTIONS, make_options
+from bridge.wire.export_options import DEFAULT_OWNER, PLAIN_OPTIONS, check_data_dir, make_options
 from bridge.wire.limits import MAX_DEPTH
 from bridge.wire.messages import GetStats, Open, Overflow, Stats
 
@@ -34,16 +37,25 @@ _encode_array = tensor.encoder_for().encode
 class Client:
     """A connection to a worker, from `bridge.connect`.
 
-    It may be used from any thread, from finalizers, and on both sides of a fork.
+    It may be used from any thread, from finalizers, and on both sides of a fork. If the service
+    is restarted, its next call connects to the new one.
     """
 
     def __init__(self, endpoint: Address, settings: Settings) -> None:
-        self._connection = connection = Connection(endpoint, settings)
-        self._values = connection.decoder_for(None)
-        self._views = Decoder(connection.context, View, "dlpack")
-        self._tables = Decoder(connection.context, table.decode_arrow, "arrow")
+        self._use(Connection(endpoint, settings))
+
+    def _use(self, connection: Connection) -> None:
+        self._connection = connection
         self._disconnect = weakref.finalize(self, connection.close)
         self._disconnect.atexit = False  # other finalizers may still want to close their handles
+
+    def _live(self) -> Connection:
+        if (connection := self._connection).is_up():
+            return connection
+        ended, successor = self._disconnect, connection.successor()
+        if ended.detach():
+            self._use(successor)
+        return successor
 
     @property
     def endpoint(self) -> str:
@@ -59,6 +71,7 @@ class Client:
         ttl_s: float | None = None,
         share: bool = False,
         mutable: bool = False,
+        persist: bool = False,
         timeout_s: float | None = DEFAULT,
     ) -> Ref:
         """Export a value as one handle, so that `get` gives it back equal in type and value.
@@ -66,14 +79,24 @@ class Client:
         Copies what is not in the arena, and all of a tree unless `share` is set. With `mutable`,
         readers may write to its tensors, and see each other's writes.
         With a `name`, it takes the place of the handle that has that name, which is closed.
+        With `persist` too, it returns once the value is on disk, where it outlasts the service.
         `timeout_s` is how long it may wait for room, as in every export.
         """
         is_plain = metadata is None and name is None and ttl_s is None and owner is DEFAULT_OWNER
-        options = PLAIN_OPTIONS if is_plain else make_options(owner, metadata, name, ttl_s)
+        options = (
+            PLAIN_OPTIONS
+            if is_plain and not persist
+            else make_options(owner, metadata, name, ttl_s, persist=persist)
+        )
+        connection = self._live()
+        if persist:
+            check_data_dir(connection.welcome.has_data_dir)
+            if mutable:
+                raise BadRequest("persist: writes to a mutable value would not reach the disk")
         encode: registry.Encode = registry.encode
         if share or mutable:
             encode = partial(registry.encode_sharing, bool(share), bool(mutable))
-        ref: Ref = self._connection.export(encode, value, options, timeout_s)
+        ref: Ref = connection.export(encode, value, options, timeout_s)
         return ref
 
     def get(
@@ -84,8 +107,28 @@ class Client:
         `framework` names another for the tensors ("numpy", "torch", "jax" or "cupy"), for the
         tables ("pyarrow", "pandas" or "polars"), or as a pair for both.
         """
-        decoder = self._values if framework is None else self._connection.decoder_for(framework)
-        return self._connection.backend.load(ref, take, decoder)
+        connection = self._live()
+        decoder = connection.values if framework is None else connection.decoder_for(framework)
+        return connection.backend.load(ref, take, decoder)
+
+    def get_or_put(
+        self,
+        name: str,
+        build: Callable[[], Any],
+        *,
+        version: str | int | None = None,
+        persist: bool = False,
+        framework: str | Sequence[str] | None = None,
+        timeout_s: float | None = BUILD_WAIT_S,
+    ) -> Any:
+        """The value that has this name. If there is none, `build()` makes it and it is put there.
+
+        Of all who call it at once, one builds and the others wait, each for at most `timeout_s`.
+        If the builder fails or dies, the next one builds. A value of another `version` is replaced.
+        """
+        metadata = None if version is None else {"version": version}
+        options = make_options(metadata=metadata, name=check_name(name, "name"), persist=persist)
+        return get_or_put(self._live, build, options, framework, limit_of(timeout_s, None))
 
     def to_dlpack(
         self,
@@ -116,7 +159,7 @@ class Client:
         else:
             arguments = tensor.Arguments(dtype, shape, bool(mutable), device, stream)
             encode = partial(tensor.encode, arguments=arguments)
-        ref: Ref = self._connection.export(encode, x, options, timeout_s)
+        ref: Ref = self._live().export(encode, x, options, timeout_s)
         return ref
 
     def to_arrow(
@@ -131,7 +174,7 @@ class Client:
     ) -> Ref:
         """Export anything with the Arrow PyCapsule interface. Copies it into the arena once."""
         options = make_options(owner, metadata, name, ttl_s)  # first, since a stream is read once
-        ref: Ref = self._connection.export(table.encode_arrow, x, options, timeout_s)
+        ref: Ref = self._live().export(table.encode_arrow, x, options, timeout_s)
         return ref
 
     def from_dlpack(self, ref: RefLike, *, take: bool = False, device: Any = None) -> View:
@@ -140,16 +183,19 @@ class Client:
         A tensor on a GPU is waited for until its producer's stream has written it. `device` copies
         it elsewhere.
         """
-        connection = self._connection
+        connection = self._live()
         decoder = (
-            self._views if device is None else Decoder(connection.context, View, "dlpack", device)
+            connection.views
+            if device is None
+            else Decoder(connection.context, View, "dlpack", device)
         )
         view: View = connection.backend.load(ref, take, decoder)
         return view
 
     def from_arrow(self, ref: RefLike, *, take: bool = False) -> Any:
         """Import a `pyarrow.Table`, or an array if one was exported."""
-        return self._connection.backend.load(ref, take, self._tables)
+        connection = self._live()
+        return connection.backend.load(ref, take, connection.tables)
 
     def empty(
         self,
@@ -164,7 +210,7 @@ class Client:
         It is NumPy's on the host. On a GPU it is CuPy's, or a writable `View` if CuPy is not
         installed or lacks the dtype.
         """
-        connection = self._connection
+        connection = self._live()
         progress = Progress(
             connection.limit_s if timeout_s is DEFAULT else limit_of(timeout_s, None)
         )
@@ -186,11 +232,11 @@ class Client:
 
         It applies to this thread or task. An array for which there is no room is an ordinary one.
         """
-        return allocating(self._connection)
+        return allocating(self._live())
 
     def close(self, ref: RefLike) -> None:
         """Close a handle for everyone. Its views stay valid. An unknown or closed one is fine."""
-        self._connection.backend.close(ref)
+        self._live().backend.close(ref)
 
     def lookup(
         self, name: str, *, newer_than: RefLike | None = None, timeout_s: float | None = DEFAULT
@@ -199,7 +245,7 @@ class Client:
 
         To read it, import the name rather than the ref, which the next version will close.
         """
-        connection, limit_s = self._connection, self._connection.limit_of(timeout_s)
+        connection, limit_s = self._live(), self._connection.limit_of(timeout_s)
         name, old = check_name(name, "name"), "" if newer_than is None else id_of(newer_than)
 
         def attempt(wait_s: float) -> m.Found | None:
@@ -210,6 +256,40 @@ class Client:
         raise NameTimeout(
             f"no {'newer ' * bool(old)}handle got the name {name!r} within {limit_s:g} s"
         )
+
+    def names(self, prefix: str = "") -> list[str]:
+        """The names of open handles that begin with the prefix, in order."""
+        prefix = "" if prefix == "" else check_name(prefix, "prefix")
+        ask = self._live().transport.ask
+        names = (page := ask(m.ListNames(prefix), m.NameListing)).names
+        while page.more:
+            names += (page := ask(m.ListNames(prefix, names[-1]), m.NameListing)).names
+        return names
+
+    def lock(self, name: str, *, timeout_s: float | None = DEFAULT) -> Lock:
+        """A lock among all processes and threads, for a `with` block. They get it in turn.
+
+        It is released if its holder dies. Its name has nothing to do with those of handles.
+        """
+        limit_s = self._connection.limit_of(timeout_s)
+        return Lock(self._live, USERS, check_name(name, "name"), limit_s)
+
+    def cache(
+        self,
+        name: str,
+        *,
+        max_bytes: int | str | None = None,
+        framework: str | Sequence[str] | None = None,
+    ) -> Cache:
+        """Open a cache, which is made if it does not exist.
+
+        `max_bytes` takes the place of any limit that it had. `framework` is as for `get`.
+        """
+        try:
+            size = None if max_bytes is None else parse_bytes(max_bytes)
+        except ValueError as error:
+            raise BadRequest(f"max_bytes: expected {error}, got {max_bytes!r}") from None
+        return Cache(self._live, check_name(name, "name"), size, framework)
 
     def channel(
         self,
@@ -232,10 +312,10 @@ class Client:
             raise BadRequest(f"overflow: expected 'block' or 'drop_oldest', got {overflow!r}")
         group = None if group is None else check_name(group, "group")
         request = Open(check_name(name, "name"), group, depth and int(depth), overflow)
-        return Channel(self, self._connection, request, framework)
+        return Channel(self, self._live(), request, framework)
 
     def stats(self) -> Stats:
-        return self._connection.transport.ask(GetStats(), Stats)
+        return self._live().transport.ask(GetStats(), Stats)
 
     def disconnect(self) -> None:
         """End this client's calls. Its views stay valid, and its handles become orphans."""

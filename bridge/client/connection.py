@@ -3,7 +3,7 @@
 import atexit
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,25 +15,32 @@ from bridge.client.backends.requests import RequestBackend
 from bridge.client.backends.shared_memory import SharedMemoryBackend
 from bridge.client.decoder import Decoder
 from bridge.client.lease import Lease
+from bridge.client.view import View
+from bridge.codecs import table
 from bridge.codecs.registry import Encode
 from bridge.common.config import Settings
 from bridge.common.endpoint import Address, Endpoint
 from bridge.common.policy import Policy
 from bridge.common.waiting import DEFAULT, limit_of
-from bridge.errors import BridgeError
+from bridge.errors import BridgeError, WorkerTimeout, WorkerUnavailable
 from bridge.frameworks.known import Choice, parse_choice
 from bridge.ref import RefIds
 from bridge.telemetry import marks
 from bridge.tensors.context import Context
 from bridge.wire import messages as m
-from bridge.wire.transport import LEAST_WAIT_S, Transport
+from bridge.wire.transport import LEAST_WAIT_S, Transport, once_started
 
 
 class Connection:
     def __init__(self, endpoint: Address, settings: Settings) -> None:
         self.transport = transport = Transport(endpoint, settings.timeout_s)
         self.welcome = welcome = transport.ask(m.Hello(stays=True), m.Welcome)
-        transport.arena = welcome.arena
+        transport.arena, transport.has_disk = welcome.arena, welcome.has_data_dir
+        self._settings = settings
+        self._successors: list[Connection] = []  # the first one counts
+        self._checked_changes = transport.changes
+        # False once the service has gone. A worker that it restarts is still the same service.
+        self.is_up: Callable[[], bool] = self._ask_if_up
         policy = Policy(
             welcome.max_bytes, welcome.device_max_bytes, client=settings, worker=welcome.switches
         )
@@ -51,6 +58,7 @@ class Connection:
         if attachment := self._attach(endpoint):
             self._link = WorkerLink(attachment, context)
             self._link.identify()
+            self.is_up = attachment.has_service
             context.session = self._link.open_session()
             backend = MixedBackend if any(policy.fallback_reasons.values()) else SharedMemoryBackend
             self.backend = backend(context, self.requests)
@@ -59,7 +67,47 @@ class Connection:
             context.keep_lease = self._lease.start
             transport.ask(m.Ping(), m.Done)
             self._lease.start()
+        self.values = self.decoder_for(None)
+        self.views = Decoder(context, View, "dlpack")
+        self.tables = Decoder(context, table.decode_arrow, "arrow")
         _connections.add(self)
+
+    def _ask_if_up(self) -> bool:
+        transport = self.transport
+        if transport.changes == self._checked_changes and transport.has_idle_connection():
+            return True
+        try:
+            is_same = transport.ask(m.Hello(), m.Welcome).arena == transport.arena
+        except WorkerTimeout:
+            raise
+        except WorkerUnavailable:
+            return False
+        self._checked_changes = transport.changes if is_same else -1
+        return is_same
+
+    def successor(self) -> "Connection":
+        """For one that is not up: a connection to the service that has taken its place.
+
+        There is no lock, as a finalizer may call it. Of several that are made at once, one is kept.
+        """
+        transport, settings = self.transport, self._settings
+        if not self._successors:
+            transport.check_open()
+            try:
+                own = once_started(
+                    settings.wait_s, lambda: Connection(transport.endpoint, settings)
+                )
+            except WorkerTimeout:
+                raise
+            except WorkerUnavailable:
+                raise transport.gone() from None
+            self._successors.append(own)
+            if self._successors[0] is not own:
+                own.close()
+            else:
+                self.close()
+                transport.was_replaced = True
+        return self._successors[0]
 
     def _attach(self, endpoint: Address) -> Attachment | None:
         context, transport = self.context, self.transport
@@ -132,6 +180,7 @@ class Connection:
         """
         self.end_lease()
         self.transport.close()
+        self.is_up = bool  # which gives False
         session, self.context.session = self.context.session, None
         self.backend, self._link, self.transport.prepare = self.requests, None, None
         if session:
@@ -145,6 +194,8 @@ class Connection:
         elif self._lease:
             self._lease.reset()
 
+
+Live = Callable[[], Connection]  # gives a client's connection, which it makes anew if need be
 
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 

@@ -11,12 +11,13 @@ from bridge._native import DeviceBlock, ExportOptions, Progress, Reader, Readers
 from bridge.client.backends.link import ImmediateLink, WouldWait
 from bridge.client.client import Client
 from bridge.client.decoder import Convert, Decoder, array_reader
+from bridge.client.locks import USERS, Ticket
 from bridge.codecs import registry, tensor
 from bridge.codecs.registry import Encode
 from bridge.common.waiting import DEFAULT
 from bridge.errors import UnsupportedType, WorkerUnavailable
 from bridge.frameworks.known import PLAIN, Choice
-from bridge.ref import Ref, RefLike
+from bridge.ref import Ref, RefLike, check_name
 from bridge.tensors.payload import Payload
 from bridge.tensors.sources import Array
 from bridge.wire import messages as m
@@ -29,6 +30,12 @@ class LowLevel:
     def __init__(self, client: Client) -> None:
         self._connection = client._connection
         self._context = self._connection.context
+
+    @classmethod
+    def live(cls, client: Client) -> "LowLevel":
+        """Connects again first, if the service has been restarted. An instance never does."""
+        client._live()
+        return cls(client)
 
     # The connection
 
@@ -61,6 +68,15 @@ class LowLevel:
     def listen(self) -> str | None:
         """The worker's URL for remote clients."""
         return self._connection.welcome.listen
+
+    @property
+    def has_data_dir(self) -> bool:
+        return self._connection.welcome.has_data_dir
+
+    def take_lock(self, name: str, timeout_s: float | None) -> Ticket:
+        """As `Client.lock`, for a holder that is not a thread."""
+        connection = self._connection
+        return Ticket(connection, USERS, check_name(name, "name"), connection.limit_of(timeout_s))
 
     def entries(self) -> Iterator[m.Entry]:
         return all_entries(self._connection.transport)
@@ -158,6 +174,7 @@ class Immediate:
     def __init__(self, session: _native.Session) -> None:
         self._session = session
         self._readers = Readers(_array_reader)
+        self.is_up = session.attachment.has_service
 
     def put(self, array: Array) -> Ref:
         try:
@@ -182,4 +199,5 @@ def _array_reader(encoded_layout: bytes) -> Reader:
     def refuse(*_: object) -> NoReturn:
         raise WouldWait
 
-    return array_reader(decode_layout(encoded_layout), Choice()) or Reader(refuse, 0, False)
+    layout = decode_layout(encoded_layout)  # taking a persisted value waits for the disk
+    return (not layout.persist and array_reader(layout, Choice())) or Reader(refuse, 0, False)

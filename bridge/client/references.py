@@ -1,10 +1,11 @@
-"""Pickles `Records` as a reference, which any process of this user on this machine can open."""
+"""Pickles `Records` and caches as references, which this user's other processes here can open."""
 
 import copyreg
 import weakref
 from contextlib import suppress
 from typing import Any
 
+from bridge.client.cache import Cache
 from bridge.client.client import Client
 from bridge.client.lowlevel import LowLevel
 from bridge.codecs.converters.records import Records
@@ -62,4 +63,15 @@ def _open(endpoint: str, ids: list[str], may_pickle: bool, choice: Any) -> Any:
     )
 
 
+def _reduce_cache(cache: Cache) -> Any:
+    context = cache._live().context
+    where = context.transport.endpoint.url, context.may_pickle
+    return _open_cache, (*where, *cache._request, cache._framework)
+
+
+def _open_cache(endpoint: str, may_pickle: bool, name: str, size: int | None, choice: Any) -> Cache:
+    return client_at(endpoint, may_pickle).cache(name, max_bytes=size, framework=choice)
+
+
 copyreg.pickle(Records, _reduce)
+copyreg.pickle(Cache, _reduce_cache)

@@ -53,6 +53,9 @@ class Settings(Switches, frozen=True, kw_only=True):
     worker_key: str | None = None
     reserve: int = 0
     pickle: bool = False
+    data_dir: str | None = None
+    disk_capacity: int | None = None  # nine tenths of what its disk has room for
+    wait_s: float | None = 0.0
 
 
 def _flag(value: Any) -> bool:
@@ -93,6 +96,9 @@ def _size(least: int) -> Callable[[Any], int]:
     return parse
 
 
+parse_bytes = _size(1)
+
+
 def _text(value: Any) -> str:
     if not isinstance(value, str | Path):
         raise ValueError("a string")
@@ -114,7 +120,10 @@ _SETTINGS: dict[str, tuple[Callable[[Any], Any], Side | None]] = {
     **dict.fromkeys(Switches.__struct_fields__, (_flag, None)),
     "endpoint": (_text, None),
     "timeout_s": (_seconds, "client"),
+    "wait_s": (_seconds, "client"),
     "pickle": (_flag, "client"),
+    "data_dir": (_path, "worker"),
+    "disk_capacity": (_size(1), "worker"),
     "capacity": (_size(1), "worker"),
     "reserve": (_size(0), "worker"),
     "device_capacity": (_size(1), "worker"),

@@ -1,9 +1,9 @@
 """Files to handles and back, with about one copy of the data in memory."""
 
-import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,13 +13,13 @@ from bridge.client.lowlevel import LowLevel
 from bridge.codecs import registry
 from bridge.codecs.stored import Data, Stored
 from bridge.codecs.table import decode_arrow
-from bridge.errors import BadRequest, BridgeError, CapacityExceeded, UnsupportedType
-from bridge.files.streams import Contents, CountingWriter, OnProgress, Origin
+from bridge.errors import BadRequest
+from bridge.files.streams import Contents, CountingWriter, OnProgress, Origin, reading
 from bridge.frameworks.known import PLAIN
 from bridge.frameworks.pandas import with_named_series
 from bridge.ref import Ref
 from bridge.wire.descriptor import decode_details
-from bridge.wire.export_options import make_options
+from bridge.wire.export_options import check_data_dir, make_options
 
 # Each format's module, and its name there: `read_NAME` and `write_NAME`.
 _FORMATS = {
@@ -46,32 +46,28 @@ def _function(verb: str, path: Path) -> Any:
 
 
 def put(
-    client: Client, path: Path, name: str | None, ttl_s: float | None, on_progress: OnProgress
+    client: Client,
+    path: Path,
+    name: str | None,
+    ttl_s: float | None,
+    on_progress: OnProgress,
+    persist: bool = False,
 ) -> Ref:
-    target, read = LowLevel(client), _function("read", path)
-    make_options(name=name, ttl_s=ttl_s)  # a bad one is refused before the file is read
-    with _reading(path), open(path, "rb") as file:
-        contents: Contents = read(file, on_progress, target.check_size)
-        return target.put(contents, make_options("file", contents.metadata, name, ttl_s))
+    """Of a file, or of a folder of them."""
+    target = LowLevel(client)
+    options = partial(make_options, "file", name=name, ttl_s=ttl_s, persist=persist)
+    options()  # a bad one is refused before the file is read
+    if persist:
+        check_data_dir(target.has_data_dir)
+    with reading(path), ExitStack() as stack:
+        if path.is_dir():
+            from bridge.files.folders import read_folder
 
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except BridgeError:
-        raise
-    except MemoryError:
-        raise CapacityExceeded(f"{path}: this process ran out of memory as it read it") from None
-    except NotImplementedError as error:
-        raise UnsupportedType(f"{path}: Bridge cannot read this kind of file: {error}") from None
-    except io.UnsupportedOperation:
-        raise BadRequest(f"{path}: cannot read it: expected a regular file") from None
-    except Exception as error:  # each library has many of its own for a damaged file
-        if isinstance(error, OSError) and error.strerror:
-            raise BadRequest(f"{path}: cannot read it: {error.strerror}") from None
-        cause = str(error)[:300] or type(error).__name__
-        raise BadRequest(f"{path}: it is damaged, or no {path.suffix} file: {cause}") from None
+            contents: Contents = read_folder(stack, path, on_progress, target.check_size)
+        else:
+            read = _function("read", path)
+            contents = read(stack.enter_context(open(path, "rb")), on_progress, target.check_size)
+        return target.put(contents, options(contents.metadata))
 
 
 def get(client: Client, id_or_name: str, path: Path, on_progress: OnProgress) -> int:

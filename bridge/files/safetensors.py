@@ -59,6 +59,11 @@ class _Entry(msgspec.Struct):
 
 
 def read_safetensors(file: IO[bytes], on_progress: OnProgress, _check_size: object) -> Contents:
+    return contents_of(*read_header(file), on_progress)
+
+
+def read_header(file: IO[bytes]) -> tuple[dict[str, FileTensor], dict[str, str]]:
+    """The tensors, which are read from the file later, and the metadata."""
     length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
     start, file_bytes = _LENGTH_BYTES + length, os.fstat(file.fileno()).st_size
     if length > _MOST_HEADER_BYTES or start > file_bytes:
@@ -88,6 +93,12 @@ def read_safetensors(file: IO[bytes], on_progress: OnProgress, _check_size: obje
             raise ValueError(f"the offsets of {key!r} do not fit its shape and its neighbours")
     if start + end != file_bytes:
         raise ValueError(f"its header describes {start + end} bytes, and it has {file_bytes}")
+    return tensors, metadata
+
+
+def contents_of(
+    tensors: dict[str, FileTensor], metadata: dict[str, str], on_progress: OnProgress
+) -> Contents:
     if len(encode(metadata)) > _MOST_LABEL_BYTES:
         return dict_of(
             tensors, on_progress, {_METADATA: ["dict", [*metadata], [*metadata.values()]]}

@@ -1,8 +1,10 @@
 """What the formats share: a payload that is written as it is read, and counting the progress."""
 
 import io
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 from bridge._native import Region, Strided, place_leaves
 from bridge.codecs import tree_index
 from bridge.codecs.tree_index import Index, TensorType
-from bridge.errors import BadRequest, UnsupportedType
+from bridge.errors import BadRequest, BridgeError, CapacityExceeded, UnsupportedType
 from bridge.tensors import numpy_types
 from bridge.tensors.numpy_types import Fields
 from bridge.tensors.payload import BasePayload
@@ -191,3 +193,27 @@ class CountingWriter(io.RawIOBase):
             self._advance(self._file.write(whole[start : start + CHUNK_BYTES].data) * self._share)
         self.written += len(whole)
         return len(whole)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BridgeError:
+        raise
+    except MemoryError:
+        raise CapacityExceeded(f"{path}: this process ran out of memory as it read it") from None
+    except NotImplementedError as error:
+        raise UnsupportedType(f"{path}: Bridge cannot read this kind of file: {error}") from None
+    except io.UnsupportedOperation:
+        raise BadRequest(f"{path}: cannot read it: expected a regular file") from None
+    except Exception as error:  # each library has many of its own for a damaged file
+        if isinstance(error, OSError) and error.strerror:
+            raise BadRequest(f"{path}: cannot read it: {error.strerror}") from None
+        cause = str(error)[:300] or type(error).__name__
+        what = (
+            "a file in it is damaged, or unlike the others"
+            if path.is_dir()
+            else f"it is damaged, or no {path.suffix} file"
+        )
+        raise BadRequest(f"{path}: {what}: {cause}") from None

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import IO, Any
 
 import pyarrow as pa
@@ -116,6 +117,34 @@ def read_parquet(file: IO[bytes], on_progress: OnProgress, check_size: Admit) ->
                 yield batch, batch.num_rows / max(about.num_rows, 1)
 
     return _contents(parquet.schema_arrow, batches, on_progress, check_size)
+
+
+def read_parquet_files(
+    folder: Path, paths: list[Path], on_progress: OnProgress, check_size: Admit
+) -> Contents:
+    """One table, with every file's columns, and those that folders such as `year=2024` name."""
+    from pyarrow import dataset
+
+    scan = dataset.ParquetFragmentScanOptions(
+        use_buffered_stream=True, pre_buffer=False, page_checksum_verification=True
+    )
+    files = dataset.dataset(
+        [*map(str, paths)],
+        format=dataset.ParquetFileFormat(default_fragment_scan_options=scan),
+        partitioning="hive",
+        partition_base_dir=str(folder),
+    )
+    fragments = list(files.get_fragments())
+    schemas = [files.schema, *(fragment.physical_schema for fragment in fragments)]
+    schema = pa.unify_schemas(schemas, promote_options="permissive")
+    total_rows = max(sum(fragment.metadata.num_rows for fragment in fragments), 1)
+
+    def batches() -> Batches:
+        for fragment in fragments:
+            for batch in fragment.to_batches(schema, batch_readahead=1, use_threads=False):
+                yield batch, batch.num_rows / total_rows
+
+    return _contents(schema, batches, on_progress, check_size)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A `DataLoader` whose workers collate straight into the arena."""
+"""A `DataLoader` whose workers collate straight into the arena, and modules that share weights."""
 
 import copy
 import multiprocessing
@@ -19,10 +19,11 @@ from bridge import _native
 from bridge.client.lowlevel import LowLevel
 from bridge.common.pickles import Deferred
 from bridge.errors import BridgeError
+from bridge.integrations._modules import load_module, put_module
 from bridge.integrations._pickling import Pickler, client_at
 from bridge.wire.descriptor import extent
 
-__all__ = ["DataLoader"]
+__all__ = ["DataLoader", "load_module", "put_module"]
 
 T_co = TypeVar("T_co", covariant=True)
 

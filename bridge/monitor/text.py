@@ -80,6 +80,14 @@ def _bridge(worker: Worker) -> Iterable[tuple[str, str]]:
     yield "Arena", f"{arena}   handles {stats.handles:,}   clients {stats.clients}"
     for gpu in stats.devices:
         yield "", f"{_share(gpu.used_bytes, gpu.capacity_bytes)} on {gpu.device}"
+    if stats.cached_bytes:
+        yield "", f"{short_size(stats.cached_bytes)} of it in caches"
+    if disk := stats.disk:
+        yield (
+            "Disk",
+            f"{_share(disk.used_bytes, disk.capacity_bytes)}   spilled "
+            f"{short_size(disk.spilled_bytes)}   persisted {short_size(disk.persisted_bytes)}",
+        )
     moved, latency = _ABSENT, []
     if rates:
         moved = (

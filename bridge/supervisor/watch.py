@@ -1,6 +1,5 @@
 """Forks a worker, keeps what it leaves, and forks another when it crashes."""
 
-import mmap
 import os
 import resource
 import select
@@ -16,10 +15,11 @@ from bridge import _native
 from bridge.common import keys
 from bridge.common.config import Settings
 from bridge.common.endpoint import GAVE_UP, Endpoint
-from bridge.common.sizes import round_up, short_size
+from bridge.common.sizes import short_size
 from bridge.errors import BridgeError, WorkerUnavailable
 from bridge.supervisor import listeners
 from bridge.supervisor.endpoint_lock import RESTARTING, EndpointLock
+from bridge.worker.disk.directory import open_data_dir
 from bridge.worker.guard import log, log_to_stderr
 from bridge.worker.net import loop
 from bridge.worker.net.supervisor_socket import SupervisorSocket
@@ -28,7 +28,7 @@ from bridge.worker.recovery.inherited import InheritedState
 from bridge.worker.recovery.journal import Counter
 from bridge.worker.store.host import make_resident
 from bridge.worker.store.memory_limits import HostMemory
-from bridge.worker.store.store import AREAS, ENTRIES
+from bridge.worker.store.store import new_memory
 
 _STEADY_S = 0.25  # a worker that has served this long ends a run of crashes
 _AT_ONCE = 3  # restarts in such a run, before they back off
@@ -65,9 +65,9 @@ def _gather(
     endpoint = lock.endpoint
     capacity = settings.capacity or HostMemory().limit() // 2
     where = endpoint.url + (f" and {settings.listen}" if settings.listen else "")
+    data_dir = stack.enter_context(open_data_dir(settings))
     try:
-        size = round_up(capacity, mmap.PAGESIZE)
-        shared = _native.SharedMemory(int.from_bytes(os.urandom(8)), ENTRIES, AREAS, size)
+        shared = new_memory(capacity)
         make_resident(shared, settings.reserve, capacity, HostMemory().headroom)
         remote = listeners.on_ports(stack, settings.listen) if settings.listen else []
         attach = lock.listen(endpoint.attach_path)
@@ -81,7 +81,7 @@ def _gather(
     requests.update(remote[:1])
     events.update(remote[1:])
     return InheritedState(
-        endpoint, settings, capacity, shared, *memory, requests, events, attach, own_keys
+        endpoint, settings, capacity, shared, *memory, requests, events, attach, own_keys, data_dir
     )
 
 

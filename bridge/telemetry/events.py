@@ -20,6 +20,10 @@ EXPORT = "bridge.zero_copy.export"
 IMPORT = "bridge.zero_copy.import"
 FALLBACK = "bridge.zero_copy.fallback"
 CLOSE = "bridge.zero_copy.close"
+SPILL = "bridge.disk.spill"
+RESTORE = "bridge.disk.restore"
+PERSIST = "bridge.disk.persist"
+ON_DISK = (SPILL, RESTORE, PERSIST)
 
 # Marks have a prefix and a `seq` of their own, so that only those who ask for them pay for them.
 MARK_PREFIX = "mark."
@@ -71,7 +75,7 @@ def is_copy(event: Event) -> bool:
 
 
 def operation_of(event: Event) -> str:
-    """`export`, `import` or `close`."""
+    """`export`, `import`, `close`, `spill`, `restore` or `persist`."""
     return str(event.metadata.get("operation") or event.name.rpartition(".")[2])
 
 

@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from bridge.common.policy import known_reason
@@ -13,12 +13,18 @@ from bridge.errors import BridgeError
 from bridge.telemetry import events
 from bridge.telemetry.events import Event
 from bridge.wire.messages import ChannelListing, GetStats, ListChannels, Stats
-from bridge.wire.transport import Transport
+from bridge.wire.transport import Transport, all_caches
 
 _SECONDS = [round(step * 10.0**power, 9) for power in range(-6, 2) for step in (1, 2.5, 5)]
 _BYTES = [1 << power for power in range(10, 36, 2)]
 _CLOSES = {"closed", "taken", "replaced", "expired", "orphaned", "dropped"}
-_CLOSES |= {"cancelled", "abandoned", "lost"}
+_CLOSES |= {"cancelled", "abandoned", "lost", "evicted"}
+_ON_DISK = {
+    "used_bytes": "In use in data_dir",
+    "capacity_bytes": "The most that may be",
+    "spilled_bytes": "Of data that is only on disk",
+    "persisted_bytes": "Of persisted values",
+}
 
 
 class Metrics:
@@ -34,6 +40,8 @@ class Metrics:
         self._copied = Counter("copied_bytes", "The size of those that copied", labels, **own)
         self._fallbacks = Counter("fallbacks", "Fallback copies", ("operation", "reason"), **own)
         self._closes = Counter("closes", "Handles that ended", ("reason",), **own)
+        self._disk_count = Counter("disk_moves", "Spills, restores and persists", **by_operation)
+        self._disk_bytes = Counter("disk_moved_bytes", "Their size", **by_operation)
         self._seconds = Histogram(
             "transfer_duration_seconds", "The time of a call", buckets=_SECONDS, **by_operation
         )
@@ -46,6 +54,10 @@ class Metrics:
             series(self._closes, about["reason"] if about["reason"] in _CLOSES else "other").inc()
             return
         operation, size_bytes = events.operation_of(event), event.measurements["bytes"]
+        if event.name in events.ON_DISK:
+            series(self._disk_count, operation).inc()
+            series(self._disk_bytes, operation).inc(size_bytes)
+            return
         labels = (operation, about["kind"], about["route"], about["device"].partition(":")[0])
         series(self._count, *labels).inc()
         series(self._moved, *labels).inc(size_bytes)
@@ -63,10 +75,11 @@ class _Totals(Collector):
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         try:
             stats = self._transport.ask(GetStats(), Stats)
             channels = self._transport.ask(ListChannels(), ChannelListing).channels
+            caches = all_caches(self._transport)
         except BridgeError:
             stats = None
         yield GaugeMetricFamily("bridge_up", "Whether the worker answers", float(bool(stats)))
@@ -83,3 +96,11 @@ class _Totals(Collector):
             for gpu in stats.devices:
                 gauge.add_metric([gpu.device], getattr(gpu, field))
             yield gauge
+        for field, meaning in _ON_DISK.items() if stats.disk else ():
+            yield GaugeMetricFamily(f"bridge_disk_{field}", meaning, getattr(stats.disk, field))
+        for field in ("entries", "used_bytes", "hits", "misses", "evictions"):
+            family = (
+                GaugeMetricFamily if field in ("entries", "used_bytes") else CounterMetricFamily
+            )
+            total = sum(getattr(own, field) for own in caches)
+            yield family(f"bridge_cache_{field}", "Over all caches", total)

@@ -56,6 +56,8 @@ class Activities:
         for event in batch:
             if event.name.startswith(events.MARK_PREFIX):
                 self._add_mark(event, now)
+            elif event.name in events.ON_DISK:
+                continue  # the format has rows only for a client's calls
             elif event.name != events.CLOSE or event.metadata.get("reason") == "closed":
                 self._add_call(event, now)
         joining = self._joining

@@ -2,15 +2,20 @@
 
 import math
 import numbers
+import operator
 from collections.abc import Mapping
 from typing import Any
+
+import msgspec
 
 from bridge._native import ExportOptions
 from bridge.errors import BadRequest
 from bridge.ref import check_handle_name
 from bridge.wire.descriptor import Details, encode
-from bridge.wire.limits import MAX_DETAILS_BYTES, MAX_METADATA_DEPTH
+from bridge.wire.limits import MAX_DETAILS_BYTES, MAX_KEY_BYTES, MAX_METADATA_DEPTH
 
+Key = str | int
+decode_key = msgspec.msgpack.Decoder(Key).decode
 DEFAULT_OWNER = Details().owner
 
 
@@ -21,6 +26,7 @@ def make_options(
     ttl_s: float | None = None,
     transient: bool = False,
     producer: int = 0,
+    persist: bool = False,
 ) -> ExportOptions:
     """A `transient` handle is about to be sent or named, and ends with its producer if it is not.
 
@@ -41,10 +47,37 @@ def make_options(
             f"metadata: takes {len(details)} bytes, and the limit is {MAX_DETAILS_BYTES}; "
             "export large values as handles of their own"
         )
-    layout = encode({} if name is None else {"name": name})
     ttl_s = None if ttl_s is None else _check_ttl(ttl_s)
+    if persist and name is None:
+        raise BadRequest("persist: needs a name, since ids do not outlast the service")
+    if persist and ttl_s is not None:
+        raise BadRequest("persist: a persisted value stays until it is closed, so it has no ttl_s")
+    entries = {"name": name, "persist": bool(persist)}
+    layout = encode({field: value for field, value in entries.items() if value})
     transient = transient or name is not None
     return ExportOptions(owner, values, name, layout, details, ttl_s, transient, producer)
+
+
+def is_persisted(options: ExportOptions) -> bool:
+    return "persist" in msgspec.msgpack.decode(options.layout)
+
+
+def check_data_dir(has_data_dir: bool) -> None:
+    if not has_data_dir:
+        raise BadRequest("persist: the worker has nowhere to keep it; start it with a data_dir")
+
+
+def encode_key(key: Any) -> bytes:
+    """A cache's key, as its entry's slot has it."""
+    try:
+        encoded = encode(str.__str__(key) if isinstance(key, str) else int(operator.index(key)))
+    except TypeError:
+        raise BadRequest(f"key: expected a str or an int, got {type(key).__name__}") from None
+    except (OverflowError, UnicodeError):
+        raise BadRequest("key: expected valid Unicode, or an int of up to 64 bits") from None
+    if len(encoded) > MAX_KEY_BYTES:
+        raise BadRequest(f"key: takes {len(encoded)} bytes, and the limit is {MAX_KEY_BYTES}")
+    return encoded
 
 
 def _plain(value: Any, path: str, depth: int) -> Any:

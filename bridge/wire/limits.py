@@ -7,6 +7,7 @@ MAX_BUFFERS = 1024  # of one handle
 MAX_DETAILS_BYTES = 1 << 20  # of a handle's owner and metadata, encoded
 MAX_METADATA_DEPTH = 32
 MAX_HEADER_BYTES = MAX_DETAILS_BYTES + (64 << 10)  # of a request
+MAX_KEY_BYTES = 4096  # of a key in a cache, encoded
 MAX_SPANS = 1024  # in one request
 MAX_DEPTH = 65_536  # of a channel
 MAX_GROUPS = 64  # of a channel

@@ -27,6 +27,7 @@ Uuid = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")]
 CallId = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{1,16}\Z")]
 Depth = Annotated[int, msgspec.Meta(ge=1, le=MAX_DEPTH)]
 BufferSizes = Annotated[list[Count], msgspec.Meta(min_length=1, max_length=MAX_BUFFERS)]
+CacheId = Annotated[int, msgspec.Meta(ge=0, le=65_535)]
 Overflow = Literal["block", "drop_oldest"]
 
 
@@ -158,6 +159,9 @@ class Export(Request):
     name: str | None = None
     transient: bool = False  # for `Send` or `Answer`
     buffers: BufferSizes | None = None  # of a tree that is to be stored in several blocks
+    persist: bool = False
+    cache: CacheId = 0  # that it is to be an entry of, if it has a `key`
+    key: str | int | None = None
 
 
 class Write(Request):
@@ -212,6 +216,63 @@ class Publish(Request):
     """Gives a handle that an attached client has sealed the name in its details."""
 
     ref: Name
+
+
+class ListNames(Request, tag="names"):
+    """The names with that prefix that sort after `after`."""
+
+    prefix: str = ""
+    after: str = ""
+
+
+class Restore(Request):
+    """Brings a spilled handle back. The reply may come before it is, and then ask again."""
+
+    ref: Name
+    wait_s: Seconds | None = 0  # for room
+
+
+class Lock(Request):
+    """Takes a lock. With `stay`, a `ticket` that times out keeps its place until `Unlock`."""
+
+    name: str
+    ticket: Count  # random, and new for each time that the lock is wanted
+    scope: Name = ""
+    stay: bool = False
+    wait_s: Seconds | None = 0
+
+
+class Unlock(Request):
+    """Gives up a lock, or a place in its queue."""
+
+    ticket: Count
+
+
+class OpenCache(Request, tag="cache"):
+    """Describes a cache, which is made if need be."""
+
+    name: str
+    max_bytes: Annotated[int, msgspec.Meta(ge=1, le=1 << 45)] | None = None
+
+
+class ListCaches(Request, tag="caches"):
+    pass
+
+
+class FindKey(Request, tag="find"):
+    cache: CacheId
+    key: str | int
+    use: bool = True  # count it as a hit or a miss, and keep the entry for longer
+
+
+class EraseKey(Request, tag="erase"):
+    cache: CacheId
+    key: str | int
+
+
+class ListKeys(Request, tag="keys"):
+    cache: CacheId
+    cursor: Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)] = 0
 
 
 class Open(Request):
@@ -303,6 +364,30 @@ class Welcome(msgspec.Struct):
     telemetry: str
     device_max_bytes: int | None = None
     listen: str | None = None
+    has_data_dir: bool = False
+
+
+class DiskStats(msgspec.Struct, frozen=True):
+    """What the worker keeps in its `data_dir`."""
+
+    used_bytes: int
+    capacity_bytes: int
+    spilled_bytes: int  # of data that is only on disk
+    persisted_bytes: int
+    persisted: int  # names
+
+
+class CacheStats(msgspec.Struct, frozen=True):
+    """One cache's totals, over all processes."""
+
+    name: str
+    cache: int  # stands for it in requests
+    max_bytes: int
+    entries: int
+    used_bytes: int
+    hits: int
+    misses: int
+    evictions: int
 
 
 class DeviceStats(msgspec.Struct, frozen=True):
@@ -323,6 +408,8 @@ class Stats(msgspec.Struct, frozen=True, omit_defaults=True):
     capacity_bytes: int
     clients: int
     devices: tuple[DeviceStats, ...] = ()
+    disk: DiskStats | None = None
+    cached_bytes: int = 0  # of `used_bytes`. The entries of caches are not among the `handles`.
 
 
 class Holder(msgspec.Struct):
@@ -360,6 +447,8 @@ class Entry(msgspec.Struct):
     pid: int | None  # the producer's, while it is connected
     expires_in_s: float | None
     name: str | None = None
+    spilled: bool = False
+    persisted: bool = False
 
 
 class Listing(msgspec.Struct):
@@ -390,6 +479,33 @@ class ChannelListing(msgspec.Struct):
 class Found(msgspec.Struct, omit_defaults=True):
     ref: Ref
     place: int = 0  # for an attached client, the name's in the table
+    persisted: bool = False
+
+
+class NameListing(msgspec.Struct):
+    names: list[str]
+    more: bool
+
+
+class Unlocked(msgspec.Struct):
+    was_held: bool
+
+
+class CacheListing(msgspec.Struct):
+    caches: list[CacheStats]
+
+
+class FoundKey(msgspec.Struct):
+    ref: str | None  # the id of its entry
+
+
+class Erased(msgspec.Struct):
+    existed: bool
+
+
+class KeyListing(msgspec.Struct):
+    keys: list[str | int]
+    cursor: int  # to go on from, or zero at the end
 
 
 class Port(msgspec.Struct, omit_defaults=True):

@@ -17,6 +17,7 @@ class Rule(Flag):
     ATTACHED = auto()  # it is refused unless the caller has a client area
     JOURNALLED = auto()  # a retry takes effect only once, even across a restart of the worker
     WAITS_FOR_ROOM = auto()  # its whole `wait_s` is one wait; clients make other waits in slices
+    USES_DISK = auto()  # with a `data_dir`, its reply may take longer than its `wait_s`
 
 
 class Operation(NamedTuple):
@@ -31,7 +32,8 @@ class Operation(NamedTuple):
 
 
 _SESSION, _ATTACHED = Rule.SESSION, Rule.SESSION | Rule.ATTACHED
-_ONCE, _WAITS = Rule.JOURNALLED, Rule.WAITS_FOR_ROOM
+_ONCE, _DISK = Rule.JOURNALLED, Rule.USES_DISK
+_WAITS = Rule.WAITS_FOR_ROOM | _DISK
 
 OPERATIONS = (
     Operation(m.Hello, m.Welcome, "admin.hello"),
@@ -47,13 +49,22 @@ OPERATIONS = (
     Operation(m.Download, m.Lent, "loans.download", _ATTACHED | _WAITS),
     Operation(m.Marks, m.Done, "admin.marks"),
     Operation(m.Export, m.Written, "uploads.export", _SESSION | _ONCE | _WAITS),
-    Operation(m.Write, m.Written, "uploads.write", _SESSION),
+    Operation(m.Write, m.Written, "uploads.write", _SESSION | _DISK),
     Operation(m.Import, m.Opened, "downloads.open", _SESSION | _WAITS),
     Operation(m.Read, m.Done, "downloads.read", _SESSION),
-    Operation(m.Close, m.Closed, "objects.close", _ONCE),
+    Operation(m.Close, m.Closed, "objects.close", _ONCE | _DISK),
     Operation(m.Cancel, m.Done, "admin.cancel"),
     Operation(m.Lookup, m.Found, "names.lookup"),
-    Operation(m.Publish, m.Done, "names.publish", _SESSION | _ONCE),
+    Operation(m.Publish, m.Done, "names.publish", _SESSION | _ONCE | _DISK),
+    Operation(m.ListNames, m.NameListing, "names.list"),
+    Operation(m.Restore, m.Done, "loans.restore", _ATTACHED | _WAITS),
+    Operation(m.Lock, m.Done, "locks.lock", _SESSION),
+    Operation(m.Unlock, m.Unlocked, "locks.unlock", _SESSION),
+    Operation(m.OpenCache, m.CacheStats, "caches.open"),
+    Operation(m.ListCaches, m.CacheListing, "caches.list"),
+    Operation(m.FindKey, m.FoundKey, "caches.find"),
+    Operation(m.EraseKey, m.Erased, "caches.erase"),
+    Operation(m.ListKeys, m.KeyListing, "caches.keys"),
     Operation(m.Open, m.Port, "channels.open", _SESSION),
     Operation(m.Join, m.Port, "channels.join", _SESSION),
     Operation(m.Leave, m.Done, "channels.leave", _SESSION),
@@ -61,7 +72,7 @@ OPERATIONS = (
     Operation(m.Delete, m.Done, "channels.delete", _SESSION),
     Operation(m.AwaitGroups, m.Done, "channels.await_groups", _SESSION),
     Operation(m.Send, m.Sent, "channel_proxy.send", _SESSION | _ONCE),
-    Operation(m.Receive, m.Opened, "channel_proxy.receive", _SESSION | _ONCE),
+    Operation(m.Receive, m.Opened, "channel_proxy.receive", _SESSION | _ONCE | _DISK),
     Operation(m.Release, m.Done, "channel_proxy.release", _SESSION | _ONCE),
     Operation(m.Answer, m.Done, "channel_proxy.answer", _SESSION),
     Operation(m.ListChannels, m.ChannelListing, "channels.list"),

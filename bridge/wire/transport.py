@@ -17,13 +17,17 @@ from zmq.utils.monitor import recv_monitor_message
 from bridge._native import Progress
 from bridge.common import interrupt
 from bridge.common.endpoint import Address, Remote
-from bridge.errors import BridgeError, NotAuthorized, WorkerTimeout, WorkerUnavailable
+from bridge.errors import BadRequest, BridgeError, NotAuthorized, WorkerTimeout, WorkerUnavailable
 from bridge.wire import encoding
 from bridge.wire.messages import (
+    CacheListing,
+    CacheStats,
     Cancel,
     Entry,
     List,
+    ListCaches,
     Listing,
+    Ping,
     Reply,
     Request,
 )
@@ -40,6 +44,7 @@ _SLICE_MS = 100  # how often a wait looks for a dead worker
 _GRACE_S = 0.5  # lets the worker's own time-out, which has the better message, arrive first
 LEAST_WAIT_S = 2.0  # `timeout_s=0` means not waiting for room; the reply still takes time
 _NOBLOCK = int(zmq.NOBLOCK)
+_START_POLL_S = 0.02
 _AHEAD = 3  # pieces
 _HANDSHAKES = 3  # that fail, before the keys are blamed rather than a restart
 _FAILURES = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
@@ -60,6 +65,9 @@ class Transport:
         self.endpoint = endpoint
         self.timeout_s = timeout_s
         self.closed = False
+        self.was_replaced = False  # it is closed because another service has taken over
+        # Disk work has no time limit, so a wait for it goes on while the worker answers others.
+        self.has_disk = False
         self.identity: dict[str, Any] = {}  # fields set on every request
         self.arena = "unknown"  # the one that a retry is meant for
         self.changes = 0  # connections lost or made: either may hide a restart
@@ -149,6 +157,16 @@ class Transport:
         """Whether the worker that answered the last call is still there. Single-threaded use."""
         return any(_has_peer(socket) for socket in self._idle)
 
+    def has_idle_connection(self) -> bool:
+        """The same, from any thread. It may be false just because other calls are under way."""
+        try:
+            socket = self._idle.pop()
+        except IndexError:
+            return False
+        is_up = _has_peer(socket)
+        self._give_back(socket)
+        return is_up
+
     def drop_sockets(self) -> None:
         """Also right in a forked child, where pyzmq leaves the parent's sockets alone."""
         with suppress(IndexError):
@@ -164,6 +182,11 @@ class Transport:
         self.drop_sockets()
 
     def check_open(self) -> None:
+        if self.was_replaced:
+            raise WorkerUnavailable(
+                f"the worker at {self.endpoint.url} has exited, and another has its place. "
+                "Its channels and locks went with it: open them again"
+            )
         if self.closed:
             raise WorkerUnavailable(f"this client has disconnected from {self.endpoint.url}")
 
@@ -285,6 +308,9 @@ class Transport:
             except zmq.Again:
                 if not _has_peer(socket):
                     raise _Lost from None
+                if self._is_using_disk(request, wait):
+                    wait = time.monotonic(), wait[1]
+                    continue
                 self._check_deadline(*wait)
                 if has_rule(request, Rule.WAITS_FOR_ROOM):
                     interrupt.check()
@@ -292,6 +318,15 @@ class Transport:
             if reply.id == request.id:
                 return reply
             _skip_rest(socket)  # the answer to a call that was given up
+
+    def _is_using_disk(self, request: Request, wait: tuple[float, float]) -> bool:
+        is_late = time.monotonic() - wait[0] > wait[1]
+        if not (is_late and self.has_disk and has_rule(request, Rule.USES_DISK)):
+            return False
+        with suppress(WorkerTimeout):
+            self._until_answered(Ping(), None, False, _wait_of(0))
+            return True
+        return False
 
     def _give_back(self, socket: Socket) -> None:
         self._idle.append(socket)
@@ -352,6 +387,21 @@ class Transport:
             raise self.timed_out(waited_s)
 
 
+def once_started(wait_s: float | None, reach: Callable[[], T]) -> T:
+    """Repeats a first contact while there is no worker, for at most that long."""
+    deadline = time.monotonic() + (math.inf if wait_s is None else wait_s)
+    while True:
+        try:
+            return reach()
+        except WorkerUnavailable as error:
+            if wait_s == 0:
+                raise
+            if time.monotonic() >= deadline:
+                raise WorkerTimeout(f"{error}. Waited {wait_s:g} s") from None
+        interrupt.check()
+        time.sleep(_START_POLL_S)
+
+
 def recorded(progress: Progress, request: R) -> R:
     """Record a request before it is sent. Only the latest of its type can have left anything."""
     progress.requests[type(request)] = request
@@ -365,6 +415,13 @@ def all_entries(transport: Transport) -> Iterator[Entry]:
     while page.more:
         page = transport.ask(List(after=page.entries[-1].ref.ref), Listing)
         yield from page.entries
+
+
+def all_caches(transport: Transport) -> list[CacheStats]:
+    try:
+        return transport.ask(ListCaches(), CacheListing).caches
+    except BadRequest:  # a worker of an earlier release
+        return []
 
 
 def _wait_of(timeout_s: float | None) -> tuple[float, float]:

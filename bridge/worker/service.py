@@ -1,5 +1,7 @@
 """Admits requests and keeps the table moving. The loop gives it frames and the time."""
 
+from typing import TYPE_CHECKING
+
 import zmq
 
 from bridge.common.config import Settings
@@ -11,11 +13,12 @@ from bridge.errors import (
     WorkerUnavailable,
     ZeroCopyUnavailable,
 )
-from bridge.telemetry.events import NOBODY
+from bridge.telemetry.events import NOBODY, Caller
 from bridge.telemetry.publisher import Publisher
 from bridge.wire import encoding
 from bridge.wire.operations import Rule, has_rule
 from bridge.worker import guard
+from bridge.worker.disk.directory import DataDir
 from bridge.worker.handlers.parts import Parts
 from bridge.worker.handlers.table import Handlers
 from bridge.worker.marks import WorkerMarks
@@ -25,11 +28,16 @@ from bridge.worker.recovery.checkpoint import Checkpoint
 from bridge.worker.recovery.journal import Journal
 from bridge.worker.recovery.replay import replay
 from bridge.worker.sessions import Session, Sessions
+from bridge.worker.store.caches import Caches
 from bridge.worker.store.channels import Channels
+from bridge.worker.store.locks import Locks
 from bridge.worker.store.names import Names
 from bridge.worker.store.store import Store
 from bridge.worker.store.wait_queue import GPU_POLL_S, PendingRequest, WaitQueue
 from bridge.worker.store.waits import NoRoom, NotYet, Unmet
+
+if TYPE_CHECKING:
+    from bridge.worker.disk.disk import Disk
 
 
 class Service:
@@ -37,6 +45,7 @@ class Service:
         self,
         settings: Settings,
         store: Store,
+        data_dir: DataDir | None,
         journal: Journal,
         checkpoint: Checkpoint,
         publisher: Publisher,
@@ -53,18 +62,28 @@ class Service:
         self._channels = Channels(store.channel_admin, checkpoint, settings.orphan_ttl_s)
         self._marks = WorkerMarks(publisher, policy.marks)
         self.sessions = Sessions(store, journal, checkpoint, settings.lease_s, self._release)
-        self.wait_queue = WaitQueue(store, self.sessions, self._attempt)
+        self.wait_queue = WaitQueue(store, self.sessions, self._attempt, self._make_room)
+        self._locks, names = Locks(checkpoint), Names(store)
+        self._caches = Caches(store, checkpoint, self._evict)
+        self.disk: Disk | None = None
+        if data_dir:
+            from bridge.worker.disk import disk  # most workers need none of what it loads
+
+            self.disk = disk.Disk(data_dir, store, names, journal.counters, publisher, self._close)
         parts = Parts(
             settings,
             policy,
             store,
             journal,
             checkpoint,
-            Names(store),
+            names,
             self._channels,
             self.sessions,
             publisher,
             self._marks,
+            self._locks,
+            self._caches,
+            self.disk,
         )
         self._handlers = Handlers(parts, self.wait_queue, self.poll, urls)
         replay(parts, self._handlers, now)
@@ -130,7 +149,9 @@ class Service:
         self._handlers.channels.poll(now)
         for handle, reason in store.index.pop_due(now):
             self._handlers.objects.close_handle(handle, reason, NOBODY, now)
-        self.wait_queue.retry(rescanned or bool(polled.freed), now)
+        self._caches.poll(now)
+        has_moved = self.disk is not None and self.disk.poll(now)
+        self.wait_queue.retry(rescanned or has_moved or bool(polled.freed), now)
         if self._marks.is_pending:
             self._marks.publish()
         self.wait_queue.preallocate(now)
@@ -143,6 +164,8 @@ class Service:
         store = self._store
         store.preallocation.housekeeping(now)
         store.channel_admin.trim_returns()
+        if self.disk:
+            self.disk.housekeeping(now)
         for ref_id in map(store.ids.format, store.index.take_set_aside()):
             guard.log.error("handle %s was corrupt, and has been set aside", ref_id)
         self.wait_queue.wake(now, everyone=True)  # a client may have stopped before it woke us
@@ -156,7 +179,7 @@ class Service:
     def next_due(self, now: float) -> float:
         """When `poll` must next run, if no client does anything."""
         store = self._store
-        if store.follower.has_work or store.channel_admin.is_sweeping:
+        if store.follower.has_work or store.channel_admin.is_sweeping or self._caches.has_work:
             return now
         if self._marks.is_pending:
             return now + GPU_POLL_S
@@ -173,11 +196,30 @@ class Service:
         # A GPU view, unlike one on the host, would not survive the worker.
         if self._store.devices.in_use:
             return False
-        held = len(self._store.index) or len(self._channels) or self.wait_queue.asleep
+        handles = len(self._store.index) - (len(self.disk.persistence) if self.disk else 0)
+        held = handles or self._store.index.caches.entries or len(self._channels)
+        held = held or len(self.wait_queue.asleep)
         return not (held or self.sessions.count() or self._publisher.wanted)
 
     def _release(self, session: Session, may_be_alive: bool, now: float) -> None:
+        self._locks.leave_all(session.id)
         self._handlers.channels.release(session, may_be_alive, now)
+
+    def _close(self, handle: int, reason: str, caller: Caller, now: float) -> None:
+        self._handlers.objects.close_handle(handle, reason, caller, now)
+
+    def _evict(self, entries: list[int], now: float) -> None:
+        self._handlers.objects.evict(entries, now)
+
+    def _make_room(self, no_room: NoRoom, now: float) -> bool:
+        """Caches give way first, since that takes no time."""
+        if (space := no_room.space) is not self._store.allocator:
+            return False
+        lacking = no_room.size_bytes + space.used_bytes - space.capacity_bytes
+        lacking = lacking if lacking > 0 else no_room.size_bytes  # its gaps or the host are short
+        if self._caches.make_room(lacking, now):
+            return True
+        return self.disk is not None and self.disk.make_room(lacking, no_room, now)
 
     # Requests
 

@@ -10,8 +10,6 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-import psutil
-
 from bridge.errors import CapacityExceeded, NotAuthorized
 from bridge.telemetry.events import NOBODY, Caller
 from bridge.worker.net.connections import PeerConnection
@@ -251,6 +249,8 @@ class Sessions:
 
 
 def _is_running(pid: int) -> bool:
+    import psutil  # it is slow to load, and few workers need it
+
     try:
         return bool(psutil.Process(pid).status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD))
     except psutil.Error as error:

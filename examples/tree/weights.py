@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 import bridge
+from bridge.integrations.torch import load_module, put_module
 
 
 def make_model() -> Any:
@@ -17,14 +18,14 @@ def make_model() -> Any:
 def predict(endpoint: str, ref: bridge.Ref) -> float:
     with torch.device("meta"):  # allocates nothing
         model = make_model()
-    model.load_state_dict(bridge.connect(endpoint).get(ref), assign=True)
+    load_module(bridge.connect(endpoint), model, ref)
     return float(model(torch.ones(512)).sum().item())
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     with bridge.serve() as worker, bridge.connect(worker.endpoint) as client:
-        ref = client.put(make_model().state_dict())
+        ref = put_module(client, make_model())
         with ProcessPoolExecutor(4) as pool:
             answers = list(pool.map(predict, [worker.endpoint] * 4, [ref] * 4))
         verdict = "agree" if max(answers) - min(answers) < 1e-3 else "differ"

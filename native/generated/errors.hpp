@@ -24,6 +24,7 @@ constexpr ErrorCode kErrorCodes[] = {
     {BRIDGE_CHANNEL_CLOSED, "channel_closed"},
     {BRIDGE_REQUEST_FAILED, "request_failed"},
     {BRIDGE_TIMED_OUT, "timed_out"},
+    {BRIDGE_STORAGE_ERROR, "storage_error"},
 };
 
 }  // namespace bridge

@@ -96,6 +96,7 @@ struct Layout {
   std::optional<std::string> framework{};
   std::optional<std::string> name{};
   bool trusted{false};
+  bool persist{false};
   template <typename Self, typename Visit>
   static void each_field(Self& self, Visit visit) {
     visit("kind", self.kind, false);
@@ -111,6 +112,7 @@ struct Layout {
     visit("framework", self.framework, !self.framework);
     visit("name", self.name, !self.name);
     visit("trusted", self.trusted, self.trusted == false);
+    visit("persist", self.persist, self.persist == false);
   }
 };
 
@@ -156,6 +158,7 @@ struct Welcome {
   std::string telemetry{};
   std::optional<uint64_t> device_max_bytes{};
   std::optional<std::string> listen{};
+  bool has_data_dir{false};
   template <typename Self, typename Visit>
   static void each_field(Self& self, Visit visit) {
     visit("version", self.version, false);
@@ -169,6 +172,7 @@ struct Welcome {
     visit("telemetry", self.telemetry, false);
     visit("device_max_bytes", self.device_max_bytes, !self.device_max_bytes);
     visit("listen", self.listen, !self.listen);
+    visit("has_data_dir", self.has_data_dir, self.has_data_dir == false);
   }
 };
 
@@ -220,12 +224,30 @@ struct Stop : Request {
   }
 };
 
+struct DiskStats {
+  uint64_t used_bytes{};
+  uint64_t capacity_bytes{};
+  uint64_t spilled_bytes{};
+  uint64_t persisted_bytes{};
+  uint64_t persisted{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("used_bytes", self.used_bytes, false);
+    visit("capacity_bytes", self.capacity_bytes, false);
+    visit("spilled_bytes", self.spilled_bytes, false);
+    visit("persisted_bytes", self.persisted_bytes, false);
+    visit("persisted", self.persisted, false);
+  }
+};
+
 struct Stats {
   uint64_t handles{};
   uint64_t used_bytes{};
   uint64_t capacity_bytes{};
   uint64_t clients{};
   Encoded devices{};
+  std::optional<DiskStats> disk{};
+  uint64_t cached_bytes{0};
   template <typename Self, typename Visit>
   static void each_field(Self& self, Visit visit) {
     visit("handles", self.handles, false);
@@ -233,6 +255,8 @@ struct Stats {
     visit("capacity_bytes", self.capacity_bytes, false);
     visit("clients", self.clients, false);
     visit("devices", self.devices, self.devices.bytes.empty());
+    visit("disk", self.disk, !self.disk);
+    visit("cached_bytes", self.cached_bytes, self.cached_bytes == 0);
   }
 };
 
@@ -475,6 +499,9 @@ struct Export : Request {
   std::optional<std::string> name{};
   bool transient{false};
   std::optional<std::vector<uint64_t>> buffers{};
+  bool persist{false};
+  uint64_t cache{0};
+  Encoded key{};
   template <typename Self, typename Visit>
   static void each_field(Self& self, Visit visit) {
     visit("op", kOp, false);
@@ -497,6 +524,9 @@ struct Export : Request {
     visit("name", self.name, !self.name);
     visit("transient", self.transient, self.transient == false);
     visit("buffers", self.buffers, !self.buffers);
+    visit("persist", self.persist, self.persist == false);
+    visit("cache", self.cache, self.cache == 0);
+    visit("key", self.key, !self.key);
   }
 };
 
@@ -625,10 +655,12 @@ struct Cancel : Request {
 struct Found {
   Ref ref{};
   uint64_t place{0};
+  bool persisted{false};
   template <typename Self, typename Visit>
   static void each_field(Self& self, Visit visit) {
     visit("ref", self.ref, false);
     visit("place", self.place, self.place == 0);
+    visit("persisted", self.persisted, self.persisted == false);
   }
 };
 
@@ -657,6 +689,208 @@ struct Publish : Request {
     visit("op", kOp, false);
     Request::each_field(self, visit);
     visit("ref", self.ref, false);
+  }
+};
+
+struct NameListing {
+  Encoded names{};
+  bool more{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("names", self.names, false);
+    visit("more", self.more, false);
+  }
+};
+
+struct ListNames : Request {
+  using Result = NameListing;
+  static constexpr const char* kOp = "names";
+  std::string prefix{""};
+  std::string after{""};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("prefix", self.prefix, self.prefix == "");
+    visit("after", self.after, self.after == "");
+  }
+};
+
+struct Restore : Request {
+  using Result = Done;
+  static constexpr const char* kOp = "restore";
+  std::string ref{};
+  std::optional<double> wait_s{0};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("ref", self.ref, false);
+    visit("wait_s", self.wait_s, self.wait_s == 0);
+  }
+};
+
+struct Lock : Request {
+  using Result = Done;
+  static constexpr const char* kOp = "lock";
+  std::string name{};
+  uint64_t ticket{};
+  std::string scope{""};
+  bool stay{false};
+  std::optional<double> wait_s{0};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("name", self.name, false);
+    visit("ticket", self.ticket, false);
+    visit("scope", self.scope, self.scope == "");
+    visit("stay", self.stay, self.stay == false);
+    visit("wait_s", self.wait_s, self.wait_s == 0);
+  }
+};
+
+struct Unlocked {
+  bool was_held{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("was_held", self.was_held, false);
+  }
+};
+
+struct Unlock : Request {
+  using Result = Unlocked;
+  static constexpr const char* kOp = "unlock";
+  uint64_t ticket{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("ticket", self.ticket, false);
+  }
+};
+
+struct CacheStats {
+  std::string name{};
+  uint64_t cache{};
+  uint64_t max_bytes{};
+  uint64_t entries{};
+  uint64_t used_bytes{};
+  uint64_t hits{};
+  uint64_t misses{};
+  uint64_t evictions{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("name", self.name, false);
+    visit("cache", self.cache, false);
+    visit("max_bytes", self.max_bytes, false);
+    visit("entries", self.entries, false);
+    visit("used_bytes", self.used_bytes, false);
+    visit("hits", self.hits, false);
+    visit("misses", self.misses, false);
+    visit("evictions", self.evictions, false);
+  }
+};
+
+struct OpenCache : Request {
+  using Result = CacheStats;
+  static constexpr const char* kOp = "cache";
+  std::string name{};
+  std::optional<uint64_t> max_bytes{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("name", self.name, false);
+    visit("max_bytes", self.max_bytes, !self.max_bytes);
+  }
+};
+
+struct CacheListing {
+  Encoded caches{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("caches", self.caches, false);
+  }
+};
+
+struct ListCaches : Request {
+  using Result = CacheListing;
+  static constexpr const char* kOp = "caches";
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+  }
+};
+
+struct FoundKey {
+  std::optional<std::string> ref{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("ref", self.ref, false);
+  }
+};
+
+struct FindKey : Request {
+  using Result = FoundKey;
+  static constexpr const char* kOp = "find";
+  uint64_t cache{};
+  Encoded key{};
+  bool use{true};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("cache", self.cache, false);
+    visit("key", self.key, false);
+    visit("use", self.use, self.use == true);
+  }
+};
+
+struct Erased {
+  bool existed{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("existed", self.existed, false);
+  }
+};
+
+struct EraseKey : Request {
+  using Result = Erased;
+  static constexpr const char* kOp = "erase";
+  uint64_t cache{};
+  Encoded key{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("cache", self.cache, false);
+    visit("key", self.key, false);
+  }
+};
+
+struct KeyListing {
+  Encoded keys{};
+  uint64_t cursor{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("keys", self.keys, false);
+    visit("cursor", self.cursor, false);
+  }
+};
+
+struct ListKeys : Request {
+  using Result = KeyListing;
+  static constexpr const char* kOp = "keys";
+  uint64_t cache{};
+  uint64_t cursor{0};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("cache", self.cache, false);
+    visit("cursor", self.cursor, self.cursor == 0);
   }
 };
 

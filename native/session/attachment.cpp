@@ -79,11 +79,15 @@ uint64_t Attachment::offset_of(const std::byte* address) const {
   return static_cast<uint64_t>(address - own.data());
 }
 
+bool Attachment::has_service() const {
+  const uint32_t liveness = table.liveness().load();
+  return !(liveness ? liveness & kServiceStopped
+                    : grant_.socket && peer_closed(grant_.socket.get()));
+}
+
 void Attachment::require_worker() const {
   if (severed_) throw Detached("could not be attached to when this process was forked");
-  const uint32_t liveness = table.liveness().load();
-  if (liveness ? liveness & kServiceStopped : grant_.socket && peer_closed(grant_.socket.get()))
-    throw Detached("has exited");
+  if (!has_service()) throw Detached("has exited");
 }
 
 void Attachment::count_mapping(uint32_t segment, bool opened) {

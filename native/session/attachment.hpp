@@ -13,6 +13,7 @@
 #include <thread>
 #include <vector>
 
+#include "session/caches.hpp"
 #include "session/channels.hpp"
 #include "session/events.hpp"
 #include "session/handles.hpp"
@@ -54,6 +55,7 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   Loans loans{*this};
   Handles handles{*this};
   ChannelOps channels{*this};
+  CacheOps caches{*this};
   PrivateMappings private_mappings{*this};
 
   uint64_t arena_id() const { return table.geometry().arena_id; }
@@ -64,6 +66,7 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   ClientArea& area() const { return table.area(grant_.area); }
   bool is_worker() const { return !grant_.socket && !severed_; }
   bool marks_wanted() const { return table.marks_wanted().load(std::memory_order_relaxed); }
+  bool has_service() const;     // false once the service has stopped, or is gone
   void require_worker() const;  // throws Detached
 
   // The whole arena is mapped twice: read-only, and writable.

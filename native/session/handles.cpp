@@ -22,7 +22,8 @@ BufferEntry entry_for(const Buffer& buffer, const Attachment& attachment) {
   const uint32_t holder = attachment.is_worker() ? pin->holder
                           : is_staged            ? 0
                                                  : attachment.grant().area + 1;
-  return {pin->block, (start - pin->offset) & (segment_start(1) - 1), holder & 0xffff,
+  constexpr uint64_t kInSegment = segment_start(1) - 1;
+  return {pin->block, (start - pin->offset) & kInSegment, holder & 0xffff,
           region ? region->size : device->size};
 }
 
@@ -31,6 +32,10 @@ BufferEntry entry_for(const Buffer& buffer, const Attachment& attachment) {
 bool Handles::is_open(HandleId handle) const {
   const Table& table = attachment_.table;
   return table.in_range(handle) && is_live(table.slot(handle).state.load(), handle);
+}
+
+bool Handles::is_persisted(HandleId handle) const {
+  return attachment_.table.in_range(handle) && attachment_.table.slot(handle).persisted_in();
 }
 
 HandleId Handles::next_handle(uint64_t count) {
@@ -42,13 +47,9 @@ HandleId Handles::next_handle(uint64_t count) {
 
 HandleId Handles::seal(const std::vector<Buffer>& buffers, const Descriptor& descriptor,
                        const Lifetime& lifetime, const Trace& trace, Status status) {
-  const auto& [layout, details] = descriptor;
-  if (layout.size() > kMaxLayoutBytes) throw std::invalid_argument("the layout is too long");
-  if (buffers.empty() || buffers.size() > kMaxBuffers)
-    throw std::invalid_argument("a handle has no buffer, or too many");
   attachment_.require_worker();
   const Table& table = attachment_.table;
-  const uint64_t count = slots_for(buffers.size(), layout.size() + details.size());
+  const uint64_t count = slots_for(buffers.size(), descriptor.size());
 
   const Lock lock(Attachment::mutex());
   // The event must be in the ring before the pins go: that is how a worker that has just scanned
@@ -63,43 +64,26 @@ HandleId Handles::seal(const std::vector<Buffer>& buffers, const Descriptor& des
     throw std::invalid_argument("the slot is not lent to this client");
   }
 
-  SlotBody body{0,
-                lifetime.producer ? lifetime.producer : attachment_.grant().session,
-                lifetime.ttl_s,
-                static_cast<uint16_t>(buffers.size()),
-                static_cast<uint16_t>(layout.size()),
-                static_cast<uint32_t>(details.size()),
-                {}};
-  size_t stored = 0, used = 0;  // slots, and bytes of the text of `body`
-  const auto store = [&] {
-    body.next = stored + 1 < count ? slots[stored + 1] : 0;
-    table.slot(slots[stored++]).store(body);
-    used = 0;
-  };
-  const auto write = [&](std::string_view text) {
-    while (!text.empty()) {
-      if (used == sizeof body.text) store();
-      const size_t size = text.copy(body.text + used, sizeof body.text - used);
-      text.remove_prefix(size);
-      used += size;
-    }
-  };
-  for (const Buffer& buffer : buffers) {
-    const BufferEntry entry = entry_for(buffer, attachment_);
-    write({reinterpret_cast<const char*>(&entry), sizeof entry});
-  }
-  write(layout);
-  write(details);
-  store();
+  BufferEntry only{};  // most handles have one buffer, and need no vector
+  std::vector<BufferEntry> several(buffers.size() > 1 ? buffers.size() : 0);
+  BufferEntry* const entries = several.empty() ? &only : several.data();
+  for (size_t i = 0; i < buffers.size(); ++i) entries[i] = entry_for(buffers[i], attachment_);
+  table.write(slots, lifetime.producer ? lifetime.producer : attachment_.grant().session,
+              lifetime.ttl_s, entries, buffers.size(), descriptor);
 
   const HandleId handle = slots[0];
   attachment_.loans.use_slots(count);
   Slot& slot = table.slot(handle);
-  for (Atomic* word : {&slot.place, &slot.call})
-    word->store(lifetime.transient ? unplaced(handle) : 0, std::memory_order_relaxed);
+  uint64_t place = lifetime.transient ? unplaced(handle) : 0, call = place;
+  if (!descriptor.key.empty()) {
+    place = CacheIndex::place_for(lifetime.cache, descriptor.key);
+    call = make_note(now_ns(), false);
+  }
+  slot.place.store(place, std::memory_order_relaxed);
+  slot.call.store(call, std::memory_order_relaxed);
   for (const Buffer& buffer : buffers) attachment_.loans.record_seal(*pin_of(buffer), handle);
   slot.state.store(make_state(handle, status));
-  attachment_.events.write_transfer(EventType::kExported, handle, trace, layout);
+  attachment_.events.write_transfer(EventType::kExported, handle, trace, descriptor.layout);
   return handle;
 }
 
@@ -131,12 +115,20 @@ std::optional<Opened> Handles::open(HandleId handle, bool as_item) {
       attachment_.pins.set(entry.block);
     }
     Pins::fence();
-    if (!is_open(handle)) {
+    const bool is_away = std::any_of(entries.begin(), entries.end(), [&](const BufferEntry& entry) {
+      const uint64_t state = table.block(entry.block).state.load();
+      return state & Block::kAway && Block::is_open_as(state, entry.block);
+    });
+    if (is_away || !is_open(handle)) {
       for (const BufferEntry& entry : entries) attachment_.pins.unset(entry.block);
+      if (is_open(handle)) throw Spilled(handle);
       return std::nullopt;
     }
-    for (size_t i = 0; i < entries.size(); ++i)
+    for (size_t i = 0; i < entries.size(); ++i) {
       attachment_.pins.hold(*pin_of(opened.buffers[i]), entries[i].block);
+      Atomic& flags = table.block(entries[i].block).flags;
+      if (!(flags.load(std::memory_order_relaxed) & Block::kUsed)) flags |= Block::kUsed;
+    }
   }
 
   for (size_t i = 0; i < entries.size(); ++i) {
@@ -213,6 +205,9 @@ bool Handles::finish_import(HandleId handle, std::string_view layout, bool take,
   EventWriter& events = attachment_.events;
   const Lock lock(Attachment::mutex());
   if (attachment_.is_severed() || !attachment_.table.in_range(handle)) return false;
+  // A hit in a cache never waits for the worker.
+  if (!take && !events.has_room() && is_cached(attachment_.table.slot(handle).place.load()))
+    return true;
   events.require_room();
   if (take && !set_closed(handle)) return false;
   events.write_transfer(EventType::kImported, handle, trace, layout);

@@ -12,11 +12,18 @@ struct NoSlots : std::runtime_error {
   uint64_t count;
 };
 
+// One of the handle's blocks is on disk, or on its way there. Thrown before anything has changed.
+struct Spilled : std::runtime_error {
+  explicit Spilled(HandleId its) : std::runtime_error("the handle is on disk"), handle(its) {}
+  HandleId handle;
+};
+
 // What an export's caller decides about its handle.
 struct Lifetime {
   double ttl_s = -1;       // negative for none
   uint64_t producer = 0;   // the session that it counts as from; zero for this client's own
   bool transient = false;  // it is about to be sent or named, and ends with its producer if not
+  uint32_t cache = 0;      // that it is to be an entry of, if its descriptor has a key
 };
 
 struct Opened {
@@ -35,6 +42,7 @@ class Handles {
   void make_ready(HandleId handle);
 
   // Pins all of a handle's buffers, read-only. Nothing if it is neither open nor pending.
+  // Throws Spilled.
   std::optional<Opened> open(HandleId handle, bool as_item = false);
   // Waits a while for a handle to stop being pending. Gives kOpen, kPending or kClosed.
   // Nobody may read a DeviceBlock from `open` before this has given kOpen.
@@ -53,6 +61,7 @@ class Handles {
   bool close_regardless(HandleId handle, const char* reason);
 
   bool is_open(HandleId handle) const;  // or pending
+  bool is_persisted(HandleId handle) const;
 
  private:
   bool set_closed(HandleId handle);  // needs the attachments' mutex

@@ -107,24 +107,24 @@ bool Session::export_value(Payload& payload, const ExportOptions& options, Progr
 
 Descriptor Session::with_options(const Descriptor& descriptor, const ExportOptions& options) {
   return {merge_maps(descriptor.layout, options.entries.layout),
-          merge_maps(descriptor.details, options.entries.details)};
+          merge_maps(descriptor.details, options.entries.details), options.entries.key};
 }
 
 void Session::seal(const std::vector<Buffer>& buffers, const Descriptor& descriptor,
                    const ExportOptions& options, Progress& progress,
                    const std::function<void(HandleId)>& before) {
-  const bool has_entries = options.entries.layout.size() > 1 || options.entries.details.size() > 1;
+  const bool has_entries = options.entries.size() > 2;  // which two empty maps take
   const Descriptor merged = has_entries ? with_options(descriptor, options) : Descriptor();
   const Descriptor& whole = has_entries ? merged : descriptor;
   Handles& handles = attachment->handles;
   run([&] {
     if (before) {
       attachment->events.require_room();
-      before(handles.next_handle(
-          slots_for(buffers.size(), whole.layout.size() + whole.details.size())));
+      before(handles.next_handle(slots_for(buffers.size(), whole.size())));
     }
     return progress.handle = handles.seal(buffers, whole, options.lifetime, progress.trace);
   });
+  if (!whole.key.empty()) attachment->caches.insert(progress.handle), report_events();
 }
 
 // Imports
@@ -163,7 +163,10 @@ HandleId Session::resolve(std::string_view name) {
 }
 
 bool Session::close(HandleId handle) {
-  return run([&] { return attachment->handles.close(handle, "closed"); });
+  const bool is_removal = attachment->handles.is_persisted(handle);
+  const bool was_open = run([&] { return attachment->handles.close(handle, "closed"); });
+  if (is_removal) link_.confirm_close(handle);
+  return was_open;
 }
 
 // Channels

@@ -51,7 +51,7 @@ class Payload {
 };
 
 struct ExportOptions {
-  Descriptor entries;  // to add to the payload's two maps: its owner, metadata and name
+  Descriptor entries;  // to add to the payload's two maps: its owner, metadata, name and key
   Lifetime lifetime;
 };
 
@@ -67,6 +67,10 @@ class WorkerLink {
   virtual std::vector<SlotId> lend_slots(uint64_t count) = 0;
   virtual void drain_events() = 0;
   virtual uint64_t find_name(std::string_view name) = 0;  // its place in the table, or zero
+  // Asks for a spilled handle. It may return before that is back, or because it has closed.
+  virtual void restore(HandleId handle) = 0;
+  // Returns once the close of a persisted handle is on disk.
+  virtual void confirm_close(HandleId handle) = 0;
   // Returns only if it has made the attachment usable again, as it may in a forked child.
   virtual void reattach(const char* cause) = 0;
   // Called for an export that is beyond the session's Limits. Throws the policy's error.
@@ -174,6 +178,8 @@ auto Session::run(Step step) {
       recover = [&, count = missing.count] {
         attachment->loans.add_slots(link_.lend_slots(count));
       };
+    } catch (const Spilled& spilled) {
+      recover = [&, handle = spilled.handle] { link_.restore(handle); };
     } catch (const Detached& cause) {
       recover = [&, cause] { link_.reattach(cause.what()); };
     } catch (const ChannelClosed& closed) {  // it may have dropped items on its way
@@ -195,7 +201,11 @@ bool Session::import_value(std::string_view id_or_name, bool take, Trace& trace,
       const auto finish = [&] {
         return attachment->handles.finish_import(handle, opened->descriptor.layout, take, trace);
       };
-      if (read(handle, *opened) && run(finish)) return true;
+      const bool is_removal = take && attachment->handles.is_persisted(handle);
+      if (read(handle, *opened) && run(finish)) {
+        if (is_removal) link_.confirm_close(handle);
+        return true;
+      }
     }
     tried = handle;
     if (is_name) handle = resolve(id_or_name);  // that version may just have been replaced

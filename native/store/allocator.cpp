@@ -26,13 +26,25 @@ void require(bool condition, const char* invariant) {
   if (!condition) throw std::logic_error(invariant);
 }
 
-Allocator::Allocator(uint64_t capacity)
-    : capacity_bytes(capacity), size_bytes(block_bytes(capacity)) {
-  insert(0, size_bytes);
+Allocator::Allocator(uint64_t capacity, uint64_t range)
+    : capacity_bytes(capacity),
+      size_bytes(block_bytes(capacity)),
+      range_bytes(block_bytes(std::max(capacity, range))) {
+  insert(0, range_bytes);
+}
+
+uint64_t Allocator::largest_free() const {
+  return by_size_.empty() ? 0 : std::min(by_size_.rbegin()->first, size_bytes - used_);
+}
+
+uint64_t Allocator::end_of_use() const {
+  if (size_at_.empty()) return range_bytes;
+  const auto [offset, size] = *size_at_.rbegin();
+  return offset + size == range_bytes ? offset : range_bytes;
 }
 
 std::optional<Extent> Allocator::find(uint64_t bytes) const {
-  if (bytes > size_bytes) return std::nullopt;
+  if (bytes > size_bytes || used_ + block_bytes(bytes) > size_bytes) return std::nullopt;
   const uint64_t size = block_bytes(bytes);
   std::optional<Extent> best;
   int looked = 0;
@@ -123,6 +135,7 @@ std::vector<Extent> Allocator::trim(double idle_before, uint64_t most_bytes) {
                    high = (chunk + 1) << kChunkBits;
     auto extent = size_at_.upper_bound(low);
     if (extent != size_at_.begin()) --extent;
+    const size_t before = pages.size();
     for (; extent != size_at_.end() && extent->first < high; ++extent) {
       const uint64_t start = round_up(std::max(extent->first, low), page_size());
       const uint64_t end =
@@ -132,7 +145,7 @@ std::vector<Extent> Allocator::trim(double idle_before, uint64_t most_bytes) {
       resident_.erase(chunk);
     }
     entry = freed_at_.erase(entry);
-    --chunks;
+    chunks -= pages.size() > before;
   }
   return pages;
 }
@@ -141,8 +154,10 @@ bool Allocator::fits_beside(uint64_t bytes, std::vector<Extent> kept) const {
   if (bytes > size_bytes) return false;
   const uint64_t size = block_bytes(bytes);
   std::sort(kept.begin(), kept.end());
-  kept.emplace_back(size_bytes, 0);
-  uint64_t start = 0;
+  kept.emplace_back(range_bytes, 0);
+  uint64_t start = 0, total = size;
+  for (const Extent& extent : kept) total += extent.second;
+  if (total > size_bytes) return false;
   for (const auto& [offset, length] : kept) {
     if (round_up(start, alignment(size)) + size <= offset) return true;
     start = offset + length;
@@ -165,7 +180,7 @@ void Allocator::recount(std::vector<Extent> blocks) const {
   for (const auto& [offset, size] : blocks) {
     require(offset == std::exchange(end, end + size), "blocks and extents tile the arena");
   }
-  require(end == size_bytes, "blocks and extents reach the arena's end");
+  require(end == range_bytes, "blocks and extents reach the arena's end");
 }
 
 void Allocator::insert(uint64_t offset, uint64_t size) {

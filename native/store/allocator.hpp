@@ -20,15 +20,19 @@ constexpr int kChunkBits = 21;
 
 class Allocator {
  public:
-  explicit Allocator(uint64_t capacity);
+  // A sparse file has room for a `range` of offsets that is wider than its capacity. The free bytes
+  // can then be used however they are scattered.
+  explicit Allocator(uint64_t capacity, uint64_t range = 0);
 
   const uint64_t capacity_bytes;
-  const uint64_t size_bytes;
+  const uint64_t size_bytes;  // that blocks may take in all
+  const uint64_t range_bytes;
 
   uint64_t used_bytes() const { return used_; }
-  uint64_t largest_free() const { return by_size_.empty() ? 0 : by_size_.rbegin()->first; }
+  uint64_t largest_free() const;
+  uint64_t end_of_use() const;  // of the last block
   uint64_t warm_bytes() const;  // that are taken to have pages, whether in use or free
-  bool holds(Extent extent) const { return extent.first < size_bytes; }
+  bool holds(Extent extent) const { return extent.first < range_bytes; }
   bool is_free(Extent block) const;
 
   // Where a block of that many bytes would go. Changes nothing.

@@ -129,7 +129,10 @@ bool ChannelAdmin::is_wanted(HandleId handle) const {
       if (status == CallState::kClaimed) return producer_lives;
       return status == CallState::kReplied || status == CallState::kFailed;
     }
-    case Placed::kNamed: return named(place) == handle;
+    case Placed::kNamed:
+      if (!is_cached(place)) return named(place) == handle;
+      return (producer_lives && !is_settled(slot.call.load())) ||
+             CacheIndex(table_).has(handle, place);
     default: return receipt_state(place) == Receipt::kReturned ? has_group(place) : producer_lives;
   }
 }
@@ -191,8 +194,12 @@ void ChannelAdmin::remove_name(uint64_t place) {
   name_pool_.give(where_of(place));
 }
 
-bool ChannelAdmin::set_name(uint64_t place, HandleId handle) {
-  if (!table_.place(handle, place, 0)) return false;
+uint64_t ChannelAdmin::persisted_in(HandleId handle) const {
+  return table_.in_range(handle) && is_open(handle) ? table_.slot(handle).persisted_in() : 0;
+}
+
+bool ChannelAdmin::set_name(uint64_t place, HandleId handle, uint64_t file) {
+  if (!table_.place(handle, place, file ? make_note(file, true) : 0)) return false;
   table_.name(place).store(handle);
   return true;
 }

@@ -53,7 +53,9 @@ class ChannelAdmin {
   // A name's entry is known by the place that its handles have.
   uint64_t add_name();
   void remove_name(uint64_t place);
-  bool set_name(uint64_t place, HandleId handle);  // false if the handle has closed
+  // False if the handle has closed. `file` is the one that it is persisted in, or zero.
+  bool set_name(uint64_t place, HandleId handle, uint64_t file);
+  uint64_t persisted_in(HandleId handle) const;  // zero unless it is open and persisted
   Id named(uint64_t place) const { return table_.name(place).load(); }
 
   bool is_unplaced(HandleId handle, uint64_t producer) const;  // and open, and that session's

@@ -10,7 +10,8 @@ namespace bridge {
 namespace {
 
 // Each of these slices takes a millisecond or two, with what the caller then does.
-constexpr size_t kSlotsAtOnce = 16'384, kBlocksAtOnce = 8192, kDueAtOnce = 256;
+constexpr size_t kSlotsAtOnce = 16'384, kBlocksAtOnce = 8192, kDueAtOnce = 256,
+                 kListedAtOnce = 2048;
 
 }  // namespace
 
@@ -23,6 +24,7 @@ void IndexPool::require(uint64_t count) const {
 
 uint32_t IndexPool::take() {
   require(1);
+  peak_ = std::max(peak_, in_use() + 1);
   if (returned_.empty()) return fresh_++;
   const uint32_t index = returned_.back();
   returned_.pop_back();
@@ -41,16 +43,8 @@ HandleIndex::HandleIndex(TableAdmin& admin, Allocator& allocator, double orphan_
 template <typename Visit>
 void HandleIndex::each_handle(Visit visit, uint32_t first) const {
   for (uint32_t index = first; index < slots_.size(); ++index) {
-    if (slots_[index].use == Use::kHandle && !visit(admin_.slot_at(index))) return;
-  }
-}
-
-template <typename Visit>
-void HandleIndex::each_block(uint32_t slot, Visit visit) const {
-  visit(slots_[slot].block);
-  if (further_blocks_.empty()) return;
-  if (const auto further = further_blocks_.find(slot); further != further_blocks_.end()) {
-    for (const uint32_t block : further->second) visit(block);
+    const SlotEntry& entry = slots_[index];
+    if (entry.use == Use::kHandle && !entry.cached_bytes && !visit(admin_.slot_at(index))) return;
   }
 }
 
@@ -151,7 +145,8 @@ std::vector<Id> HandleIndex::lend_slots(uint32_t area, uint64_t count) {
 
 void HandleIndex::revoke_slot(SlotId slot) {
   const uint32_t index = index_of(slot);
-  if (slots_.at(index).use == Use::kLent && admin_.slot_at(index) == slot) free_slot(slot);
+  if (index < slots_.size() && slots_[index].use == Use::kLent && admin_.slot_at(index) == slot)
+    free_slot(slot);
 }
 
 Id HandleIndex::lend_block(uint32_t area, Extent extent, bool cold) {
@@ -163,13 +158,15 @@ Id HandleIndex::lend_block(uint32_t area, Extent extent, bool cold) {
 }
 
 void HandleIndex::revoke_block(BlockId block) {
-  const BlockEntry& entry = blocks_.at(index_of(block));
+  if (index_of(block) >= blocks_.size()) return;
+  const BlockEntry& entry = blocks_[index_of(block)];
   if (admin_.revoke_block(block) && entry.cold) allocator_.forget_warmth(entry.extent);
   scan_later(index_of(block));
 }
 
 void HandleIndex::shrink(BlockId block, double now) {
-  BlockEntry& entry = blocks_.at(index_of(block));
+  if (index_of(block) >= blocks_.size()) return;
+  BlockEntry& entry = blocks_[index_of(block)];
   auto& [offset, size] = entry.extent;
   const uint64_t needed = block_bytes(table_.block(block).size.load());
   if (!entry.live || needed >= size) return;
@@ -191,6 +188,14 @@ void HandleIndex::reconcile(HandleId handle, double now) {
   if (use == Use::kLent) adopt(handle, sealed->content, now);
   if (sealed->status == Status::kPending) once_pending_.set(index, true);
   if (sealed->status == Status::kClosed) retire(handle, sealed->content);
+}
+
+void HandleIndex::close_silently(const std::vector<Id>& handles, double now) {
+  for (const HandleId handle : handles) {
+    uint64_t open = make_state(handle, Status::kOpen);
+    table_.slot(handle).state.compare_exchange_strong(open, closed_state(handle, true));
+    reconcile(handle, now);
+  }
 }
 
 bool HandleIndex::is_sound(const Sealed& sealed) const {
@@ -237,6 +242,11 @@ void HandleIndex::adopt(HandleId handle, const SlotContent& content, double now)
   entry.transient = table_.slot(handle).place.load() != 0;
   transient_.set(index, entry.transient);
   ++handles_;
+  if (const uint64_t place = table_.slot(handle).place.load(); is_cached(place)) {
+    entry.cache = cache_of(place) & 0xffff;
+    entry.cached_bytes = cached_bytes(content) & 0xffffffffffff;
+    caches.add(entry.cache, handle, entry.cached_bytes);
+  }
   if (const uint64_t bits = table_.slot(handle).due.load()) {
     double due;
     std::memcpy(&due, &bits, sizeof due);
@@ -270,6 +280,8 @@ void HandleIndex::forget(HandleId handle) {
   transient_.set(index, false);
   once_pending_.set(index, false);
   --handles_;
+  if (entry.cached_bytes) caches.remove(entry.cache, handle, entry.cached_bytes);
+  if (const uint64_t file = table_.slot(handle).persisted_in()) closed_files_.push_back(file);
   each_block(index, [&](uint32_t block) {
     without_handle_.set(block, --blocks_[block].handles == 0);
     scan_later(block);
@@ -309,7 +321,8 @@ void HandleIndex::rescan(double now) {
 
 void HandleIndex::check_slots(double now) {
   for (size_t count = 0; count < kSlotsAtOnce && unchecked_; ++count) {
-    const SlotId slot = admin_.slot_at(--unchecked_);
+    if (slots_[--unchecked_].use == Use::kFree) continue;  // its page may have been given back
+    const SlotId slot = admin_.slot_at(unchecked_);
     if (status_of(table_.slot(slot).state.load()) == Status::kClosed) reconcile(slot, now);
   }
 }
@@ -346,13 +359,25 @@ std::vector<Extent> HandleIndex::reclaim(double now) {
     BlockEntry& entry = blocks_[index];
     if (entry.handles || entry.awaits_scan) continue;
     if (!admin_.free_block(index, state)) continue;  // renewed, so a release will be reported
-    if (allocator_.holds(entry.extent)) allocator_.free(entry.extent, now);
+    drop_copy(index);
+    if (entry.spilled) {
+      spilled_bytes_ -= entry.extent.second;
+    } else if (allocator_.holds(entry.extent)) {
+      allocator_.free(entry.extent, now);
+    }
     freed.push_back(entry.extent);
     entry = {};
     without_handle_.set(index, false);
     block_pool_.give(index);
   }
   return freed;
+}
+
+void HandleIndex::drop_copy(uint32_t index) {
+  Block& block = table_.block(make_id(index, 0));
+  if (!block.file.load()) return;
+  const Extent extent{block.position.load(), blocks_[index].extent.second};
+  dropped_copies_.emplace_back(block.file.exchange(0), extent);
 }
 
 // Deadlines
@@ -373,7 +398,8 @@ void HandleIndex::set_deadline(HandleId handle, double when, bool orphaned) {
 
 bool HandleIndex::is_current(const std::pair<double, Id>& deadline) const {
   const uint32_t index = index_of(deadline.second);
-  return slots_[index].due == deadline.first && admin_.slot_at(index) == deadline.second;
+  return index < slots_.size() && slots_[index].due == deadline.first &&
+         admin_.slot_at(index) == deadline.second;
 }
 
 std::vector<std::pair<Id, std::string>> HandleIndex::pop_due(double now) {
@@ -407,6 +433,16 @@ std::vector<Id> HandleIndex::handles_after(HandleId after, uint64_t limit) const
   return found;
 }
 
+std::pair<std::vector<Id>, uint32_t> HandleIndex::cached(uint32_t cache, uint32_t first) const {
+  std::vector<Id> found;
+  for (uint32_t index = first; index < slots_.size(); ++index) {
+    if (found.size() == kListedAtOnce) return {found, index};
+    if (slots_[index].cached_bytes && slots_[index].cache == cache)
+      found.push_back(admin_.slot_at(index));
+  }
+  return {found, 0};
+}
+
 std::vector<Id> HandleIndex::transient(uint32_t first, size_t most) const {
   std::vector<Id> found;
   for (const uint32_t index : transient_.list(first, most)) found.push_back(admin_.slot_at(index));
@@ -428,7 +464,7 @@ std::vector<Extent> HandleIndex::pinned_by(uint32_t area) const {
   for (const BlockId block : admin_.pinned_by(area)) {
     const Block& entry = table_.block(block);
     if (status_of(entry.state.load()) == Status::kOpen && !(entry.flags.load() & Block::kStaging) &&
-        !table_.area(area).lingering.load() &&
+        !blocks_[index_of(block)].spilled && !table_.area(area).lingering.load() &&
         table_.pins(area, index_of(block)).load() & Table::pin_bit(index_of(block))) {
       extents.push_back(blocks_[index_of(block)].extent);
     }
@@ -449,7 +485,9 @@ std::vector<std::tuple<uint64_t, uint32_t, uint64_t>> HandleIndex::bytes_by_prod
   std::vector<std::pair<uint64_t, uint32_t>> uses;
   each_handle([&](HandleId handle) {
     const uint64_t producer = producer_of(handle);
-    each_block(index_of(handle), [&](uint32_t block) { uses.emplace_back(producer, block); });
+    each_block(index_of(handle), [&](uint32_t block) {
+      if (!blocks_[block].spilled) uses.emplace_back(producer, block);
+    });
     return true;
   });
   std::sort(uses.begin(), uses.end());
@@ -505,7 +543,7 @@ void HandleIndex::recount() const {
     require(entry.handles || entry.awaits_scan || admin_.unpinned({index}).empty(),
             "no block is forgotten");
     ++blocks;
-    if (allocator_.holds(entry.extent)) on_host.push_back(entry.extent);
+    if (allocator_.holds(entry.extent) && !entry.spilled) on_host.push_back(entry.extent);
   }
   require(blocks == block_pool_.in_use(), "blocks are counted");
   for (const uint32_t index : without_handle_.list())

@@ -17,6 +17,7 @@
 #include <unordered_map>
 
 #include "store/allocator.hpp"
+#include "store/cache_usage.hpp"
 #include "store/index_set.hpp"
 #include "store/table_admin.hpp"
 
@@ -38,17 +39,29 @@ class IndexPool {
   uint32_t take();
   void give(uint32_t index) { returned_.push_back(index); }
   void restore(uint32_t size, const std::function<bool(uint32_t)>& is_in_use);
+  bool has_fallen(uint64_t count) const { return peak_ >= in_use() + count; }
+  void forget_peak() { peak_ = in_use(); }
 
  private:
   uint64_t size_;
   std::string what_;
   uint32_t fresh_ = 0;
+  uint64_t peak_ = 0;
   std::vector<uint32_t> returned_;
 };
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
 
+// Where a block's bytes are on disk. The caller numbers the files, from one.
+struct DiskCopy {
+  uint64_t file = 0, position = 0, checksum = 0;
+};
+
 class HandleIndex {
+  friend class Residency;
+  TableAdmin& admin_;
+  const Table& table_;
+
  public:
   // It borrows both. Host blocks go back to the allocator as they are reclaimed.
   HandleIndex(TableAdmin& admin, Allocator& allocator, double orphan_ttl_s);
@@ -74,6 +87,17 @@ class HandleIndex {
   void reconcile(HandleId handle, double now);  // brings the indexes up to date with one slot
   void rescan(double now);  // looks for closes and releases whose events have not come
 
+  CacheUsage caches{table_};
+  void close_silently(const std::vector<Id>& handles, double now);  // with no events
+  // A slice of that cache's entries, and the slot to go on from, which is zero at the end.
+  std::pair<std::vector<Id>, uint32_t> cached(uint32_t cache, uint32_t first) const;
+
+  // The files of persisted handles that have closed.
+  std::vector<uint64_t> take_closed_files() { return std::exchange(closed_files_, {}); }
+
+  // After a burst, gives a slice of the table's unused pages back. True if there may be more.
+  bool trim();
+
   // Closes a handle whose slot makes no sense, and never uses that slot again.
   void set_aside(HandleId handle);
   std::vector<Id> take_set_aside() { return std::exchange(set_aside_, {}); }
@@ -91,7 +115,7 @@ class HandleIndex {
   double next_due() const { return deadlines_.empty() ? kNever : deadlines_.front().first; }
   double due(HandleId handle) const { return slots_.at(index_of(handle)).due; }
 
-  uint64_t handles() const { return handles_; }
+  uint64_t handles() const { return handles_ - caches.entries(); }
   uint64_t slots_left() const { return slot_pool_.left(); }
   uint64_t blocks_left() const { return block_pool_.left(); }
   void require_blocks(uint64_t count) const { block_pool_.require(count); }
@@ -100,6 +124,7 @@ class HandleIndex {
   // The handles that were sealed as such, and so are never orphans, from that slot on.
   std::vector<Id> transient(uint32_t first = 0, size_t most = SIZE_MAX) const;
   uint64_t producer_of(HandleId handle) const;
+  // This and the totals by producer leave out the entries of caches.
   std::vector<Id> handles_after(HandleId after, uint64_t limit) const;
   std::vector<Id> pending_from(uint64_t producer) const;
 
@@ -121,6 +146,7 @@ class HandleIndex {
   enum class Use : uint8_t { kFree, kLent, kHandle, kExtension, kSetAside };
   struct SlotEntry {
     double due = kNever;
+    uint64_t cached_bytes : 48, cache : 16;   // zero unless it is the entry of a cache
     uint32_t block = 0;                       // its first
     uint32_t previous = kNone, next = kNone;  // in its producer's list
     uint16_t area = 0;
@@ -128,6 +154,7 @@ class HandleIndex {
     bool orphaned : 1;
     bool transient : 1;
     bool listed : 1;
+    bool passed : 1;  // by the search for handles to spill
   };
   struct Producer {
     uint32_t first = kNone;  // of its handles that have yet to become orphans
@@ -138,6 +165,7 @@ class HandleIndex {
     Extent extent;
     uint32_t handles = 0;
     bool live = false, awaits_scan = false, cold = false;
+    bool spilled = false;  // then only the size of its extent holds
   };
 
   void record_lent(uint32_t index, uint32_t area);
@@ -155,13 +183,16 @@ class HandleIndex {
   void set_deadline(HandleId handle, double when, bool orphaned);
   bool is_current(const std::pair<double, Id>& deadline) const;
 
+  void drop_copy(uint32_t block);
+  template <typename Entry, typename IsFree>
+  void release_free_pages(const Entry* entries, size_t count, IsFree is_free);
+  void shrink_indexes();
+
   template <typename Visit>
   void each_handle(Visit visit, uint32_t first = 0) const;
   template <typename Visit>
   void each_block(uint32_t slot, Visit visit) const;
 
-  TableAdmin& admin_;
-  const Table& table_;
   Allocator& allocator_;
   const double orphan_ttl_s_;
   IndexPool slot_pool_, block_pool_, area_pool_;
@@ -179,6 +210,19 @@ class HandleIndex {
   std::deque<uint32_t> to_scan_;  // blocks with no handle, which may have lost their last hold
   std::vector<TableAdmin::Unpinned> candidates_;
   std::vector<std::pair<double, Id>> deadlines_;  // a heap, with some stale entries
+  std::vector<uint64_t> closed_files_;
+  std::vector<std::pair<uint64_t, Extent>> dropped_copies_;  // with their files
+  uint64_t spilled_bytes_ = 0;
+  std::optional<size_t> trim_from_;
 };
+
+template <typename Visit>
+void HandleIndex::each_block(uint32_t slot, Visit visit) const {
+  visit(slots_[slot].block);
+  if (further_blocks_.empty()) return;
+  if (const auto further = further_blocks_.find(slot); further != further_blocks_.end()) {
+    for (const uint32_t block : further->second) visit(block);
+  }
+}
 
 }  // namespace bridge

@@ -7,8 +7,8 @@
 namespace bridge {
 
 void IndexPool::restore(uint32_t size, const std::function<bool(uint32_t)>& is_in_use) {
-  fresh_ = size;
-  returned_.clear();
+  peak_ = fresh_ = size;
+  returned_ = std::vector<uint32_t>();
   for (uint32_t index = size; index-- > 0;) {
     if (!is_in_use(index)) returned_.push_back(index);
   }
@@ -48,6 +48,13 @@ void HandleIndex::recover(const std::vector<uint32_t>& areas, double now) {
     Block& block = table_.block(make_id(index, 0));
     admin_.revoke_block(make_id(index, block.state.load()));  // its client asks again
     if (status_of(block.state.load()) != Status::kOpen) continue;
+    if (block.state.load() & Block::kSpilled) {
+      blocks_[index] = {{0, block.size.load()}, 0, true, false, false, true};
+      spilled_bytes_ += block.size.load();
+      without_handle_.set(index, true);
+      continue;
+    }
+    block.state &= ~Block::kAway;
     const Extent extent{block.offset.load(), block.size.load()};
     const uint64_t segment = extent.first >> kSegmentBits;
     if (segment ? segment >= kSegments : !allocator_.is_free(extent)) {

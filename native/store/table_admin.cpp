@@ -45,9 +45,20 @@ int32_t TableAdmin::area_rank(uint32_t area) const {
   return static_cast<int32_t>(table_.area(checked_area(area)).rank.load() - 1);
 }
 
+// An entry whose page has been given back has lost its generation.
+Id TableAdmin::next_use(uint32_t index, uint64_t state) const {
+  return next_id(index, state ? state : table_.last_generation().load());
+}
+
+void TableAdmin::record_freed(Id id) {
+  Atomic& last = table_.last_generation();
+  if ((id & kGenerationMask) > last.load())
+    last.store(id & kGenerationMask, std::memory_order_release);
+}
+
 Id TableAdmin::lend_slot(uint32_t index, uint32_t area) {
   Atomic& state = table_.slot(checked(make_id(index, 0))).state;
-  const Id id = next_id(index, state.load());
+  const Id id = next_use(index, state.load());
   if (index >= slots_used()) table_.slots_used().store(index + 1);
   table_.slot(id).due.store(0, std::memory_order_relaxed);
   state.store(make_state(id, Status::kLent, area));
@@ -55,6 +66,7 @@ Id TableAdmin::lend_slot(uint32_t index, uint32_t area) {
 }
 
 void TableAdmin::free_slot(SlotId slot) {
+  record_freed(slot);
   table_.slot(checked(slot)).state.store(make_state(slot, Status::kFree));
 }
 
@@ -80,7 +92,8 @@ std::optional<Sealed> TableAdmin::inspect(SlotId slot, bool with_text) const {
 Id TableAdmin::lend_block(uint32_t index, uint32_t area, uint64_t offset, uint64_t size,
                           bool cold) {
   Block& block = table_.block(checked(make_id(index, 0)));
-  const Id id = next_id(index, block.state.load());
+  const Id id = next_use(index, block.state.load());
+  block.file.store(0, std::memory_order_relaxed);
   block.offset.store(offset, std::memory_order_relaxed);
   block.size.store(size, std::memory_order_relaxed);
   block.flags.store(cold ? uint64_t{Block::kCold} : 0, std::memory_order_relaxed);
@@ -93,6 +106,7 @@ Id TableAdmin::lend_block(uint32_t index, uint32_t area, uint64_t offset, uint64
 bool TableAdmin::revoke_block(BlockId block) {
   Atomic& state = table_.block(checked(block)).state;
   uint64_t seen = state.load();
+  record_freed(block);
   return status_of(seen) == Status::kLent && make_id(index_of(block), seen) == block &&
          state.compare_exchange_strong(seen, make_state(block, Status::kFree));
 }
@@ -126,6 +140,7 @@ std::vector<TableAdmin::Unpinned> TableAdmin::unpinned(std::vector<uint32_t> ind
 
 bool TableAdmin::free_block(uint32_t index, uint64_t state) {
   const BlockId block = checked(make_id(index, state));
+  record_freed(block);
   return table_.block(block).state.compare_exchange_strong(state, make_state(block, Status::kFree));
 }
 

@@ -79,6 +79,8 @@ class TableAdmin {
  private:
   uint32_t checked_area(uint32_t area) const;
   Id checked(Id id) const;
+  Id next_use(uint32_t index, uint64_t state) const;
+  void record_freed(Id id);
 
   const SharedMemory& memory_;
   const Table& table_;

@@ -165,7 +165,25 @@ struct Queue {
   }
 };
 
-constexpr uint32_t kQueues = 1024, kNames = 1 << 16;
+constexpr uint32_t kQueues = 1024, kNames = 1 << 16, kCaches = 1 << 16;
 static_assert(Queue::kGroups == 1 << 6 && kQueues == 1 << 10, "as in a receipt's place");
+
+// The entry of a cache has a place beyond the names, whose serial is the hash of its key.
+constexpr uint64_t cached_place(uint32_t cache, uint64_t hash) {
+  return make_place(Placed::kNamed, kNames + cache, hash);
+}
+constexpr bool is_cached(uint64_t place) {
+  return kind_of(place) == Placed::kNamed && where_of(place) >= kNames;
+}
+constexpr uint32_t cache_of(uint64_t place) { return (where_of(place) - kNames) % kCaches; }
+
+// A named handle has no call, so that word holds a number: the file that it is persisted in, or for
+// the entry of a cache the time of its last use. It is `settled` once it is on disk or in the
+// index.
+constexpr uint64_t kNoteMask = (uint64_t{1} << 62) - 1;
+constexpr uint64_t make_note(uint64_t number, bool settled) {
+  return make_place(settled ? Placed::kNamed : Placed::kQueued, 0, 0) | (number & kNoteMask);
+}
+constexpr bool is_settled(uint64_t note) { return kind_of(note) == Placed::kNamed; }
 
 }  // namespace bridge

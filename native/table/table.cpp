@@ -4,6 +4,8 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "table/cache_index.hpp"
+
 namespace bridge {
 namespace {
 
@@ -16,9 +18,10 @@ struct Header {
   std::atomic<uint32_t> liveness;
   Atomic marks_wanted;
   Atomic room_wanted;
-  Atomic areas_used, slots_used, blocks_used, queues_used;
+  Atomic areas_used, slots_used, blocks_used, queues_used, levels_used;
   SegmentSet unwanted;
   alignas(64) Atomic asleep;
+  alignas(64) Atomic last_generation;
 };
 
 constexpr uint64_t section(uint64_t bytes) {
@@ -31,10 +34,12 @@ struct Offsets {
         blocks(slots + section(geometry.entries * sizeof(Slot))),
         names(blocks + section(geometry.entries * sizeof(Block))),
         queues(names + section(kNames * sizeof(Atomic))),
-        areas(queues + section(kQueues * sizeof(Queue))),
+        caches(queues + section(kQueues * sizeof(Queue))),
+        areas(caches + section(kCaches * sizeof(CacheCounts) +
+                               CacheIndex::cells_for(geometry.entries) * sizeof(Atomic))),
         area_bytes(section(sizeof(ClientArea) + kRingBytes + (geometry.entries + 63) / 64 * 8)),
         end(areas + geometry.areas * area_bytes) {}
-  uint64_t slots, blocks, names, queues, areas, area_bytes, end;
+  uint64_t slots, blocks, names, queues, caches, areas, area_bytes, end;
 };
 
 Header& header_of(const Mapping& mapping) { return *reinterpret_cast<Header*>(mapping.data()); }
@@ -76,6 +81,7 @@ Table::Table(int fd)
   blocks_ = reinterpret_cast<Block*>(mapping_.data() + offsets.blocks);
   names_ = reinterpret_cast<Atomic*>(mapping_.data() + offsets.names);
   queues_ = reinterpret_cast<Queue*>(mapping_.data() + offsets.queues);
+  caches_ = reinterpret_cast<CacheCounts*>(mapping_.data() + offsets.caches);
   areas_offset_ = offsets.areas;
   area_bytes_ = offsets.area_bytes;
 }
@@ -95,6 +101,10 @@ Atomic& Table::slots_used() const { return header_of(mapping_).slots_used; }
 Atomic& Table::blocks_used() const { return header_of(mapping_).blocks_used; }
 
 Atomic& Table::queues_used() const { return header_of(mapping_).queues_used; }
+
+Atomic& Table::levels_used() const { return header_of(mapping_).levels_used; }
+
+Atomic& Table::last_generation() const { return header_of(mapping_).last_generation; }
 
 SegmentSet& Table::unwanted() const { return header_of(mapping_).unwanted; }
 
@@ -148,13 +158,13 @@ bool Table::is_imported(uint32_t block_index, uint32_t except_area) const {
 
 std::optional<SlotContent> Table::read(HandleId handle, bool with_text) const {
   SlotBody body = slot(handle).load();
-  const uint64_t descriptor_bytes = uint64_t{body.layout_bytes} + body.details_bytes;
-  if (body.buffers == 0 || body.buffers > kMaxBuffers || body.layout_bytes > kMaxLayoutBytes ||
-      slots_for(body.buffers, descriptor_bytes) > geometry_.entries) {
+  const uint64_t layout_bytes = body.layout_bytes, details_bytes = body.details_bytes,
+                 key_bytes = body.key_bytes;
+  if (body.buffers == 0 || body.buffers > kMaxBuffers || layout_bytes > kMaxLayoutBytes ||
+      slots_for(body.buffers, layout_bytes + details_bytes + key_bytes) > geometry_.entries) {
     return std::nullopt;
   }
   SlotContent content{body.producer, body.ttl_s, std::vector<BufferEntry>(body.buffers), {}, {}};
-  const uint64_t layout_bytes = body.layout_bytes, details_bytes = body.details_bytes;
   uint64_t used = 0;  // of the text of `body`
   const auto read_text = [&](uint64_t size, auto consume) {
     while (size) {
@@ -180,13 +190,50 @@ std::optional<SlotContent> Table::read(HandleId handle, bool with_text) const {
   };
   if (!read_text(content.buffers.size() * sizeof(BufferEntry), to_buffers) ||
       !read_text(layout_bytes, to(content.descriptor.layout)) ||
-      !read_text(details_bytes, to(content.descriptor.details))) {
+      !read_text(details_bytes, to(content.descriptor.details)) ||
+      !read_text(key_bytes, to(content.descriptor.key))) {
     return std::nullopt;
   }
   for (const BufferEntry& buffer : content.buffers) {
     if (!in_range(buffer.block)) return std::nullopt;
   }
   return content;
+}
+
+void Table::write(const SlotId* slots, uint64_t producer, double ttl_s, const BufferEntry* buffers,
+                  size_t count, const Descriptor& descriptor) const {
+  const auto& [layout, details, key] = descriptor;
+  SlotBody body{0,
+                producer,
+                ttl_s,
+                count & 0x7ff,
+                layout.size() & 0x1fff,
+                details.size() & 0x7ffffff,
+                key.size() & 0x1fff,
+                {}};
+  if (!count || count > kMaxBuffers)
+    throw std::invalid_argument("a handle has no buffer, or too many");
+  if (layout.size() > kMaxLayoutBytes || body.details_bytes != details.size() ||
+      body.key_bytes != key.size()) {
+    throw std::invalid_argument("the descriptor is too long");
+  }
+  size_t used = 0;  // of the text of `body`
+  const std::string_view entries(reinterpret_cast<const char*>(buffers), count * sizeof *buffers);
+  for (std::string_view text :
+       std::initializer_list<std::string_view>{entries, layout, details, key}) {
+    while (!text.empty()) {
+      if (used == sizeof body.text) {
+        body.next = slots[1];
+        slot(*slots++).store(body);
+        used = 0;
+      }
+      const size_t size = text.copy(body.text + used, sizeof body.text - used);
+      text.remove_prefix(size);
+      used += size;
+    }
+  }
+  body.next = 0;
+  slot(*slots).store(body);
 }
 
 }  // namespace bridge

@@ -1,11 +1,11 @@
 // The table segment: the one copy of the handle table, shared by the worker and its clients.
 //
-//   header | slots | blocks | names | channels | an area for each client (lists, ring, pins)
+//   header | slots | blocks | names | channels | caches | an area for each client
 //
 // A handle lists one or more buffers, each a range of a block. It never refers to another handle.
 //
-// Nothing here is a lock or a shared count. Every change is one store or one compare-and-swap of a
-// state, so a process killed at any instruction leaves nothing half done.
+// Nothing here is a lock or a reference count. Every change is one store or one compare-and-swap of
+// a state, so a process killed at any instruction leaves nothing half done.
 //
 //   slot   Free -> Lent    worker: hands a client the right to seal it
 //          Lent -> Open    client: seal, after writing the body
@@ -19,6 +19,9 @@
 //          Open -> Open    its borrower: renew, once it has no handle and no pin
 //          Open -> Lent    worker: hand over a block that it has filled
 //          Open -> Free    worker: reclaim, once it has no handle and no pin
+//
+// The worker may move an open block's bytes to disk. It marks the block away, and goes on only if
+// it then finds no pin. An importer pins it, and goes on only if it then finds no such mark.
 //
 // Lending and renewing raise the state's generation, so a stale id never matches.
 // `tests/model` checks these steps on a weak memory model; change the two together.
@@ -120,16 +123,14 @@ struct BufferEntry {
 };
 static_assert(sizeof(BufferEntry) == 24);
 
-// A handle's content is its buffer entries, then its layout, then its details. What is too long for
+// A handle's content is its buffer entries, then the texts of its descriptor. What is too long for
 // one slot continues in the `text` of further lent slots, chained by `next`. Those stay Lent and
 // are freed with their handle.
 struct SlotBody {
   SlotId next;
   uint64_t producer;  // the session that exported it
   double ttl_s;       // negative for none
-  uint16_t buffers;
-  uint16_t layout_bytes;
-  uint32_t details_bytes;
+  uint64_t buffers : 11, layout_bytes : 13, details_bytes : 27, key_bytes : 13;
   char text[192];
 };
 
@@ -145,6 +146,10 @@ struct Slot {
     const uint64_t found = call.load();
     return kind_of(found) == Placed::kReply ? found : 0;
   }
+  uint64_t persisted_in() const {  // its file's number, or zero
+    const uint64_t note = call.load();
+    return is_settled(note) && !is_cached(place.load()) ? note & kNoteMask : 0;
+  }
   SlotBody load() const;
   void store(const SlotBody& value);
 };
@@ -155,12 +160,17 @@ struct Block {
     kCold = 1,     // as lent, it lacks pages
     kSized = 2,    // its claimer has set `size`
     kStaging = 4,  // an export is copying into it
+    kUsed = 8,     // it has been imported since the worker last cleared this
   };
   Atomic state;
   Atomic offset;
   Atomic size;
   Atomic flags;
   Atomic importers;  // a bit for each area that has opened it since it was lent, modulo 64
+  Atomic file, position, checksum;  // of its copy on disk, for the next worker
+
+  // In an open state. A spilled block is away too, and has no `offset` any more.
+  static constexpr uint64_t kAway = uint64_t{4} << kGenerationBits, kSpilled = 2 * kAway;
 
   // For whoever pins it, before making a hold that its borrower could not know of: a second handle,
   // or a pin that comes from another pin. These are bits that an open state does not otherwise use.
@@ -176,11 +186,25 @@ struct Block {
   // whose state has its area in those bits.
   void forbid_renewal_of(BlockId loan) {
     constexpr uint64_t bits = kUnrenewable | kAliased;
-    const uint64_t marked = make_state(loan, Status::kOpen) | bits;
-    for (uint64_t seen = state.load(); seen != marked && (seen | bits) == marked;) {
-      if (state.compare_exchange_weak(seen, marked)) return;
-    }
+    if ((state.load() & bits) != bits) mark(loan, bits);
   }
+
+  // False unless it is still open as that loan.
+  bool mark(BlockId loan, uint64_t bits) {
+    for (uint64_t seen = state.load(); is_open_as(seen, loan);) {
+      if (state.compare_exchange_weak(seen, seen | bits)) return true;
+    }
+    return false;
+  }
+  static constexpr bool is_open_as(uint64_t seen, BlockId loan) {
+    return (seen & ~(kUnrenewable | kAliased | kAway | kSpilled)) ==
+           make_state(loan, Status::kOpen);
+  }
+};
+static_assert(sizeof(Block) == 64);
+
+struct CacheCounts {
+  Atomic hits, misses, evictions;
 };
 
 // Slots or blocks that are lent in advance. The worker adds, and either side may take.
@@ -239,10 +263,13 @@ struct Geometry {
   uint64_t areas;
 };
 
-// What a handle says about its data. The table does not interpret the two texts.
+// What a handle says about its data. The table does not interpret the texts.
 struct Descriptor {
   std::string layout;   // short, and repeated in telemetry
   std::string details;  // the owner, the metadata and whatever else may be long
+  std::string key{};    // of the entry of a cache
+
+  uint64_t size() const { return layout.size() + details.size() + key.size(); }
 };
 
 struct SlotContent {
@@ -281,7 +308,9 @@ class Table {
   Atomic& slots_used() const;   // and so for these
   Atomic& blocks_used() const;
   Atomic& queues_used() const;
-  SegmentSet& unwanted() const;  // the GPU segments that the worker would like to free
+  Atomic& levels_used() const;      // of the caches' index
+  Atomic& last_generation() const;  // the highest of any slot or block that has been freed
+  SegmentSet& unwanted() const;     // the GPU segments that the worker would like to free
   Slot& slot(Id id) const { return slots_[index_of(id)]; }
   Block& block(Id id) const { return blocks_[index_of(id)]; }
   ClientArea& area(uint32_t index) const;
@@ -294,6 +323,9 @@ class Table {
   Atomic& call(uint64_t id) const { return caller(id).calls[where_of(id) % kCallsEach]; }
   EventCount& replies(uint64_t id) const { return caller(id).replies; }
 
+  CacheCounts& cache(uint32_t index) const { return caches_[index % kCaches]; }
+  Atomic* cache_cells() const { return reinterpret_cast<Atomic*>(caches_ + kCaches); }
+
   // The open handle in that slot, if it has that place. Otherwise zero.
   Id find(uint32_t index, uint64_t place) const;
   Id queued(ChannelId channel, uint64_t number) const;
@@ -304,11 +336,18 @@ class Table {
   // Whether any area but that one pins the block through an import.
   bool is_imported(uint32_t block_index, uint32_t except_area) const;
 
+  uint64_t offset_of(const void* entry) const {
+    return static_cast<uint64_t>(static_cast<const std::byte*>(entry) - mapping_.data());
+  }
   uint64_t area_offset(uint32_t index) const { return areas_offset_ + index * area_bytes_; }
   uint64_t area_bytes() const { return area_bytes_; }
 
   // Follows a slot's chain. Meaningful only if the slot's state is the same before and after.
   std::optional<SlotContent> read(HandleId handle, bool with_text = true) const;
+
+  // Fills as many slots as `slots_for` says. Their states are the caller's to change.
+  void write(const SlotId* slots, uint64_t producer, double ttl_s, const BufferEntry* buffers,
+             size_t count, const Descriptor& descriptor) const;
 
  private:
   ClientArea& caller(uint64_t id) const {
@@ -321,6 +360,7 @@ class Table {
   Block* blocks_;
   Atomic* names_;
   Queue* queues_;
+  CacheCounts* caches_;
   uint64_t areas_offset_;
   uint64_t area_bytes_;
 };

@@ -83,7 +83,7 @@ def _service():
     publisher = Publisher(events, store.ids, store.admin.want_marks, words[2:5])
     publisher._topics.add(b"")
     kept = journal.Journal(words), Checkpoint(checkpoint.new_memory())
-    service = Service(config.Settings(), store, *kept, publisher, ([""], None), outbox, 0)
+    service = Service(config.Settings(), store, None, *kept, publisher, ([""], None), outbox, 0)
     return store, service, replies
 
 

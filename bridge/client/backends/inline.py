@@ -14,6 +14,7 @@ from bridge.tensors.payload import Payload
 from bridge.tensors.pieces import Pieces
 from bridge.wire import messages as m
 from bridge.wire.descriptor import Details, Kind, Layout
+from bridge.wire.export_options import decode_key, is_persisted
 from bridge.wire.limits import EAGER_BYTES, PIECE_BYTES
 from bridge.wire.transport import recorded
 
@@ -47,6 +48,9 @@ class InlineRoute:
             name=options.name,
             transient=options.transient,
             buffers=sizes if len(sizes) > 1 else None,
+            persist=is_persisted(options),
+            cache=options.cache,
+            key=decode_key(options.key) if options.key else None,
         )
         ref = self._whole(recorded(progress, request), lambda: self._upload(request, payload))
         progress.handle = self._context.ids.parse(ref.ref)

@@ -56,6 +56,12 @@ class WorkerLink:
         except (WaitTimeout, BadRequest):  # no handle has it, or none could
             return 0
 
+    def restore(self, handle: int) -> None:
+        self._ask(m.Restore(self._context.ids.format(handle), self._transport.timeout_s), m.Done)
+
+    def confirm_close(self, handle: int) -> None:
+        self._ask(m.Close(self._context.ids.format(handle)), m.Closed)
+
     def publish(self, ref: Ref) -> None:
         """Give a new handle the name that it was exported with."""
         self._ask(m.Publish(ref.ref), m.Done)

@@ -19,6 +19,7 @@ class MixedBackend:
         self._shared, self._requests = SharedMemoryBackend(context, requests), requests
         self._fallback_reasons = context.policy.fallback_reasons
         self.close, self.discard = self._shared.close, self._shared.discard
+        self.find_cached, self.erase_cached = self._shared.find_cached, self._shared.erase_cached
 
     def export(self, payload: Payload, options: ExportOptions, progress: Progress) -> Any:
         return self._for(payload.layout.kind).export(payload, options, progress)

@@ -13,6 +13,7 @@ from bridge.tensors.context import Context
 from bridge.tensors.payload import Payload
 from bridge.wire import messages as m
 from bridge.wire.descriptor import Kind
+from bridge.wire.export_options import decode_key
 
 
 class RequestBackend:
@@ -54,6 +55,13 @@ class RequestBackend:
 
     def close(self, ref: RefLike) -> None:
         self._close(id_of(ref), False)
+
+    def find_cached(self, cache: int, key: bytes, is_use: bool) -> str | None:
+        """The id of a cache's entry."""
+        return self._transport.ask(m.FindKey(cache, decode_key(key), is_use), m.FoundKey).ref
+
+    def erase_cached(self, cache: int, key: bytes) -> bool:
+        return self._transport.ask(m.EraseKey(cache, decode_key(key)), m.Erased).existed
 
     def discard(self, handle: int) -> None:
         """Close a handle on the way out of a call that has failed."""

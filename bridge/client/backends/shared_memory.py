@@ -16,6 +16,7 @@ class SharedMemoryBackend:
         self._session = session = context.attached()
         self.export, self.load = session.export, session.import_value
         self.allocate = session.allocate_array
+        self.find_cached, self.erase_cached = session.find_cached, session.erase_cached
 
     def close(self, ref: RefLike) -> None:
         if not self._session.close_by_id(ref):

@@ -60,7 +60,7 @@ class BridgePlugin(distributed.WorkerPlugin):
         settings = replace(self._settings, listen=Remote(worker.ip, self._port).url)
         self.host = await asyncio.to_thread(HostStore, self._cluster, endpoint, settings)
         self._worker = worker
-        self._kept: dict[Any, list[Shared]] = {}  # by Dask's key
+        self._kept: dict[Any, dict[str, Shared]] = {}  # by Dask's key, and then by its own
         self._fetcher = ThreadPoolExecutor(4, "bridge-fetch")
         self._sweeper = asyncio.create_task(self._sweep())
 
@@ -74,7 +74,7 @@ class BridgePlugin(distributed.WorkerPlugin):
 
     def keep(self, key: Any, shared: Shared) -> None:
         """Dask drops spare replicas and spills results, and neither may release the host's copy."""
-        self._kept.setdefault(key, []).append(shared)
+        self._kept.setdefault(key, {})[shared._key] = shared
 
     def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
         """Dask counts a `Shared` that has arrived as a replica, so it is made one."""

@@ -23,7 +23,11 @@ clusters: dict[str, Cluster] = {}  # those whose keys this process has
 class Shared:
     """Names a value in the bridges of a cluster. It is small, whatever the value's size."""
 
-    def __init__(self, cluster_id: str, key: str, sources: tuple[Source, ...]) -> None:
+    def __init__(
+        self, cluster_id: str, key: str, sources: tuple[Source, ...], task: Any = None
+    ) -> None:
+        """`task` is Dask's key of the task that put it, whose result it may be deep inside."""
+        self._task = task
         self._cluster_id, self._key, self._sources = cluster_id, key, sources
         self._retained: RetainedRef | None = None
 
@@ -31,6 +35,8 @@ class Shared:
         """The value, as `Client.get` gives it. In a task, it is read from the host's one copy."""
         if plugin := _plugin():
             retained = self._hold(plugin.host)
+            if self._task is not None:
+                plugin.keep(self._task, self)
             return retained.client.get(retained.source.ref_id, framework=framework)[0]
         if (cluster := clusters.get(self._cluster_id)) is None:
             raise NotAuthorized(
@@ -47,7 +53,7 @@ class Shared:
         return retained
 
     def __reduce__(self) -> Any:
-        return Shared, (self._cluster_id, self._key, self._sources)
+        return Shared, (self._cluster_id, self._key, self._sources, self._task)
 
     def __dask_tokenize__(self) -> str:
         return self._key
@@ -65,9 +71,10 @@ def put(value: Any) -> Shared:
         raise BadRequest("put is for a task on a cluster with a BridgePlugin; elsewhere, broadcast")
     here: HostStore = plugin.host
     retained = here.put(key := _new_key(), value)
-    shared = Shared(here.cluster.id, key, (retained.source,))
+    task = distributed.get_worker().get_current_task()
+    shared = Shared(here.cluster.id, key, (retained.source,), task)
     shared._retained = retained
-    plugin.keep(distributed.get_worker().get_current_task(), shared)
+    plugin.keep(task, shared)
     return shared
 
 

@@ -46,6 +46,7 @@ class AdminHandlers:
             self._telemetry_urls[-pending.connection.is_remote],
             policy.device_max_bytes,
             self._listen,
+            self._parts.disk is not None,
         )
 
     def ping(self, request: m.Ping, pending: PendingRequest, now: float) -> m.Done:
@@ -91,7 +92,9 @@ class AdminHandlers:
             if store.follower.has_work or store.channel_admin.is_sweeping:
                 self._poll(now)
         totals = (len(store.index), store.used_bytes(now), store.capacity_bytes)
-        return m.Stats(*totals, self._parts.sessions.count(), store.devices.stats())
+        disk = self._parts.disk.stats() if self._parts.disk else None
+        clients = self._parts.sessions.count()
+        return m.Stats(*totals, clients, store.devices.stats(), disk, store.index.caches.used_bytes)
 
     def activity(self, request: m.GetActivity, pending: PendingRequest, now: float) -> m.Activity:
         index, sessions = self._parts.store.index, self._parts.sessions

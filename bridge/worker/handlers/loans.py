@@ -1,4 +1,4 @@
-"""Lends blocks and slots to attached clients."""
+"""Lends blocks and slots to attached clients, and brings data into the host arena for them."""
 
 from collections.abc import Callable
 
@@ -10,6 +10,9 @@ from bridge.wire.buffers import buffer_sizes
 from bridge.worker.handlers.fetches import Fetch
 from bridge.worker.handlers.parts import Parts
 from bridge.worker.store.wait_queue import PendingRequest, WaitQueue
+from bridge.worker.store.waits import NotYet
+
+_RESTORE_SLICE_S = 1.0  # less than any client waits for a reply
 
 
 class LoanHandlers:
@@ -44,6 +47,14 @@ class LoanHandlers:
         store.preallocation.asked_for_slots(area, now)
         _undo_by(store.index.revoke_slot, slots, pending)
         return m.Lent(slots=slots)
+
+    def restore(self, request: m.Restore, pending: PendingRequest, now: float) -> m.Done:
+        try:
+            self._store.restore(self._store.ids.parse(request.ref))
+        except NotYet:
+            if now - (since := pending.fetch or now) < _RESTORE_SLICE_S:
+                raise NotYet(since) from None
+        return m.Done()
 
     def segment(self, request: m.GetSegment, pending: PendingRequest, now: float) -> m.Segment:
         segment = self._store.devices.segment(request.segment)

@@ -1,5 +1,7 @@
 """Looks names up, and gives them to the handles of attached clients."""
 
+from itertools import islice
+
 from bridge.ref import check_name
 from bridge.wire import messages as m
 from bridge.worker.handlers.objects import ObjectHandlers
@@ -7,6 +9,8 @@ from bridge.worker.handlers.parts import Parts
 from bridge.worker.recovery.journal import Step
 from bridge.worker.store.wait_queue import PendingRequest
 from bridge.worker.store.waits import Unmet
+
+_LISTED_AT_ONCE = 8192
 
 
 class NameHandlers:
@@ -21,7 +25,12 @@ class NameHandlers:
             raise Unmet(f"no handle has the name {name!r}", *watched)
         if (ref := self._store.handles.ref_of(handle)[0]).ref == request.newer_than:
             raise Unmet(f"the name {name!r} has no newer version", *watched)
-        return m.Found(ref, self._names.place_of(name) if request.token else 0)
+        place = self._names.place_of(name) if request.token else 0
+        return m.Found(ref, place, bool(self._store.channel_admin.persisted_in(handle)))
+
+    def list(self, request: m.ListNames, pending: PendingRequest, now: float) -> m.NameListing:
+        names = self._names.starting_with(request.prefix, request.after)
+        return m.NameListing([*islice(names, _LISTED_AT_ONCE)], any(names))
 
     def publish(self, request: m.Publish, pending: PendingRequest, now: float) -> m.Done:
         session = pending.session
@@ -31,4 +40,8 @@ class NameHandlers:
             self._journal.begin(Step.PUBLISH, session.id, request.id, handle)
             self._journal.end(True)  # the next worker would finish it
             self._objects.give_name(session.caller, handle, now)
-        return m.Done()
+        handle = self._store.ids.parse(request.ref)
+        described = self._store.handles.describe(handle)
+        if not (described and described[0].name):
+            return m.Done()
+        return self._objects.once_stored(m.Done(), handle, described[0], pending, now)

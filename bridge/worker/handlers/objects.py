@@ -1,18 +1,24 @@
 """Closes and lists handles."""
 
 import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from bridge._native import now_ns
 from bridge.errors import HandleNotFound, handle_not_found
+from bridge.ref import is_id
 from bridge.telemetry import events
-from bridge.telemetry.events import Caller
+from bridge.telemetry.events import NOBODY, Caller
 from bridge.wire import messages as m
 from bridge.wire.descriptor import Layout
+from bridge.wire.export_options import check_data_dir
 from bridge.worker.handlers.parts import Parts
 from bridge.worker.recovery.journal import Step
 from bridge.worker.sessions import Session
 from bridge.worker.store.transfers import Transfer
 from bridge.worker.store.wait_queue import PendingRequest
+
+T = TypeVar("T")
 
 _LISTING_BYTES = 4 << 20  # of details in one reply
 
@@ -21,9 +27,17 @@ class ObjectHandlers:
     def __init__(self, parts: Parts) -> None:
         self._store, self._journal, self._names = parts.store, parts.journal, parts.names
         self._sessions, self._publisher = parts.sessions, parts.publisher
+        self._persistence = parts.disk.persistence if parts.disk else None
 
     def close(self, request: m.Close, pending: PendingRequest, now: float) -> m.Closed:
-        store, session = self._store, pending.session
+        closed, ref = self._close(request, pending.session, now), request.ref
+        if (persistence := self._persistence) is None:
+            return closed
+        meant = self._store.ids.parse(ref) if is_id(ref) else ref
+        return _after(lambda now: persistence.confirm_removal(meant, now), closed, pending, now)
+
+    def _close(self, request: m.Close, session: Session | None, now: float) -> m.Closed:
+        store = self._store
         handle, closed, started_ns = self._names.handle_of(request.ref), m.Closed(), now_ns()
         if request.unused and not (session and store.channel_admin.is_unplaced(handle, session.id)):
             return closed
@@ -53,9 +67,11 @@ class ObjectHandlers:
                 continue
             size += details_bytes
             due, pid = store.index.due(handle), pids.get(store.index.producer_of(handle))
-            listing.entries.append(
-                m.Entry(ref, pid, None if math.isinf(due) else max(due - now, 0.0), name)
-            )
+            entry = m.Entry(ref, pid, None if math.isinf(due) else max(due - now, 0.0), name)
+            if self._persistence is not None:
+                entry.spilled = any(block.is_spilled for block in store.residency.blocks_of(handle))
+                entry.persisted = bool(store.channel_admin.persisted_in(handle))
+            listing.entries.append(entry)
         listing.more = bool(listing.entries) and len(handles) > request.limit
         return listing
 
@@ -67,6 +83,14 @@ class ObjectHandlers:
         if (layout := self._store.handles.close(handle, now)) is not None:
             self._publisher.publish(events.CLOSE, handle, layout, caller, started_ns, reason=reason)
         return layout is not None
+
+    def evict(self, entries: Sequence[int], now: float) -> None:
+        """Close those entries of caches. That is far quicker while nobody listens."""
+        if not self._publisher.wanted:
+            return self._store.index.close_silently(entries, now)
+        for handle in entries:
+            self.close_handle(handle, "evicted", NOBODY, now)
+        return None
 
     def take_once(
         self, session: Session | None, request: m.Close | m.Release, ref: str, now: float
@@ -90,7 +114,24 @@ class ObjectHandlers:
             self.close_handle(handle, "cancelled", session.caller, now)
 
     def give_name(self, caller: Caller, handle: int, now: float) -> None:
-        self._names.publish(handle, lambda old, reason: self.close_handle(old, reason, caller, now))
+        """Unless it is to be persisted: `once_stored` then does that."""
+        if (described := self._store.handles.describe(handle)) and not described[0].persist:
+            self._names.publish(handle, lambda old, why: self.close_handle(old, why, caller, now))
+
+    def once_stored(
+        self, result: T, handle: int, layout: Layout, pending: PendingRequest, now: float
+    ) -> T:
+        """Gives the result of an export once the disk has its value, or has lost the old one."""
+        persistence, name, caller = self._persistence, layout.name, pending.session.caller
+        if layout.persist:
+            check_data_dir(persistence is not None)
+        if persistence is None or name is None:
+            return result
+        if layout.persist:
+            return _after(
+                lambda now: persistence.save(handle, name, caller, now), result, pending, now
+            )
+        return _after(lambda now: persistence.confirm_removal(name, now), result, pending, now)
 
     def publish_transfer(self, session: Session, transfer: Transfer, handle: int) -> None:
         trace = transfer.trace
@@ -107,3 +148,14 @@ class ObjectHandlers:
             reason=transfer.reason,
             correlation_id=trace.id,
         )
+
+
+def _after(check: Callable[[float], None], result: T, pending: PendingRequest, now: float) -> T:
+    """For a request that has had its effect, and whose further attempts only repeat `check`."""
+
+    def resume(now: float) -> T:
+        check(now)
+        return result
+
+    pending.resume = resume
+    return resume(now)

@@ -1,6 +1,7 @@
 """What the handlers work on."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from bridge.common.config import Settings
 from bridge.common.policy import Policy
@@ -9,9 +10,14 @@ from bridge.worker.marks import WorkerMarks
 from bridge.worker.recovery.checkpoint import Checkpoint
 from bridge.worker.recovery.journal import Journal
 from bridge.worker.sessions import Sessions
+from bridge.worker.store.caches import Caches
 from bridge.worker.store.channels import Channels
+from bridge.worker.store.locks import Locks
 from bridge.worker.store.names import Names
 from bridge.worker.store.store import Store
+
+if TYPE_CHECKING:
+    from bridge.worker.disk.disk import Disk
 
 
 @dataclass(slots=True)
@@ -26,3 +32,6 @@ class Parts:
     sessions: Sessions
     publisher: Publisher
     marks: WorkerMarks
+    locks: Locks
+    caches: Caches
+    disk: "Disk | None"

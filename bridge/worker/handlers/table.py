@@ -8,10 +8,12 @@ import msgspec
 
 from bridge.wire.operations import OPERATIONS
 from bridge.worker.handlers.admin import AdminHandlers
+from bridge.worker.handlers.caches import CacheHandlers
 from bridge.worker.handlers.channel_proxy import ChannelProxy
 from bridge.worker.handlers.channels import ChannelHandlers
 from bridge.worker.handlers.downloads import DownloadHandlers
 from bridge.worker.handlers.loans import LoanHandlers
+from bridge.worker.handlers.locks import LockHandlers
 from bridge.worker.handlers.names import NameHandlers
 from bridge.worker.handlers.objects import ObjectHandlers
 from bridge.worker.handlers.parts import Parts
@@ -37,6 +39,8 @@ class Handlers:
         self.downloads = DownloadHandlers(parts, objects)
         self.loans = LoanHandlers(parts, wait_queue)
         self.names = NameHandlers(parts, objects)
+        self.locks = LockHandlers(parts)
+        self.caches = CacheHandlers(parts)
         self.channel_proxy = ChannelProxy(parts, objects, self.downloads)
         self.channels = ChannelHandlers(parts, objects, self.channel_proxy)
         self.admin = AdminHandlers(parts, wait_queue, self.channel_proxy, poll, urls)
@@ -46,5 +50,7 @@ class Handlers:
         }
 
     def answer(self, pending: PendingRequest, now: float) -> tuple[msgspec.Struct, Piece | None]:
+        if pending.resume:
+            return pending.resume(now), None
         answer = self._by_request[type(pending.request)](pending.request, pending, now)
         return answer if isinstance(answer, tuple) else (answer, None)

@@ -11,11 +11,10 @@ from bridge.wire import dtypes
 from bridge.wire import messages as m
 from bridge.wire.buffers import Buffers, buffer_sizes
 from bridge.wire.descriptor import Details, Layout, encode, make_ref, tensor_bytes
-from bridge.wire.export_options import make_options
+from bridge.wire.export_options import check_data_dir, encode_key, make_options
 from bridge.worker.handlers.objects import ObjectHandlers
 from bridge.worker.handlers.parts import Parts
 from bridge.worker.recovery.journal import Step
-from bridge.worker.sessions import Session
 from bridge.worker.store.transfers import Transfer
 from bridge.worker.store.wait_queue import PendingRequest
 
@@ -30,7 +29,7 @@ class UploadHandlers:
     def __init__(self, parts: Parts, objects: ObjectHandlers) -> None:
         self._store, self._journal, self._policy = parts.store, parts.journal, parts.policy
         self._marks, self._max_frame_bytes = parts.marks, parts.settings.max_frame_bytes
-        self._objects = objects
+        self._objects, self._caches, self._has_data_dir = objects, parts.caches, bool(parts.disk)
 
     def export(self, request: m.Export, pending: PendingRequest, now: float) -> m.Written:
         session, piece, trace = pending.session, pending.piece, self._marks.trace("export", request)
@@ -44,11 +43,20 @@ class UploadHandlers:
             request.ttl_s,
             request.transient,
             session.id,
+            request.persist,
         )
-        layout = replace(layout, framework=request.framework, name=options.name)
+        if request.persist:
+            check_data_dir(self._has_data_dir)
+        if request.key is not None:
+            if request.name is not None:
+                raise BadRequest("key: the entry of a cache has no name")
+            options = options.for_cache(self._caches.check(request.cache), encode_key(request.key))
+        layout = replace(
+            layout, framework=request.framework, name=options.name, persist=request.persist
+        )
         details = Details(options.owner, options.metadata, request.fields)
         if done := self._journal.find(Step.EXPORT, session.id, request):
-            return m.Written(make_ref(self._store.ids.format(done[0]), layout, details))
+            return self._written(done[0], layout, details, pending, now)
         self._check_piece(piece, 0, layout)
         buffers = Buffers(
             self._store.handles.borrow(buffer_sizes(request.buffers, layout.size_bytes))
@@ -57,8 +65,9 @@ class UploadHandlers:
         upload = _Upload(
             request.id, buffers, layout, request.reason, trace, span, 0, None, details, options
         )
-        written = self._accept(session, upload, request.id, piece, now)
-        return written or m.Written(transfer=session.transfers.add(upload))
+        return self._accept(upload, pending, now) or m.Written(
+            transfer=session.transfers.add(upload)
+        )
 
     def write(self, request: m.Write, pending: PendingRequest, now: float) -> m.Written:
         session, piece = pending.session, pending.piece
@@ -66,8 +75,7 @@ class UploadHandlers:
         self._check_piece(piece, upload.offset, upload.layout)
         if upload.offset + len(piece) == upload.layout.size_bytes:
             del session.transfers[request.transfer]
-        written = self._accept(session, upload, request.id, piece, now)
-        return written or m.Written(transfer=request.transfer)
+        return self._accept(upload, pending, now) or m.Written(transfer=request.transfer)
 
     def _check_piece(self, piece: memoryview, offset: int, layout: Layout) -> None:
         if len(piece) > self._max_frame_bytes:
@@ -77,17 +85,16 @@ class UploadHandlers:
         if (end := offset + len(piece)) > layout.size_bytes:
             raise BadRequest(f"the piece ends at byte {end}, and the data has {layout.size_bytes}")
 
-    def _accept(
-        self, session: Session, upload: _Upload, request: int, piece: memoryview, now: float
-    ) -> m.Written | None:
+    def _accept(self, upload: _Upload, pending: PendingRequest, now: float) -> m.Written | None:
         """Sealing waits for the last byte, so a handle never shows a block's earlier contents."""
+        session, piece = pending.session, pending.piece
         upload.buffers.write(upload.offset, piece)
         upload.offset += len(piece)
         if upload.offset < upload.layout.size_bytes:
             return None
         # The options add the name, the owner and the metadata.
         descriptor = (
-            encode(replace(upload.layout, name=None)),
+            encode(replace(upload.layout, name=None, persist=False)),
             encode(Details(fields=upload.details.fields)),
         )
         begin = partial(self._journal.begin, Step.EXPORT, session.id, upload.request)
@@ -99,9 +106,15 @@ class UploadHandlers:
         if upload.layout.name:  # for good, since it closes the old version
             self._objects.give_name(session.caller, handle, now)
         else:
-            for either in (upload.request, request):
+            for either in (upload.request, pending.request.id):
                 session.remember(either, partial(self._objects.undo_export, session, handle))
-        return m.Written(make_ref(self._store.ids.format(handle), upload.layout, upload.details))
+        return self._written(handle, upload.layout, upload.details, pending, now)
+
+    def _written(
+        self, handle: int, layout: Layout, details: Details, pending: PendingRequest, now: float
+    ) -> m.Written:
+        written = m.Written(make_ref(self._store.ids.format(handle), layout, details))
+        return self._objects.once_stored(written, handle, layout, pending, now)
 
 
 def _layout_of(request: m.Export, piece_bytes: int) -> Layout:

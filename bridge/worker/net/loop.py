@@ -11,7 +11,7 @@ from contextlib import ExitStack
 import zmq
 
 from bridge.common.config import IDLE_EXIT_S
-from bridge.errors import BadRequest
+from bridge.errors import BadRequest, StorageError
 from bridge.telemetry.publisher import QUEUED_EVENTS, Publisher
 from bridge.wire import encoding
 from bridge.wire.limits import MAX_HEADER_BYTES
@@ -50,6 +50,9 @@ def run(inherited: InheritedState, supervisor: SupervisorSocket, supervisor_pid:
             loop = _Loop(stack, inherited, supervisor, supervisor_pid)
             supervisor.send("ready")
             loop.run()
+    except StorageError as error:
+        supervisor.send("failure", str(error)[:1000])
+        return 1
     except Exception as error:
         log.exception("the worker failed")
         supervisor.send("failure", f"it failed with {error!r}"[:1000])
@@ -100,7 +103,15 @@ class _Loop:
         self._publisher = Publisher(self._events, store.ids, store.admin.want_marks, kept)
         urls = list(inherited.events), next(iter(list(inherited.requests)[1:]), None)
         self._service = Service(
-            settings, store, journal, checkpoint, self._publisher, urls, replies, now
+            settings,
+            store,
+            inherited.data_dir,
+            journal,
+            checkpoint,
+            self._publisher,
+            urls,
+            replies,
+            now,
         )
 
         self._authenticator = authenticator = Authenticator(zap, inherited)
@@ -116,6 +127,8 @@ class _Loop:
             read()  # its descriptor signals only once it has been found empty
         self._attach = AttachListener(inherited, self._selector, self._service, supervisor)
         self._selector.register(supervisor.socket, selectors.EVENT_READ, self._listen_again)
+        if disk := self._service.disk:
+            self._selector.register(disk.jobs.wake_fd, selectors.EVENT_READ, disk.jobs.acknowledge)
         self._catch_signals(stack)
         authenticator.bind(self._events, inherited.events)
         authenticator.bind(self._router, inherited.requests)
@@ -159,7 +172,7 @@ class _Loop:
                 )
             due = min(next_housekeeping, service.next_due(now))
             ticking = now < busy_until and not (
-                service.wait_queue.for_room or service.wait_queue.on_gpu
+                service.wait_queue.for_room or service.wait_queue.in_progress
             )
             if ticking:
                 due = min(due, now + (_WATCHED_TICK_S if self._publisher.wanted else _BUSY_TICK_S))
@@ -170,6 +183,8 @@ class _Loop:
                 busy_until = now + _BUSY_FOR_S
             admin.wake()
         service.poll(time.monotonic())
+        if service.disk:
+            service.disk.close(time.monotonic())
         self._publisher.send_position(stopping=True)
         while self._publisher.queue:
             guard.for_peer("publish events", self._publisher.queue.send_for, math.inf)
@@ -196,7 +211,7 @@ class _Loop:
             now = time.monotonic()
             # Requests come last, so that one sent after a death sees its effect.
             served |= pending and self._receive(now)
-            waits = wait_queue.for_room or wait_queue.on_gpu or (served and wait_queue.asleep)
+            waits = wait_queue.for_room or wait_queue.in_progress or (served and wait_queue.asleep)
             if not whole_tick or now >= due or waits or service.stopping:
                 return served
 

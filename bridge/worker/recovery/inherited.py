@@ -8,6 +8,7 @@ from bridge._native import SharedMemory
 from bridge.common.config import Settings
 from bridge.common.endpoint import Endpoint
 from bridge.common.keys import Keys
+from bridge.worker.disk.directory import DataDir
 
 
 @dataclass(slots=True)
@@ -23,4 +24,5 @@ class InheritedState:
     events: dict[str, socket.socket]
     attach: socket.socket
     keys: Keys | None
+    data_dir: DataDir | None
     attach_sockets: dict[int, socket.socket] = field(default_factory=dict)  # by session

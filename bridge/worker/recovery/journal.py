@@ -19,6 +19,7 @@ class Counter(IntEnum):
     SUBSCRIBED = 4
     ORPHANED = 5  # the process that started the supervisor has gone
     UNGRANTED = 6  # the session whose client may not have been sent its attach grant yet
+    PERSISTED = 7  # the last value file that has been given its name
 
 
 class Step(IntEnum):

@@ -24,10 +24,15 @@ def replay(parts: Parts, handlers: Handlers, now: float) -> None:
     by_id = {session.id: session for session in sessions}
     parts.channels.restore(by_id.keys(), now)
     parts.names.restore()
+    for session_id in parts.locks.sessions() - by_id.keys():
+        parts.locks.leave_all(session_id)
+    if parts.disk:
+        parts.disk.recover(now)
     calls = checkpoint.inherit("call")
     for record in journal.latest(1):
         handle, call = record.values[:2]
-        if record.step in (Step.EXPORT, Step.PUBLISH):  # finish giving it its name, if it has one
+        if record.step in (Step.EXPORT, Step.PUBLISH):  # finish giving it its name or its key
+            store.handles.attachment.insert_cached(handle)
             guard.for_peer(
                 "finish naming a handle", handlers.objects.give_name, NOBODY, handle, now
             )

@@ -12,6 +12,7 @@ from bridge.worker.store.waits import Extent, NoRoom
 
 IDLE_PAGES_S = 10.0  # free pages go back to the system after this long
 _TRIM_BYTES = 32 << 20  # for each call, so that requests are not held up
+_SLACK_BYTES = 32 << 20  # of free pages that may be kept beyond the capacity
 _SPARE_BYTES = 16 << 20  # headroom left for everything else
 
 Taken = tuple[Extent, bool]  # and whether it lacks pages
@@ -42,7 +43,7 @@ class HostArena:
 
     def take(self, sizes: Sequence[int], now: float) -> list[Taken]:
         """An extent for each size, or else none."""
-        allocator, spare_bytes = self._allocator, 0
+        allocator, spare_bytes, new_bytes = self._allocator, 0, 0
         taken: list[Taken] = []
         try:
             if sum(sizes) > allocator.size_bytes - allocator.used_bytes:
@@ -53,12 +54,22 @@ class HostArena:
                 if allocator.cold_bytes(extent) > spare_bytes:
                     spare_bytes = self._spare_for(extent, sizes)
                 spare_bytes -= (cold_bytes := allocator.cold_bytes(extent))
+                new_bytes += cold_bytes
                 allocator.take(extent)
                 taken.append((extent, bool(cold_bytes)))
         except NoRoom:
             self.give_back(taken, now)
             raise
+        if new_bytes:
+            self.keep_within_capacity(new_bytes)
         return taken
+
+    def keep_within_capacity(self, new_bytes: int = 0) -> None:
+        """Give free pages back, so that new ones elsewhere in the file take no more memory."""
+        most_bytes = self._allocator.size_bytes + _SLACK_BYTES - new_bytes
+        while (excess := self._touched_bytes() - most_bytes) > 0:
+            if not self._release(math.inf, excess):
+                return
 
     def give_back(self, taken: list[Taken], now: float) -> None:
         """For extents that were never lent."""
@@ -72,6 +83,7 @@ class HostArena:
 
     def trim(self, now: float) -> bool:
         """Give some idle pages back. True if there may be more."""
+        self.keep_within_capacity()
         return self._release(now - IDLE_PAGES_S, _TRIM_BYTES)
 
     def _no_room(self, sizes: Sequence[int], cause: str = "the arena has no room") -> NoRoom:
@@ -81,7 +93,7 @@ class HostArena:
         """How much new memory may be touched. Raises if that is too little for the extent."""
         cold_bytes = self._allocator.cold_bytes
         if cold_bytes(extent) + _SPARE_BYTES > (headroom := self._headroom()):
-            self._release(math.inf, self._allocator.size_bytes)
+            self._release(math.inf, self._allocator.range_bytes)
             if cold_bytes(extent) + _SPARE_BYTES > (headroom := self._headroom()):
                 raise self._no_room(
                     sizes,
@@ -92,9 +104,12 @@ class HostArena:
 
     def _headroom(self) -> int:
         """Less what is lent but untouched, which the host does not count until it is written."""
-        touched = os.fstat(self._arena_fd).st_blocks * 512
+        touched = self._touched_bytes()
         promised = max(self._allocator.warm_bytes, self._allocator.used_bytes)
         return max(self._host_headroom() - max(promised - touched, 0), 0)
+
+    def _touched_bytes(self) -> int:
+        return os.fstat(self._arena_fd).st_blocks * 512
 
     def _release(self, idle_before: float, most_bytes: int) -> bool:
         pages = self._allocator.trim(idle_before, most_bytes)

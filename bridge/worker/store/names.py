@@ -1,6 +1,6 @@
 """Which handle each name has. Only the worker changes a name, and clients read it in the table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from bridge.errors import CapacityExceeded
 from bridge.ref import is_id
@@ -33,20 +33,34 @@ class Names:
         place = self._places.get(id_or_name)
         return self._store.handles.attachment.resolve(place) if place else 0
 
-    def publish(self, handle: int, close: Callable[[int, str], object]) -> None:
-        """Give a handle the name in its details. Importers find the old one open, or this one."""
+    def starting_with(self, prefix: str, after: str) -> Iterator[str]:
+        """In order."""
+        names = sorted(name for name in self._places if name > after and name.startswith(prefix))
+        return filter(self.handle_of, names)
+
+    def reserve(self, name: str) -> None:
+        """Raises if there is no room for that name."""
+        if name not in self._places:
+            self._add(name)
+
+    def publish(self, handle: int, close: Callable[[int, str], object], file: int = 0) -> bool:
+        """Give a handle the name in its details. Importers find the old one open, or this one.
+
+        `file` is the one that it is persisted in. False if the handle has closed.
+        """
         admin = self._store.channel_admin
         if not (name := self._name_of(handle)):
-            return
+            return False
         try:
             place = self._places.get(name) or self._add(name)
         except CapacityExceeded:
             close(handle, "cancelled")
             raise
         old = admin.named(place)
-        if admin.set_name(place, handle) and old != handle:
+        if (is_open := admin.set_name(place, handle, file)) and old != handle:
             close(old, "replaced")
         self.version += 1
+        return is_open
 
     def _name_of(self, handle: int) -> str | None:
         described = self._store.handles.describe(handle)

@@ -37,5 +37,8 @@ def describe_shortage(store: Store, sessions: Sessions, no_room: NoRoom) -> str:
             pinned = filter(space.holds, store.index.pinned_by(session.area))
             held[f"views and arrays in {who}"] += sum(size for _, size in pinned)
     held["open handles from producers that have gone"] = by_producer.total()
+    if space is store.allocator:
+        held["caches"] = store.index.caches.used_bytes
     holders = [f"{who}: {short_size(n)}" for who, n in held.most_common(_HOLDERS_NAMED) if n]
+    text += no_room.hint and f". {no_room.hint}"
     return f"{text}. Held by {'; '.join(holders)}" if holders else text

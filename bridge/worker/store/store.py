@@ -1,6 +1,8 @@
 """The arenas and the handle table as one thing, which lends blocks and slots."""
 
 import math
+import mmap
+import os
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -11,9 +13,11 @@ from bridge._native import (
     ChannelAdmin,
     HandleIndex,
     Preallocator,
+    Residency,
     SharedMemory,
     TableAdmin,
 )
+from bridge.common.sizes import round_up
 from bridge.errors import BadRequest, WorkerUnavailable
 from bridge.ref import RefIds
 from bridge.worker.store.devices import Arena, Devices
@@ -22,9 +26,17 @@ from bridge.worker.store.handles import Handles
 from bridge.worker.store.host import HostArena
 from bridge.worker.store.preallocation import PreallocationPolicy
 
-ENTRIES = 1 << 21
 AREAS = 1024
+_LEAST_ENTRIES, _MOST_ENTRIES = 1 << 21, 1 << 23
+_BYTES_PER_ENTRY = 128  # of capacity
 _NO_LIMIT = (1 << 64) - 1  # the handlers apply the policy
+
+
+def new_memory(capacity_bytes: int) -> SharedMemory:
+    """The arena is a sparse file, wider than its capacity, so that a large block finds a gap."""
+    entries = min(max(capacity_bytes // _BYTES_PER_ENTRY, _LEAST_ENTRIES), _MOST_ENTRIES)
+    width = round_up(capacity_bytes + min(3 * capacity_bytes, 1 << 40), mmap.PAGESIZE)
+    return SharedMemory(int.from_bytes(os.urandom(8)), entries, AREAS, width)
 
 
 class Store:
@@ -38,11 +50,15 @@ class Store:
     ) -> None:
         self.capacity_bytes = capacity_bytes
         self.ids = RefIds(memory.arena_id)
-        self.allocator = Allocator(capacity_bytes)
+        self.entries = memory.entries
+        self.allocator = Allocator(capacity_bytes, os.fstat(memory.fds[1]).st_size)
         self.admin = TableAdmin(memory)
         ttl_s = math.inf if orphan_ttl_s is None else orphan_ttl_s
         self.index = HandleIndex(self.admin, self.allocator, ttl_s)
         self.channel_admin = ChannelAdmin(self.admin, self.index)
+        self.residency = Residency(self.index)
+        # Returns once a handle is in the arena, and until then raises as a request's handler does.
+        self.restore: Callable[[int], None] = lambda own: self.residency.hold_for_import(own, 0)
         self.preallocator = Preallocator(self.admin, self.index, self.allocator)
         self.preallocation = PreallocationPolicy(self.preallocator)
         self.host = HostArena(self.allocator, self.admin.arena_fd, headroom)
@@ -95,6 +111,7 @@ class Store:
         """Fill the clients' free lists. Only new pages need the costly look at the headroom."""
         if self.preallocator.refill(0, now):
             self.preallocator.refill(self.host.preallocation_budget(), now)
+            self.host.keep_within_capacity()
 
     def used_bytes(self, now: float) -> int:
         """Of the host arena, leaving out what is only preallocated."""
@@ -104,7 +121,7 @@ class Store:
     def trim(self, now: float) -> bool:
         """Give some idle memory back. True if there may be more."""
         self.devices.trim(now)
-        return self.host.trim(now)
+        return self.host.trim(now) | self.index.trim()
 
 
 class _OwnLink:
@@ -121,6 +138,12 @@ class _OwnLink:
 
     def drain_events(self) -> None:
         self._store.follower.catch_up()
+
+    def restore(self, handle: int) -> None:
+        self._store.restore(handle)
+
+    def confirm_close(self, handle: int) -> None:
+        """The request's handler waits for that."""
 
     def reattach(self, _cause: str) -> None:
         raise WorkerUnavailable("the worker's supervisor has exited")

@@ -19,6 +19,7 @@ MAX_WAITING = 1024  # requests, for each client and each connection
 MAX_WAITING_BYTES = 256 << 20  # of their messages, for all clients
 GPU_POLL_S = 0.001
 _RESCAN_S = 0.05
+_MAKING_ROOM_S = 0.005  # what was evicted may be pinned, and then frees nothing
 
 
 @dataclass(eq=False, slots=True)
@@ -33,32 +34,47 @@ class PendingRequest:
     was_admitted: bool = False
     refused: bool = False  # for lack of room
     fetch: Any = None  # from its last `NotYet`
+    resume: Callable[[float], Any] | None = (
+        None  # gives its result, once its handler has had effect
+    )
     watched: tuple[Callable[[], int], int] = (int, -1)  # from its last `Unmet`
 
     def need(self) -> Need | None:
         """The room that it asks for, if it is an export."""
+        if self.resume:
+            return None
         if isinstance(request := self.request, Loan):
             return Need(self.session.id, request.gpu, request.size_bytes)
         if isinstance(request, Export):
             return Need(self.session.id, None, request.size_bytes or len(self.piece))
         return None
 
+    @property
+    def wait_s(self) -> float | None:
+        return getattr(self.request, "wait_s", 0)
+
     def is_overdue(self, now: float) -> bool:
         """Its time runs from the first of these calls."""
         if math.isnan(self.deadline):
-            self.deadline = math.inf if self.request.wait_s is None else now + self.request.wait_s
+            self.deadline = math.inf if self.wait_s is None else now + self.wait_s
         return now >= self.deadline
 
 
 class WaitQueue:
     def __init__(
-        self, store: Store, sessions: Sessions, attempt: Callable[[PendingRequest, float], None]
+        self,
+        store: Store,
+        sessions: Sessions,
+        attempt: Callable[[PendingRequest, float], None],
+        make_room: Callable[[NoRoom, float], bool],
     ) -> None:
+        """`make_room` evicts or spills. It is true while some room is on its way."""
+        self._make_room = make_room
         self._store = store
         self._sessions = sessions
         self._attempt = attempt
         self.for_room: list[PendingRequest] = []  # oldest first
-        self.on_gpu: list[PendingRequest] = []
+        self.in_progress: list[PendingRequest] = []  # on a GPU or the disk
         self.asleep: list[PendingRequest] = []  # until a name, a channel or a call changes
         self._next_rescan = 0.0
         self._room_wanted = False
@@ -80,21 +96,21 @@ class WaitQueue:
             self._fairness.end(need)
 
     def requests(self) -> list[PendingRequest]:
-        return [*self.for_room, *self.on_gpu, *self.asleep]
+        return [*self.for_room, *self.in_progress, *self.asleep]
 
     def sessions(self) -> set[Session]:
         return {pending.session for pending in self.requests()}
 
     def drop(self, is_meant: Callable[[PendingRequest], bool]) -> None:
-        for requests in (self.for_room, self.on_gpu, self.asleep):
+        for requests in (self.for_room, self.in_progress, self.asleep):
             requests[:] = [pending for pending in requests if not is_meant(pending)]
 
     def add(self, pending: PendingRequest, cause: NoRoom | NotYet | Unmet, now: float) -> None:
         """Raises if waiting cannot help or has gone on long enough."""
         pending.fetch = cause.fetch if isinstance(cause, NotYet) else None
-        wait_s, is_overdue = pending.request.wait_s, pending.is_overdue(now)
+        wait_s, is_overdue = pending.wait_s, pending.is_overdue(now)
         if isinstance(cause, NotYet):
-            _append(self.on_gpu, pending)
+            _append(self.in_progress, pending)
         elif isinstance(cause, NoRoom):
             self._check_room(pending, cause, now)
             _append(self.for_room, pending)
@@ -115,7 +131,7 @@ class WaitQueue:
         return due
 
     def retry(self, may_have_room: bool, now: float) -> None:
-        self._retry(self.on_gpu, now)
+        self._retry(self.in_progress, now)
         if may_have_room:
             self._retry(self.for_room, now)
         if self._fairness and (may_have_room or not self.for_room):
@@ -144,7 +160,7 @@ class WaitQueue:
             self._store.preallocate(now)
 
     def next_due(self, now: float) -> float:
-        if self.on_gpu:
+        if self.in_progress:
             return now + GPU_POLL_S
         wakes = min((pending.deadline for pending in self.asleep), default=math.inf)
         return min(wakes, self._next_rescan) if self.for_room else wakes
@@ -156,7 +172,7 @@ class WaitQueue:
                 self._attempt(pending, now)
 
     def _check_room(self, pending: PendingRequest, no_room: NoRoom, now: float) -> None:
-        store, wait_s = self._store, pending.request.wait_s
+        store, wait_s = self._store, pending.wait_s
         if store.preallocator.recall(now) or not pending.refused:
             self._next_rescan = now  # even `wait_s=0` gets another attempt, with all reclaimed
         elif not self._could_fit(pending.session, no_room):
@@ -165,6 +181,8 @@ class WaitQueue:
             report = describe_shortage(store, self._sessions, no_room)
             self.record_served(pending)
             raise CapacityExceeded(report if too_large else report + hint)
+        elif self._make_room(no_room, now):
+            self._next_rescan = min(self._next_rescan, now + _MAKING_ROOM_S)
         elif now >= pending.deadline:
             report = describe_shortage(store, self._sessions, no_room)
             raise CapacityTimeout(f"{report}. Waited {wait_s:g} s" if wait_s else report)

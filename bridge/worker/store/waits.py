@@ -32,6 +32,8 @@ class NoRoom(Exception):
         self.size_bytes = size_bytes
         self.largest_bytes = largest_bytes or size_bytes  # of its blocks
         self.space = space
+        self.handle = 0  # that the room is for, if it is coming back from disk
+        self.hint = ""  # why no room could be made
 
 
 class Unmet(Exception):
@@ -46,7 +48,7 @@ class Unmet(Exception):
 
 
 class NotYet(Exception):
-    """A GPU is at work for the request. Its next attempt is given `fetch`."""
+    """A GPU or the disk is at work for the request. Its next attempt is given `fetch`."""
 
     def __init__(self, fetch: Any = None) -> None:
         self.fetch = fetch

@@ -181,6 +181,21 @@ uint64_t Connection::find_name(std::string_view name) {
   }
 }
 
+void Connection::restore(HandleId handle) {
+  Progress progress(transport.patience().left_s());
+  with_room(progress, [&](double wait_s) {
+    wire::Restore request;
+    request.ref = id_of(handle), request.wait_s = wait_s;
+    return transport.ask(request, {}, wait_s);
+  });
+}
+
+void Connection::confirm_close(HandleId handle) {
+  wire::Close request;
+  request.ref = id_of(handle);
+  transport.ask(request);
+}
+
 // Exports
 
 std::unique_ptr<View> Connection::allocate(uint64_t size, const Deadline& deadline) {

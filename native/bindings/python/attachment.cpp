@@ -56,6 +56,8 @@ void bind_attachment(nb::module_& module) {
       .def_prop_ro("marks_wanted", &Attachment::marks_wanted)
       .def_prop_ro("is_severed", &Attachment::is_severed)
       .def("require_worker", &Attachment::require_worker)
+      .def("has_service", &Attachment::has_service)
+      .def("insert_cached", [](Attachment& self, HandleId handle) { self.caches.insert(handle); })
       .def("leave", &Attachment::leave)
       .def("prepare_fork", &use_grant<&Attachment::prepare_fork>)
       .def("reattach", &use_grant<&Attachment::reattach>)

@@ -108,6 +108,7 @@ void bind_readers(nb::module_& module);
 void bind_session(nb::module_& module);
 void bind_events(nb::module_& module);
 void bind_store(nb::module_& module);
+void bind_residency(nb::module_& module);
 void bind_packing(nb::module_& module);
 void bind_tree_encoder(nb::module_& module);
 void bind_tree_decoder(nb::module_& module);

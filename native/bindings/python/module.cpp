@@ -50,7 +50,7 @@ NB_MODULE(_native, module) {
   for (const auto bind :
        {bind_memory, bind_capsules, bind_attachment, bind_gpu, bind_payloads, bind_tree_encoder,
         bind_tree_decoder, bind_records, bind_columns, bind_readers, bind_session, bind_events,
-        bind_store, bind_packing, bind_allocating, bind_recorder}) {
+        bind_store, bind_residency, bind_packing, bind_allocating, bind_recorder}) {
     bind(module);
   }
 }

@@ -113,6 +113,15 @@ void bind_payloads(nb::module_& module) {
           },
           "owner"_a, "metadata"_a, "name"_a.none(), "layout"_a, "details"_a, "ttl_s"_a.none(),
           "transient"_a, "producer"_a)
+      .def("for_cache",
+           [](Options options, uint32_t cache, const nb::bytes& key) {
+             options.lifetime.cache = cache, options.lifetime.transient = true;
+             options.entries.key = view_of(key);
+             return options;
+           })
+      .def_prop_ro("cache", [](const Options& self) { return self.lifetime.cache; })
+      .def_prop_ro("key", [](const Options& self) { return bytes_of(self.entries.key); })
+      .def_prop_ro("layout", [](const Options& self) { return bytes_of(self.entries.layout); })
       .def_ro("owner", &Options::owner)
       .def_ro("metadata", &Options::metadata)
       .def_ro("name", &Options::name)

@@ -24,6 +24,8 @@ class PythonLink : public WorkerLink {
   uint64_t find_name(std::string_view name) override {
     return nb::cast<uint64_t>(call_method(link_, "find_name", name));
   }
+  void restore(HandleId handle) override { call_method(link_, "restore", handle); }
+  void confirm_close(HandleId handle) override { call_method(link_, "confirm_close", handle); }
   void reattach(const char* cause) override { call_method(link_, "reattach", cause); }
   void refuse(uint64_t size, bool is_copy) override { call_method(link_, "refuse", size, is_copy); }
   void report_events() override { call_method(link_, "report_events"); }
@@ -204,6 +206,18 @@ void bind_session(nb::module_& module) {
             self.report_import(handle, view_of(layout), progress.trace);
           })
       .def("close", [](Self& self, HandleId handle) { return self.close(handle); })
+      .def("find_cached",
+           [](Self& self, uint32_t cache, const nb::bytes& key,
+              bool is_use) -> std::optional<nb::str> {
+             const HandleId handle = self.run(
+                 [&] { return self.attachment->caches.find(cache, view_of(key), is_use); });
+             if (!handle) return std::nullopt;
+             return id_text(self.attachment->arena_id(), handle);
+           })
+      .def("erase_cached",
+           [](Self& self, uint32_t cache, const nb::bytes& key) {
+             return self.run([&] { return self.attachment->caches.erase(cache, view_of(key)); });
+           })
       .def("close_by_id", &close_by_id, nb::arg().none())
       .def("send", [](Self& self, ChannelId channel, bool as_request, PythonProgress& progress,
                       double wait_s) { return self.send(channel, as_request, progress, wait_s); })

@@ -33,6 +33,8 @@ void bind_table_admin(nb::module_& module) {
            })
       .def_prop_ro("arena_id",
                    [](const SharedMemory& self) { return self.table.geometry().arena_id; })
+      .def_prop_ro("entries",
+                   [](const SharedMemory& self) { return self.table.geometry().entries; })
       .def("make_resident",
            [](const SharedMemory& self, uint64_t size) {
              const Mapping start(self.arena_fd.get(), 0, size, Access::kWrite);
@@ -57,6 +59,21 @@ void bind_table_admin(nb::module_& module) {
              const Descriptor& descriptor = sealed->content.descriptor;
              return std::pair(bytes_of(descriptor.layout), bytes_of(descriptor.details));
            })
+      .def("cache_counts",
+           [](const TableAdmin& self, uint32_t cache) {
+             const CacheCounts& counts = self.table().cache(cache);
+             return std::tuple(counts.hits.load(), counts.misses.load(), counts.evictions.load());
+           })
+      .def("keys",
+           [](const TableAdmin& self, const std::vector<Id>& handles) {
+             std::vector<nb::bytes> keys;
+             for (const HandleId handle : handles) {
+               const auto sealed = self.inspect(handle, true);
+               if (sealed && CacheIndex(self.table()).has(handle, self.table().slot(handle).place))
+                 keys.push_back(bytes_of(sealed->content.descriptor.key));
+             }
+             return keys;
+           })
       .def("hand_over", &TableAdmin::hand_over)
       .def("is_mapped", &TableAdmin::is_mapped)
       .def("maps_any", &TableAdmin::maps_any)
@@ -70,7 +87,10 @@ void bind_table_admin(nb::module_& module) {
 
 void bind_allocator(nb::module_& module) {
   nb::class_<Allocator>(module, "Allocator")
-      .def(nb::init<uint64_t>())
+      .def(nb::init<uint64_t, uint64_t>(), "capacity"_a, "range"_a = 0)
+      .def_ro("range_bytes", &Allocator::range_bytes)
+      .def("trim_later", &Allocator::trim_later)
+      .def_prop_ro("end_of_use", &Allocator::end_of_use)
       .def_ro("capacity_bytes", &Allocator::capacity_bytes)
       .def_ro("size_bytes", &Allocator::size_bytes)
       .def_prop_ro("used_bytes", &Allocator::used_bytes)
@@ -94,6 +114,18 @@ void bind_handle_index(nb::module_& module) {
       .def("take", &IndexPool::take)
       .def("give", &IndexPool::give);
 
+  nb::class_<CacheUsage>(module, "CacheUsage")
+      .def("set_limit", &CacheUsage::set_limit)
+      .def_prop_ro("entries", &CacheUsage::entries)
+      .def_prop_ro("used_bytes", &CacheUsage::used_bytes)
+      .def("totals",
+           [](const CacheUsage& self, uint32_t cache) {
+             const auto [entries, used_bytes] = self.totals(cache);
+             return std::pair(entries, used_bytes);
+           })
+      .def_prop_ro("is_over_limit", &CacheUsage::is_over_limit)
+      .def("pop_victims", &CacheUsage::pop_victims);
+
   nb::class_<HandleIndex>(module, "HandleIndex")
       .def(nb::init<TableAdmin&, Allocator&, double>(), nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 3>())
@@ -110,6 +142,11 @@ void bind_handle_index(nb::module_& module) {
       .def("revoke_block", &HandleIndex::revoke_block)
       .def("reconcile", &HandleIndex::reconcile)
       .def("rescan", &HandleIndex::rescan)
+      .def_prop_ro("caches", [](HandleIndex& self) -> CacheUsage& { return self.caches; })
+      .def("close_silently", &HandleIndex::close_silently)
+      .def("cached", &HandleIndex::cached)
+      .def("take_closed_files", &HandleIndex::take_closed_files)
+      .def("trim", &HandleIndex::trim)
       .def("set_aside", &HandleIndex::set_aside)
       .def("take_set_aside", &HandleIndex::take_set_aside)
       .def("drain", &drain)
@@ -170,6 +207,7 @@ void bind_channel_admin(nb::module_& module) {
       .def("add_name", &ChannelAdmin::add_name)
       .def("remove_name", &ChannelAdmin::remove_name)
       .def("set_name", &ChannelAdmin::set_name)
+      .def("persisted_in", &ChannelAdmin::persisted_in)
       .def("named", &ChannelAdmin::named)
       .def("is_placed", &ChannelAdmin::is_placed)
       .def("is_open_call", &ChannelAdmin::is_open_call)
@@ -183,6 +221,9 @@ void bind_store(nb::module_& module) {
   module.attr("SEGMENT_BITS") = kSegmentBits;
   module.attr("CHUNK_BYTES") = 1 << kChunkBits;
   module.attr("SEGMENTS") = kSegments;
+  module.attr("CACHES") = kCaches;
+  module.attr("NAMES") = kNames;
+  module.def("block_bytes", &block_bytes);
   module.attr("FREE_LISTS") = ClientArea::kFreeLists;
   module.def("size_class", [](uint64_t size) { return size_class(block_bytes(size)); });
   bind_table_admin(module);

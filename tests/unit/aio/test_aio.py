@@ -153,3 +153,33 @@ def test_a_wait_that_was_never_cancelled_does_not_keep_python_alive(worker):
         loop.run_until_complete(asyncio.wait([task], timeout=1))
     """
     assert python(code).returncode == 0
+
+
+def test_locks_caches_and_values_that_are_built_once(worker):
+    builds, inside = [], []
+
+    async def build():
+        builds.append(await asyncio.sleep(0.01))
+        return len(builds)
+
+    async def use(client):
+        async with client.lock("l"):
+            inside.append(None)
+            await asyncio.sleep(0.01)
+            assert inside.pop() is None and not inside
+        return await client.get_or_put("x", build), await client.cache("c").get_or_put(1, build)
+
+    async def main():
+        async with bridge.aio.connect(worker.endpoint) as client:
+            assert await asyncio.gather(*(use(client) for _ in range(4))) == [(1, 2)] * 4
+            await (cache := client.cache("c")).put("k", 3)
+            assert (await cache.pop("k"), await cache.get("k")) == (3, None)
+            assert (await client.names(), (await cache.stats()).entries) == (["x"], 1)
+            async with client.lock("l"):
+                waiter = asyncio.create_task(use(client))
+                await asyncio.to_thread(await_waiters, worker)
+                waiter.cancel()
+                await asyncio.wait([waiter])
+            assert await use(client) == (1, 2)
+
+    asyncio.run(main())

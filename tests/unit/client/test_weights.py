@@ -38,23 +38,22 @@ def make_model():
 
 
 @pytest.mark.slow
-def test_a_state_dict_loads_in_place_and_stays_tied(attached, worker, peer, mode):
+def test_a_state_dict_loads_in_another_process_and_stays_tied(attached, worker, peer, mode):
     model, answer = make_model()
     ref = attached.put(model.state_dict())
     assert 0 < ref.bytes - sum(p.nbytes for p in model.parameters()) < 20_000
     reader = peer(worker, mode)
     reader(MODEL)
     reader(f"""
+        from bridge.integrations.torch import load_module
         state = client.get({ref.ref!r})
         with torch.device("meta"):
-            model = Model()
-        model.load_state_dict(state, assign=True)
+            model = load_module(client, Model(), {ref.ref!r})
         None
     """)
     assert reader("answer(model)") == pytest.approx(answer(model), abs=1e-4)
     assert reader("state._metadata['norm']['version']") == model.norm._version
-    pointers = "model.head.weight, model.embed.weight, state['embed.weight']"
-    assert reader(f"len({{t.data_ptr() for t in ({pointers})}})") == 1
+    assert reader("model.head.weight is model.embed.weight")
 
 
 @pytest.mark.slow

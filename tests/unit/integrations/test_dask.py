@@ -98,6 +98,7 @@ def test_a_tasks_value_is_fetched_once_by_a_host_that_uses_it(cluster, stack, is
 
     assert use(1) == [TOTAL] and copies(cluster) == [1, 0]
     assert use(2, 3, 2, 3) == [TOTAL] * 4 and fetches(events) == 1
+    eventually(lambda: len(cluster.who_has([made])[made.key]) == 1)  # Dask drops replicas
     assert copies(cluster) == [1, 1]
     made.release()
     eventually(lambda: copies(cluster) == [0, 0])

@@ -65,7 +65,8 @@ typedef enum {
   BRIDGE_CHANNEL_CLOSED,
   BRIDGE_REQUEST_FAILED,
   BRIDGE_TIMED_OUT,
-  BRIDGE_INTERNAL_ERROR
+  BRIDGE_INTERNAL_ERROR,
+  BRIDGE_STORAGE_ERROR
 } bridge_status;
 
 /* Its code in the protocol, such as "bad_request". */

@@ -1,0 +1,1 @@
+"""Spilled blocks and persisted values, in `data_dir`. `docs/storage.md` has the format."""

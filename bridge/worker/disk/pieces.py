@@ -1,0 +1,49 @@
+"""Moves bytes between memory and a file, and takes their checksum on the way."""
+
+import os
+from collections.abc import Iterator
+from itertools import chain
+
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+_PIECE_BYTES = 512 << 10  # it stays in the processor's cache between its two passes
+
+checksum_of = xxh3_64_intdigest
+
+
+def write(fd: int, position: int, data: memoryview) -> int:
+    """Gives the checksum."""
+    return _write(fd, position, _pieces(data))
+
+
+def write_snapshot(fd: int, position: int, data: memoryview, size_bytes: int) -> int:
+    """Pads the data to that size. The checksum holds even if another process changes the data."""
+    copies = (memoryview(bytes(piece)) for piece in _pieces(data))
+    return _write(fd, position, chain(copies, [memoryview(bytes(size_bytes - len(data)))]))
+
+
+def _write(fd: int, position: int, pieces: Iterator[memoryview]) -> int:
+    checksum = xxh3_64()
+    for piece in pieces:
+        checksum.update(piece)
+        while piece:
+            count = os.pwrite(fd, piece, position)
+            piece, position = piece[count:], position + count
+    return checksum.intdigest()
+
+
+def read(fd: int, position: int, target: memoryview) -> int | None:
+    """Gives the checksum, or None if the file ends too soon."""
+    checksum = xxh3_64()
+    for piece in _pieces(target):
+        rest = piece
+        while rest:
+            if not (count := os.preadv(fd, [rest], position)):
+                return None
+            rest, position = rest[count:], position + count
+        checksum.update(piece)
+    return checksum.intdigest()
+
+
+def _pieces(data: memoryview) -> Iterator[memoryview]:
+    return (data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES))
