@@ -240,7 +240,7 @@ class Ray(System):
 
     @staticmethod
     @contextmanager
-    def service(directory: str) -> Iterator[None]:
+    def service(directory: str, memory_bytes: int = 2 << 30) -> Iterator[None]:
         isolated.require()
         os.environ.update(RAY_USAGE_STATS_ENABLED="0", HOME=directory, RAY_TMPDIR=directory)
         # With no AMD driver, this package of the `amd` extra raises an error that stops Ray.
@@ -250,7 +250,7 @@ class Ray(System):
         import ray
 
         options = {"include_dashboard": False, "log_to_driver": False, "logging_level": "error"}
-        with ray.init("local", num_cpus=1, object_store_memory=2 << 30, **options):
+        with ray.init("local", num_cpus=1, object_store_memory=memory_bytes, **options):
             yield
 
     def open(self) -> None:

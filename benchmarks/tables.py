@@ -13,6 +13,7 @@ def markdown(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 
 def put_in(page: Path, tables: dict[str, str]) -> None:
-    """Replace the table under each `<!-- name -->` line."""
-    marked = re.compile(r"^(<!-- ([\w ]+) -->\n)(?:\|.*\n)*", re.MULTILINE)
-    page.write_text(marked.sub(lambda found: found[1] + tables[found[2]], page.read_text()))
+    """Replace the table under each `<!-- name -->` line, where one of that name is given."""
+    marked = re.compile(r"^(<!-- ([\w ]+) -->\n)((?:\|.*\n)*)", re.MULTILINE)
+    text = marked.sub(lambda found: found[1] + tables.get(found[2], found[3]), page.read_text())
+    page.write_text(text)

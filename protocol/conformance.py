@@ -152,6 +152,41 @@ def check_names(peer: Peer, other: Peer) -> None:
     other.read("import", b"2", ref=name, take=True)
 
 
+def check_the_list_of_names(peer: Peer, _: Peer) -> None:
+    first, second = names = [f"conformance-{peer.session}/{letter}" for letter in "ab"]
+    refs = [peer.export(b"", name=name) for name in reversed(names)]
+    expect(peer.ask("names", prefix=first[:-1]), {"names": names, "more": False})
+    expect(peer.ask("names", prefix=first[:-1], after=first)["names"], [second])
+    for ref in refs:
+        peer.ask("close", ref=ref)
+
+
+def check_locks(peer: Peer, other: Peer) -> None:
+    name, ticket = f"conformance-{peer.session}", int(peer.session[:12], 16)
+    peer.ask("lock", name=name, ticket=ticket)
+    other.refused("timed_out", "lock", name=name, ticket=ticket + 1)
+    other.refused("timed_out", "lock", name=name, ticket=ticket + 2, stay=True)
+    expect(other.ask("unlock", ticket=ticket), {"was_held": False})
+    expect(peer.ask("unlock", ticket=ticket), {"was_held": True})
+    peer.refused("timed_out", "lock", name=name, ticket=ticket + 3)
+    other.ask("lock", name=name, ticket=ticket + 2)
+    other.ask("bye")
+    peer.ask("lock", name=name, ticket=ticket + 4)
+
+
+def check_caches(peer: Peer, other: Peer) -> None:
+    cache, key = peer.ask("cache", name="conformance")["cache"], peer.session
+    expect("conformance" in [own["name"] for own in peer.ask("caches")["caches"]], True)
+    expect(other.ask("find", cache=cache, key=key), {"ref": None})
+    for data in (b"1", b"2"):
+        peer.export(data, cache=cache, key=key)
+    peer.ask("bye")
+    other.read("import", b"2", ref=other.ask("find", cache=cache, key=key)["ref"])
+    expect(key in other.ask("keys", cache=cache)["keys"], True)
+    for existed in (True, False):
+        expect(other.ask("erase", cache=cache, key=key), {"existed": existed})
+
+
 def check_channels(peer: Peer, other: Peer) -> None:
     name = f"conformance-{peer.session}"
     own = peer.ask("open", name=name, depth=1)["channel"]

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from bridge.aio.threads import Opening, on_loop_if_async, run
+from bridge.client.building import BUILD_WAIT_S
 from bridge.client.cache import Cache as Blocking
 from bridge.wire.export_options import Key
 from bridge.wire.messages import CacheStats
@@ -25,9 +26,13 @@ class Cache(Opening[Blocking]):
     async def pop(self, key: Key, default: Any = None) -> Any:
         return await run(partial((await self._open()).pop, key, default))
 
-    async def get_or_put(self, key: Key, build: Callable[[], Any], **options: Any) -> Any:
+    async def get_or_put(
+        self, key: Key, build: Callable[[], Any], *, timeout_s: float | None = BUILD_WAIT_S
+    ) -> Any:
         cache = await self._open()
-        return await run(partial(cache.get_or_put, key, on_loop_if_async(build), **options))
+        return await run(
+            partial(cache.get_or_put, key, on_loop_if_async(build), timeout_s=timeout_s)
+        )
 
     async def stats(self) -> CacheStats:
         return await run((await self._open()).stats)

@@ -12,6 +12,7 @@ from bridge.aio.cache import Cache
 from bridge.aio.channel import Channel
 from bridge.aio.threads import Opening, finish, on_loop_if_async, run
 from bridge.client.backends.link import WouldWait
+from bridge.client.building import BUILD_WAIT_S
 from bridge.client.cache import Cache as BlockingCache
 from bridge.client.channel import Channel as BlockingChannel
 from bridge.client.client import Client as Blocking
@@ -93,10 +94,20 @@ class Client(Opening[Blocking]):
                 return immediate.close(ref)
         return await finish(partial(client.close, ref))
 
-    async def get_or_put(self, name: str, build: Callable[[], Any], **options: Any) -> Any:
+    async def get_or_put(
+        self,
+        name: str,
+        build: Callable[[], Any],
+        *,
+        version: str | int | None = None,
+        persist: bool = False,
+        framework: str | Sequence[str] | None = None,
+        timeout_s: float | None = BUILD_WAIT_S,
+    ) -> Any:
         """As the blocking one. A plain `build` runs on a thread, an `async` one on the loop."""
         client = await self._open()
-        return await run(partial(client.get_or_put, name, on_loop_if_async(build), **options))
+        call = partial(client.get_or_put, name, on_loop_if_async(build), version=version)
+        return await run(partial(call, persist=persist, framework=framework, timeout_s=timeout_s))
 
     @asynccontextmanager
     async def lock(self, name: str, *, timeout_s: float | None = DEFAULT) -> AsyncIterator[None]:

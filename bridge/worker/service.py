@@ -181,6 +181,8 @@ class Service:
         store = self._store
         if store.follower.has_work or store.channel_admin.is_sweeping or self._caches.has_work:
             return now
+        if self.disk and self.disk.has_work:
+            return now
         if self._marks.is_pending:
             return now + GPU_POLL_S
         return min(

@@ -18,6 +18,13 @@ Attachment& attachment_of(const Region& region) {
   return *region.pin->attachment;
 }
 
+// The worker reads this flag only once it has seen the pin go.
+void allow_writes(const Region& region) {
+  const Attachment& attachment = attachment_of(region);
+  Atomic& flags = attachment.table.block(region.pin->block).flags;
+  if (flags.load(std::memory_order_relaxed) & Block::kClean) flags &= ~uint64_t{Block::kClean};
+}
+
 }  // namespace
 
 // The rest of the process needs mappings too, and crashes rather than fails without them.
@@ -49,6 +56,7 @@ Region Region::slice(uint64_t offset, uint64_t length) const {
 }
 
 Region as_writable(const Region& region) {
+  allow_writes(region);
   const Attachment& attachment = attachment_of(region);
   return attachment.region_at(attachment.offset_of(region.data), region.size, true, region.pin);
 }
@@ -58,6 +66,7 @@ Region copy_on_write(const Region& region) {
 }
 
 Region remap(const Region& region) {
+  allow_writes(region);
   const Attachment& attachment = attachment_of(region);
   const uint64_t start = attachment.offset_of(region.data), lead = start % page_size();
   const Range range{start - lead, std::max<uint64_t>(lead + region.size, 1)};

@@ -263,6 +263,7 @@ void HandleIndex::adopt(HandleId handle, const SlotContent& content, double now)
 }
 
 void HandleIndex::retire(HandleId handle, const SlotContent& content) {
+  if (const uint64_t file = table_.slot(handle).persisted_in()) closed_files_.push_back(file);
   forget(handle);
   free_slot(handle);
   for (const SlotId slot : content.extensions) free_slot(slot);
@@ -281,7 +282,6 @@ void HandleIndex::forget(HandleId handle) {
   once_pending_.set(index, false);
   --handles_;
   if (entry.cached_bytes) caches.remove(entry.cache, handle, entry.cached_bytes);
-  if (const uint64_t file = table_.slot(handle).persisted_in()) closed_files_.push_back(file);
   each_block(index, [&](uint32_t block) {
     without_handle_.set(block, --blocks_[block].handles == 0);
     scan_later(block);

@@ -100,6 +100,7 @@ class HandleIndex {
 
   // Closes a handle whose slot makes no sense, and never uses that slot again.
   void set_aside(HandleId handle);
+  bool has_set_aside() const { return !set_aside_.empty(); }
   std::vector<Id> take_set_aside() { return std::exchange(set_aside_, {}); }
 
   // To reclaim: `scan`, and if it finds candidates, `drain` and then `reclaim`. A client may have
@@ -166,6 +167,7 @@ class HandleIndex {
     uint32_t handles = 0;
     bool live = false, awaits_scan = false, cold = false;
     bool spilled = false;  // then only the size of its extent holds
+    uint64_t left_at = 0;  // how many bytes had been spilled in all, when it last was
   };
 
   void record_lent(uint32_t index, uint32_t area);

@@ -19,7 +19,11 @@ BlockReport Residency::report(BlockId id) const {
   const Block& block = table_.block(id);
   const auto& entry = index_.blocks_[index_of(id)];
   const Extent extent{entry.extent.first, std::min(entry.extent.second, block.size.load())};
-  return {id, extent, {block.file, block.position, block.checksum}, entry.spilled};
+  return {id,
+          extent,
+          {block.file, block.position, block.checksum},
+          entry.spilled,
+          block.file && block.flags & Block::kClean};
 }
 
 Residency::Blocks Residency::blocks_of(HandleId handle) const {
@@ -34,7 +38,15 @@ Residency::Blocks Residency::blocks_of(HandleId handle) const {
   return blocks;
 }
 
-// The clock algorithm: a handle that is new, or has been imported, is passed over once.
+bool Residency::is_held(uint32_t block, double now) {
+  const auto held = held_.find(block);
+  if (held == held_.end()) return false;
+  if (now < held->second && !(table_.block(make_id(block, 0)).flags & Block::kUsed)) return true;
+  held_.erase(held);
+  return false;
+}
+
+// The clock algorithm: a new handle is passed over once, and one that has been imported twice.
 bool Residency::is_due(uint32_t slot, uint64_t least_bytes, bool only_copied, double now) {
   auto& entry = index_.slots_[slot];
   if (entry.use != HandleIndex::Use::kHandle || entry.cached_bytes) return false;
@@ -52,11 +64,8 @@ bool Residency::is_due(uint32_t slot, uint64_t least_bytes, bool only_copied, do
   index_.each_block(slot, [&](uint32_t index) {
     Atomic& flags = table_.block(make_id(index, 0)).flags;
     const bool was_used = flags.load() & Block::kUsed;
-    if (was_used) flags &= ~uint64_t{Block::kUsed};
-    const auto held = held_.find(index);
-    const bool is_held = held != held_.end() && now < held->second && !was_used;
-    if (held != held_.end() && !is_held) held_.erase(held);
-    is_wanted = is_wanted || was_used || is_held;
+    is_wanted = is_held(index, now) || was_used || is_wanted;
+    if (was_used) flags &= ~uint64_t{Block::kUsed}, entry.passed = false;
   });
   return !is_wanted;
 }
@@ -96,14 +105,31 @@ std::vector<std::pair<HandleId, Residency::Blocks>> Residency::choose(uint64_t b
   const Blocks kept_blocks = blocks_of(kept);
   const size_t slots = index_.slots_.size();
   uint64_t found = 0;
-  for (size_t step = 0, tried = 0; step < 4 * slots && found < bytes; ++step) {
-    hand_ = hand_ + 1 < slots ? hand_ + 1 : 0;
-    if (!is_due(hand_, step < 2 * slots ? kWorthMoving : 1, only_copied, now)) continue;
-    const HandleId handle = index_.admin_.slot_at(hand_);
+  const auto wants_more = [&] { return found < bytes && chosen.size() < kChosenAtOnce; };
+  const auto take = [&](HandleId handle) {
     Blocks leaving = begin_leaving(handle, kept_blocks, only_copied, now);
+    if (leaving.empty()) return false;
     for (const BlockReport& block : leaving) found += block.extent.second;
-    if (!leaving.empty()) chosen.emplace_back(handle, std::move(leaving));
-    if (chosen.size() == kChosenAtOnce || ++tried == kTriedAtOnce) break;
+    chosen.emplace_back(handle, std::move(leaving));
+    return true;
+  };
+  for (size_t left = scanned_.size(); left && wants_more(); --left) {
+    const HandleId handle = scanned_.front();
+    scanned_.pop_front();
+    const Blocks blocks = blocks_of(handle);
+    const auto is_awaited = [&](const BlockReport& block) {
+      return is_held(index_of(block.id), now);
+    };
+    if (std::any_of(blocks.begin(), blocks.end(), is_awaited) || !take(handle)) {
+      // The latest is often still being read. Any other that is pinned is left to the clock.
+      if (left == 1 && !blocks.empty() && !blocks[0].is_spilled) scanned_.push_back(handle);
+    }
+  }
+  for (size_t step = 0, tried = 0; step < 6 * slots && tried < kTriedAtOnce && wants_more();
+       ++step) {
+    hand_ = hand_ + 1 < slots ? hand_ + 1 : 0;
+    if (is_due(hand_, step < 3 * slots ? kWorthMoving : 1, only_copied, now))
+      take(index_.admin_.slot_at(hand_)), ++tried;
   }
   return chosen;
 }
@@ -123,17 +149,22 @@ void Residency::leave(BlockId block, double now) {
   auto& entry = index_.blocks_[index_of(block)];
   table_.block(block).state |= Block::kSpilled;
   entry.spilled = true;
+  entry.left_at = left_bytes_ += entry.extent.second;
   index_.spilled_bytes_ += entry.extent.second;
   index_.allocator_.free(entry.extent, now);
 }
 
-bool Residency::bring_back(BlockId block, Extent extent) {
+bool Residency::bring_back(HandleId handle, BlockId block, Extent extent) {
   if (!is_current(block) || !index_.blocks_[index_of(block)].spilled) return false;
   auto& entry = index_.blocks_[index_of(block)];
+  const bool is_scan = entry.left_at && left_bytes_ - entry.left_at > index_.allocator_.size_bytes;
+  if (is_scan && (scanned_.empty() || scanned_.back() != handle)) scanned_.push_back(handle);
+  if (scanned_.size() > kTriedAtOnce) scanned_.pop_front();
   entry.extent = extent;
   entry.spilled = false;
   index_.spilled_bytes_ -= extent.second;
   table_.block(block).offset.store(extent.first);
+  table_.block(block).flags |= Block::kClean;
   table_.block(block).state &= ~(Block::kAway | Block::kSpilled);
   return true;
 }
@@ -150,6 +181,7 @@ bool Residency::set_copy(BlockId id, DiskCopy copy) {
   if (!is_current(id) || index_.blocks_[index_of(id)].spilled) return false;
   index_.drop_copy(index_of(id));
   Block& block = table_.block(id);
+  block.flags &= ~uint64_t{Block::kClean};
   block.position.store(copy.position);
   block.checksum.store(copy.checksum);
   block.file.store(copy.file);  // last, since the worker may die at any point
@@ -171,8 +203,9 @@ std::vector<std::pair<uint64_t, Extent>> Residency::copies() const {
   std::vector<std::pair<uint64_t, Extent>> found;
   for (uint32_t index = 0; index < index_.blocks_.size(); ++index) {
     if (!index_.blocks_[index].live) continue;
-    const auto [id, extent, copy, is_spilled] = report(make_id(index, 0));
-    if (copy.file) found.emplace_back(copy.file, Extent{copy.position, extent.second});
+    const BlockReport block = report(make_id(index, 0));
+    if (block.copy.file)
+      found.emplace_back(block.copy.file, Extent{block.copy.position, block.extent.second});
   }
   return found;
 }

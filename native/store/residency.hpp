@@ -13,6 +13,7 @@ struct BlockReport {
   Extent extent;  // of a spilled one, only the size holds
   DiskCopy copy;
   bool is_spilled;
+  bool is_clean;  // its copy is known to be exact
 };
 
 class Residency {
@@ -21,8 +22,11 @@ class Residency {
 
   explicit Residency(HandleIndex& index) : index_(index), table_(index.table_) {}
 
-  // Sets handles with that many bytes leaving, roughly those that were imported longest ago. Each
-  // comes with the blocks that nobody pins. With `only_copied`, those have a copy already.
+  // Sets handles with that many bytes leaving. Each comes with the blocks that nobody pins. With
+  // `only_copied`, those have a copy already.
+  //
+  // As in the 2Q algorithm, the first to go are those that came back after a long time away, so
+  // that a scan does not push everything else out. Next are those that were imported longest ago.
   std::vector<std::pair<HandleId, Blocks>> choose(uint64_t bytes, HandleId kept, bool only_copied,
                                                   double now);
   bool is_leaving(BlockId block) const;
@@ -31,7 +35,7 @@ class Residency {
 
   Blocks blocks_of(HandleId handle) const;  // each once; none if it has closed
   // The caller has taken that extent and filled it. False if the block has gone meanwhile.
-  bool bring_back(BlockId block, Extent extent);
+  bool bring_back(HandleId handle, BlockId block, Extent extent);
   // Lets it stay until it is imported, or at most until then.
   void hold_for_import(HandleId handle, double until);
 
@@ -52,12 +56,15 @@ class Residency {
  private:
   bool is_current(BlockId block) const;
   BlockReport report(BlockId block) const;
+  bool is_held(uint32_t block, double now);
   bool is_due(uint32_t slot, uint64_t least_bytes, bool only_copied, double now);
   Blocks begin_leaving(HandleId handle, const Blocks& kept, bool only_copied, double now);
 
   HandleIndex& index_;
   const Table& table_;
-  uint32_t hand_ = 0;                          // the slot that the search has got to
+  uint32_t hand_ = 0;  // the slot that the search has got to
+  uint64_t left_bytes_ = 0;
+  std::deque<HandleId> scanned_;               // the oldest first
   std::unordered_map<uint32_t, double> held_;  // blocks that an importer is about to pin
 };
 

@@ -161,6 +161,7 @@ struct Block {
     kSized = 2,    // its claimer has set `size`
     kStaging = 4,  // an export is copying into it
     kUsed = 8,     // it has been imported since the worker last cleared this
+    kClean = 16,   // it was read from its copy on disk, and has not been writable to anyone since
   };
   Atomic state;
   Atomic offset;

@@ -91,7 +91,11 @@ def c_header():
     text = re.sub(r"/\*.*?\*/", "", HEADER.read_text(), flags=re.DOTALL)
     text = re.sub(r'(?m)^(#.*|extern "C" \{|\}$)', "", text)
     for declaration in re.findall(r"(?:[^;{]|\{(?:[^{}]|\{[^{}]*\})*\})+;", text):
-        yield "c " + " ".join(declaration.split())
+        words = " ".join(declaration.split())
+        if enum := re.fullmatch(r"typedef enum \{ (.*) \} (bridge_status);", words):  # may grow
+            yield from (f"c {enum[2]} {n}: {name}" for n, name in enumerate(enum[1].split(", ")))
+        else:
+            yield f"c {words}"
 
 
 def elixir():

@@ -21,11 +21,27 @@ def test_the_benchmark_rebuilds_the_docs(tmp_path):
 
     def rows(page):
         workloads = page[page.index("<!-- workloads -->") : page.index("<!-- profile -->")]
+        workloads = re.sub(r"(?s)## Loading once.*## Where the peers win", "", workloads)
         return re.findall(r"^\|(?!.*(?:Elixir|SPDL|\| Ray \|)).*\d.* \|$", workloads, re.MULTILINE)
 
     assert len(rows(report)) == len(rows((ROOT / "docs/performance.md").read_text())) > 0
     assert "| Bridge, written in place |" in (tmp_path / "README.md").read_text()
     assert "64 MiB" in (tmp_path / "docs/handoff.svg").read_text()
+
+
+@pytest.mark.parametrize("table", ["models", "caches", "spilling", "persistence"])
+def test_so_does_that_of_values_that_are_kept(table, tmp_path):
+    (tmp_path / "docs").mkdir()
+    (page := tmp_path / "docs/performance.md").write_text(f"<!-- {table} -->\n")
+    options = ["--only", table, "--scale", "0.02", "--write", tmp_path]
+    command = [sys.executable, "-m", "benchmarks.keeping", *options]
+    done = subprocess.run(command, cwd=ROOT, stderr=subprocess.PIPE, text=True)
+    if done.returncode and "hf_hub_download" in done.stderr:
+        pytest.skip("the model cannot be fetched")
+    assert done.returncode == 0, done.stderr
+    head = "".join(page.read_text().splitlines(keepends=True)[:3])
+    assert head in (ROOT / "docs/performance.md").read_text()
+    assert re.search(r"\| \d+\.\d+", page.read_text())
 
 
 def test_the_check_that_ray_starts_behind_refuses_any_network_but_loopback():

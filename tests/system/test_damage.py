@@ -62,7 +62,7 @@ def words_of(ref, section):
     """A handle's slot, or its block, as `native/table/table.hpp` lays them out."""
     slots = table_of(ref) + (64 << 10)
     slot = (ctypes.c_uint64 * 32).from_address(slots + 256 * (int(ref.ref[16:], 16) >> 40))
-    block = (ctypes.c_uint64 * 5).from_address(slots + (256 << 21) + 40 * (slot[5] >> 40))
+    block = (ctypes.c_uint64 * 8).from_address(slots + (256 << 21) + 64 * (slot[5] >> 40))
     return slot if section == "slot" else block
 
 
@@ -95,6 +95,13 @@ def test_recovery_sets_a_corrupt_record_aside(worker, attached, section, word, v
     when = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3}"
     assert re.search(rf"^{when} ERROR handle \w+ was corrupt, and has been set aside$", log, re.M)
     assert attached.get(attached.put(5)) == 5
+
+
+def test_a_corrupt_record_does_not_cost_a_persisted_value_its_file(serve, tmp_path):
+    with bridge.connect((worker := serve(data_dir=tmp_path)).endpoint) as client:
+        words_of(client.put(np.arange(9), name="x", persist=True), "slot")[4] = 0
+        crash(worker)
+        assert client.stats().handles == 1 and client.get("x").sum() == 36
 
 
 def test_a_client_of_another_build_copies_and_says_why(worker, attached):

@@ -32,6 +32,7 @@ def default_worker(short_dir, monkeypatch):
     [
         ("tensor/batches.py", "0 shared 0.0\n1 shared 786432.0\n2 shared 1572864.0\n"),
         ("tree/weights.py", "4 readers agree, on one copy of 2 MiB\n"),
+        ("serving/swap.py", "No request failed, and the answers were [1, 4, 9]\n"),
         ("pipelines/actors.py", "16 actors ended with {10.0}\n"),
         ("pipelines/loader.py", f"{list(range(0, 20, 2))}\n"),
         ("pipelines/camera.py", "inference ended on frame 100; the logger saw 100 frames\n"),
@@ -50,6 +51,14 @@ def test_those_that_run_alone(example, output):
 def test_a_frame_is_kept_across_interpreters(default_worker):
     assert run("table/kept_frame.py") == "kept 152 MiB\n"
     assert run("table/kept_frame.py") == "10,000,000 rows, for 0 MiB of new memory\n"
+
+
+def test_a_second_training_job_decodes_nothing(default_worker, tmp_path):
+    for number in range(20):
+        Image.effect_noise((300, 200), 64).save(tmp_path / f"{number}.jpg")
+    for count in (20, 0):
+        expected = f"Trained on 20 images for 2 epochs, and decoded {count}\n"
+        assert run("caching/train.py", tmp_path) == expected
 
 
 def environment_with(folder, package):

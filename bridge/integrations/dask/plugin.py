@@ -74,7 +74,9 @@ class BridgePlugin(distributed.WorkerPlugin):
 
     def keep(self, key: Any, shared: Shared) -> None:
         """Dask drops spare replicas and spills results, and neither may release the host's copy."""
-        self._kept.setdefault(key, {})[shared._key] = shared
+        kept = self._kept.setdefault(key, {})
+        if shared._retained or shared._key not in kept:  # an unfetched one holds nothing
+            kept[shared._key] = shared
 
     def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
         """Dask counts a `Shared` that has arrived as a replica, so it is made one."""

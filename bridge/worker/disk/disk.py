@@ -45,11 +45,16 @@ class Disk:
         self.persistence.load(now)
 
     def poll(self, now: float) -> bool:
-        """True if some work has ended."""
-        has_ended = self.jobs.poll(now)
+        """True if some work has ended, or some memory has been freed."""
+        has_ended = self.jobs.poll(now) or self._spilling.has_freed
+        self._spilling.has_freed = False
         self._space.poll(now)
         self.persistence.poll(now)
         return has_ended
+
+    @property
+    def has_work(self) -> bool:
+        return self._spilling.has_freed
 
     def make_room(self, lacking_bytes: int, no_room: NoRoom, now: float) -> bool:
         """True while some room is on its way."""

@@ -87,9 +87,9 @@ class Persistence:
             self._space.persisted_bytes += value.file_bytes
             if self._store.channel_admin.persisted_in(value.handle) == file:
                 self._values[file] = value
-            elif file > named_up_to:
+            elif file > named_up_to or (self._store.index.has_set_aside and not value.handle):
                 value.handle = self._add_spilled(file, stored, now)
-                self._publish(file, value, NOBODY, now)
+                guard.for_peer("name a persisted value", self._publish, file, value, NOBODY, now)
             else:
                 value.handle = 0
                 self._remove(file, value)
@@ -99,7 +99,7 @@ class Persistence:
         """Returns once the handle is on disk and has its name. Until then, raises `NotYet`."""
         if handle in self._outcomes or self._store.channel_admin.persisted_in(handle):
             if error := self._outcomes.get(handle):
-                raise error
+                raise type(error)(*error.args)  # or it would keep the request's data alive
             return
         if handle not in self._writing:
             try:
@@ -145,7 +145,6 @@ class Persistence:
         regions = [buffer for buffer in opened.buffers if isinstance(buffer, Region)]
         if len(regions) < len(opened.buffers):
             raise UnsupportedType("persist: this value is on a GPU; move it to the host first")
-        self._names.reserve(name)
         sizes = [region.size for region in regions]
         stored = Stored(name, opened.layout, opened.details, sizes, [(1 << 64) - 1] * len(sizes))
         value = _Value(name, handle, _file_bytes(stored))
@@ -189,10 +188,14 @@ class Persistence:
         stored, self._outcomes[handle] = outcome.result(), None
         for block, copy in zip(write.blocks, _copies(file, stored), strict=True):
             self._space.references[file] += bool(block) and store.residency.set_copy(block, copy)
-        if not self._publish(file, value, write.caller, now):
-            # Its producer has given up, but the old version has gone from the disk already.
-            value.handle = self._add_spilled(file, stored, now)
-            self._publish(file, value, write.caller, now)
+        try:
+            if not self._publish(file, value, write.caller, now):
+                # Its producer has given up, but the old version has gone from the disk already.
+                value.handle = self._add_spilled(file, stored, now)
+                self._publish(file, value, write.caller, now)
+        except CapacityExceeded as refusal:  # there is no room for another name
+            self._outcomes[handle] = CapacityExceeded(str(refusal))
+            self._remove(file, self._values.pop(file))
         self._counters[Counter.PERSISTED] = file
         self._report(events.PERSIST, value.handle, write.started_ns)
 

@@ -4,11 +4,14 @@ import os
 from collections.abc import Iterator
 from itertools import chain
 
-from xxhash import xxh3_64, xxh3_64_intdigest
+from xxhash import xxh3_64
 
 _PIECE_BYTES = 512 << 10  # it stays in the processor's cache between its two passes
 
-checksum_of = xxh3_64_intdigest
+
+def checksum_of(data: bytes | memoryview) -> int:
+    (checksum := xxh3_64()).update(data)  # which lets the worker's loop run meanwhile
+    return checksum.intdigest()
 
 
 def write(fd: int, position: int, data: memoryview) -> int:

@@ -82,7 +82,7 @@ class Restoring:
         failure = outcome.exception()
         for block, taken in reads:
             self._reading.remove(block.id)
-            if failure or not self._residency.bring_back(block.id, taken[0]):
+            if failure or not self._residency.bring_back(handle, block.id, taken[0]):
                 self._store.host.give_back([taken], now)
         if failure is None:
             self._residency.hold_for_import(handle, now + _HOLD_S)

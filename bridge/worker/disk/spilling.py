@@ -1,5 +1,6 @@
 """Moves the blocks of handles that nobody pins to the spill file, when the arena is full."""
 
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from bridge.worker.guard import log
 from bridge.worker.store.store import Store
 from bridge.worker.store.waits import Extent, NoRoom
 
-# It spills this much more than an export lacks, so that the disk works while the export is filled.
+# It writes this much more than is lacking, so that the disk works while the export is filled.
 _AHEAD_SHARE, _MOST_AHEAD_BYTES = 8, 256 << 20
 _JOB_BYTES = 1 << 20  # smaller blocks are written several to a job
 _REST_S = 0.5  # after a write has failed
@@ -46,67 +47,96 @@ class Spilling:
         self._space, self._jobs, self._report = space, jobs, report
         self._ahead_bytes = min(store.capacity_bytes // _AHEAD_SHARE, _MOST_AHEAD_BYTES)
         self._moves: dict[int, _Move] = {}  # the latest of each block
+        self._unsent: list[_Move] = []
+        self._moves_of: Counter[int] = Counter()  # each handle
         self._moving_bytes = 0
         # Exports leave this much of the disk free, so that any handle can still be swapped in.
         self._margin_bytes = 0
         self._failure, self._rest_until = "", 0.0
+        self.has_freed = False  # since the caller last cleared this
 
     def make_room(self, lacking_bytes: int, no_room: NoRoom, now: float) -> bool:
-        """True while some room is on its way."""
-        space, wanted = self._space, lacking_bytes + self._ahead_bytes
-        may_write, moves = now >= self._rest_until, []
-        for only_copied in (False, True) if may_write else (True,):
-            size_bytes, is_full = max(wanted - self._moving_bytes, 0), False
-            for handle, blocks in self._residency.choose(
-                size_bytes, no_room.handle, only_copied, now
-            ):
-                needed = sum(block.size for block in blocks if not block.copy.file)
-                self._margin_bytes = min(max(self._margin_bytes, needed), space.capacity_bytes // 2)
-                is_urgent = no_room.handle and self._moving_bytes < lacking_bytes
-                margin = 0 if is_urgent else self._margin_bytes
-                has_room = not needed or space.make_room(needed + margin, now)
-                for block in blocks:
-                    if block.copy.file:
-                        moves.append(self._begin(handle, block, None))
-                    elif has_room and (target := space.take(block.size, now)):
-                        moves.append(self._begin(handle, block, target))
-                    else:
-                        self._residency.stay(block.id)
-                        is_full = True
-            if not is_full:
-                break
-            no_room.hint = (
-                f"No more can be spilled: {short_size(space.used_bytes)} of a disk_capacity of "
-                f"{short_size(space.capacity_bytes)} is in use"
-            )
+        """True while some room is on its way, and if some has just been freed."""
+        freed_bytes, may_write = 0, now >= self._rest_until
         if not may_write:
             no_room.hint = self._failure
-        self._submit(moves)
-        return bool(self._moves)
+        # What has a copy already needs no room on the disk.
+        for only_copied in (False, True) if may_write else (True,):
+            wanted = max(lacking_bytes + self._ahead_bytes - self._moving_bytes - freed_bytes, 0)
+            has_room = True
+            for handle, blocks in self._residency.choose(wanted, no_room.handle, only_copied, now):
+                is_urgent = (
+                    bool(no_room.handle) and self._moving_bytes + freed_bytes < lacking_bytes
+                )
+                has_room = self._begin_all(handle, blocks, has_room, is_urgent, now)
+                freed_bytes += sum(block.size for block in blocks if block.is_clean)
+            if has_room:
+                break
+            no_room.hint = (
+                f"No more can be spilled: {short_size(self._space.used_bytes)} of a disk_capacity "
+                f"of {short_size(self._space.capacity_bytes)} is in use"
+            )
+        self._submit()
+        return bool(self._moves or freed_bytes)
 
-    def _begin(self, handle: int, block: BlockReport, target: Extent | None) -> _Move:
-        if earlier := self._moves.get(block.id):  # which an import has called off
+    def _begin_all(
+        self, handle: int, blocks: list[BlockReport], has_room: bool, is_urgent: bool, now: float
+    ) -> bool:
+        """Tells whether the disk still has room."""
+        space, needed = self._space, sum(block.size for block in blocks if not block.copy.file)
+        self._margin_bytes = min(max(self._margin_bytes, needed), space.capacity_bytes // 2)
+        if needed and has_room:
+            has_room = space.make_room(needed + self._margin_bytes * (not is_urgent), now)
+        for block in blocks:
+            if block.is_clean:
+                self._leave(block, now)
+            elif block.copy.file:
+                self._begin(_Move(handle, block, None))
+            elif has_room:
+                has_room = self._begin_write(handle, block, now)
+            else:
+                self._residency.stay(block.id)
+        if all(block.is_clean for block in blocks):
+            self._report(events.SPILL, handle, now_ns())
+        return has_room
+
+    def _begin_write(self, handle: int, block: BlockReport, now: float) -> bool:
+        if target := self._space.take(block.size, now):
+            self._begin(_Move(handle, block, target))
+        else:
+            self._residency.stay(block.id)
+        return bool(target)
+
+    def _begin(self, move: _Move) -> None:
+        if earlier := self._moves.get(move.block.id):  # which an import has called off
             self._end(earlier)
-        self._moves[block.id] = move = _Move(handle, block, target)
-        self._moving_bytes += block.size
-        return move
+        self._moves[move.block.id] = move
+        self._moves_of[move.handle] += 1
+        self._moving_bytes += move.block.size
+        self._unsent.append(move)
 
     def _end(self, move: _Move) -> bool:
         """True if its block is still to leave."""
         if self._moves.get(move.block.id) is not move:
             return False
         del self._moves[move.block.id]
+        self._moves_of[move.handle] -= 1
+        if not self._moves_of[move.handle]:
+            del self._moves_of[move.handle]
         self._moving_bytes -= move.block.size
         return self._residency.is_leaving(move.block.id)
 
-    def _submit(self, moves: list[_Move]) -> None:
-        batch, size_bytes = [], 0
+    def _leave(self, block: BlockReport, now: float) -> None:
+        self._residency.leave(block.id, now)
+        self.has_freed = True
+
+    def _submit(self) -> None:
+        moves, self._unsent, batch, size_bytes = self._unsent, [], [], 0
         for move in moves:
             batch.append(move)
             if (size_bytes := size_bytes + move.block.size) >= _JOB_BYTES or move is moves[-1]:
-                self._jobs.submit(
-                    "spill", partial(self._write, batch), partial(self._finish, batch)
-                )
+                work = partial(self._write, batch)
+                self._jobs.submit("spill", work, partial(self._finish, batch))
                 batch, size_bytes = [], 0
 
     def _write(self, moves: list[_Move]) -> list[int]:
@@ -120,33 +150,29 @@ class Spilling:
         return [*map(checksum_of, moves)]
 
     def _finish(self, moves: list[_Move], outcome: Future[list[int]], now: float) -> None:
-        residency, changed, spilled = self._residency, [], {}
         if error := outcome.exception():
             self._fail(error, now)
         for number, move in enumerate(moves):
-            block, target = move.block, move.target
-            if not (is_leaving := self._end(move)) or error:
-                if is_leaving:
-                    residency.stay(block.id)
-                if target:
-                    self._space.free(target, now)
+            if (is_leaving := self._end(move)) and not error:
+                self._complete(move, outcome.result()[number], now)
                 continue
-            checksum = outcome.result()[number]
-            if target:
-                residency.set_copy(block.id, DiskCopy(SPILL_FILE, target[0], checksum))
-            elif checksum != block.copy.checksum:  # someone has written to it since
-                residency.set_copy(block.id, DiskCopy())
-                if target := self._space.take(block.size, now):
-                    changed.append(self._begin(move.handle, block, target))
-                else:
-                    residency.stay(block.id)
-                continue
-            residency.leave(block.id, now)
-            spilled[move.handle] = move.started_ns
-        self._submit(changed)
-        unfinished = {move.handle for move in self._moves.values()}
-        for handle in spilled.keys() - unfinished:
-            self._report(events.SPILL, handle, spilled[handle])
+            if is_leaving:
+                self._residency.stay(move.block.id)
+            if move.target:
+                self._space.free(move.target, now)
+        self._submit()
+
+    def _complete(self, move: _Move, checksum: int, now: float) -> None:
+        block = move.block
+        if move.target:
+            self._residency.set_copy(block.id, DiskCopy(SPILL_FILE, move.target[0], checksum))
+        elif checksum != block.copy.checksum:  # someone has written to it since
+            self._residency.set_copy(block.id, DiskCopy())
+            self._begin_write(move.handle, block, now)
+            return
+        self._leave(block, now)
+        if not self._moves_of[move.handle]:
+            self._report(events.SPILL, move.handle, move.started_ns)
 
     def _fail(self, error: BaseException, now: float) -> None:
         failure = f"Spilling to {self._data_dir.path} failed: {error}"

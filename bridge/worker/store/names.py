@@ -38,11 +38,6 @@ class Names:
         names = sorted(name for name in self._places if name > after and name.startswith(prefix))
         return filter(self.handle_of, names)
 
-    def reserve(self, name: str) -> None:
-        """Raises if there is no room for that name."""
-        if name not in self._places:
-            self._add(name)
-
     def publish(self, handle: int, close: Callable[[int, str], object], file: int = 0) -> bool:
         """Give a handle the name in its details. Importers find the old one open, or this one.
 

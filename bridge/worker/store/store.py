@@ -3,6 +3,7 @@
 import math
 import mmap
 import os
+import resource
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -35,7 +36,9 @@ _NO_LIMIT = (1 << 64) - 1  # the handlers apply the policy
 def new_memory(capacity_bytes: int) -> SharedMemory:
     """The arena is a sparse file, wider than its capacity, so that a large block finds a gap."""
     entries = min(max(capacity_bytes // _BYTES_PER_ENTRY, _LEAST_ENTRIES), _MOST_ENTRIES)
-    width = round_up(capacity_bytes + min(3 * capacity_bytes, 1 << 40), mmap.PAGESIZE)
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_FSIZE))
+    most = min([1 << 40, *(limit // 64 for limit in limits if limit != resource.RLIM_INFINITY)])
+    width = round_up(capacity_bytes + min(3 * capacity_bytes, most), mmap.PAGESIZE)
     return SharedMemory(int.from_bytes(os.urandom(8)), entries, AREAS, width)
 
 

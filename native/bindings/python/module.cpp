@@ -1,6 +1,7 @@
 #include <system_error>
 
 #include "bindings.hpp"
+#include "gil.hpp"
 #include "session/session.hpp"
 #include "store/handle_index.hpp"
 
@@ -46,7 +47,7 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate);
   module.def("next_id", &bridge::next_correlation_id);
   module.def("now_ns", &bridge::now_ns);
-  module.def("release_pages", &bridge::release_pages);
+  module.def("release_pages", &bridge::release_pages, nb::call_guard<GilReleased>());
   for (const auto bind :
        {bind_memory, bind_capsules, bind_attachment, bind_gpu, bind_payloads, bind_tree_encoder,
         bind_tree_decoder, bind_records, bind_columns, bind_readers, bind_session, bind_events,

@@ -17,6 +17,7 @@ void bind_residency(nb::module_& module) {
       .def_ro("extent", &BlockReport::extent)
       .def_ro("copy", &BlockReport::copy)
       .def_ro("is_spilled", &BlockReport::is_spilled)
+      .def_ro("is_clean", &BlockReport::is_clean)
       .def_prop_ro("size", [](const BlockReport& self) { return self.extent.second; });
   nb::class_<Residency>(module, "Residency")
       .def(nb::init<HandleIndex&>(), nb::keep_alive<1, 2>())

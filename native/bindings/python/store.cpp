@@ -148,6 +148,7 @@ void bind_handle_index(nb::module_& module) {
       .def("take_closed_files", &HandleIndex::take_closed_files)
       .def("trim", &HandleIndex::trim)
       .def("set_aside", &HandleIndex::set_aside)
+      .def_prop_ro("has_set_aside", &HandleIndex::has_set_aside)
       .def("take_set_aside", &HandleIndex::take_set_aside)
       .def("drain", &drain)
       .def_prop_ro("has_work", &HandleIndex::has_work)

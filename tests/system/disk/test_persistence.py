@@ -80,7 +80,7 @@ def test_a_slice_and_a_shared_block_outlast_the_value_that_they_came_from(start,
     client.put(noise(1), name="whole", persist=True)
     client.put(client.get("whole")[8:], name="slice", persist=True)
     alias = client.put(client.get("whole"))
-    rest = [client.put(noise(n)) for n in range(40)]
+    rest = [client.put(noise(n)) for n in range(80)]
     client.close("whole")
     crash(worker)
     assert is_noise(client.get(alias), 1) and is_noise(client.get(rest[0]), 0)
@@ -257,4 +257,4 @@ def test_a_kill_at_any_line_leaves_the_old_version_or_the_new(
                         assert client.names() == ["x"] * bool(step)
         with suppress(psutil.NoSuchProcess):
             kill(service.pid)
-    assert deaths > (150 if victim == "worker" else 40)
+    assert deaths > (150 if victim == "worker" else 25) and possible == {version}

@@ -24,6 +24,15 @@ def fill(client, count=20, first=1000):
     return [client.put(noise(seed)) for seed in range(first, first + count)]
 
 
+def refs_in(client, events, name):
+    """Those of the events of that name, up to now."""
+    end, found = client.put(0), []
+    while (event := events.receive(10)).metadata["ref"] != end.ref:
+        found += [event.metadata["ref"]] * (event.name == name)
+    client.close(end)
+    return found
+
+
 def listing(worker):
     entries = json.loads(cli("ls", "--json", "--endpoint", worker.endpoint).stdout)
     return {entry["ref"]: entry for entry in entries}
@@ -52,7 +61,7 @@ def test_every_kind_of_value_comes_back(start, connect):
         client.put(strided),
         client.put([noise(n) for n in range(3)], name="t"),
     )
-    rest = fill(client, 40)
+    rest = fill(client, 80)
     assert all(listing(worker)[ref.ref]["spilled"] for ref in refs)
     pd.testing.assert_frame_equal(client.get(refs[0]), frame)
     assert (client.get(refs[1]) == strided).all() and is_noise(client.get(rest[0]), 1000)
@@ -65,11 +74,22 @@ def test_what_is_pinned_or_in_use_stays(start, stack):
     events = stack.enter_context(bridge.subscribe(worker.endpoint))
     for n in range(60):
         fill(client, 1, n), client.get(busy)
-    client.put(0, name="end")
-    while (event := events.receive(10)).metadata.get("name") != "end":
-        assert event.name != "bridge.disk.spill" or event.metadata["ref"] != pinned.ref
     assert is_noise(view, 1) and address(client.get(pinned)) == address(view)
-    assert not listing(worker)[busy.ref]["spilled"]
+    spilled = refs_in(client, events, "bridge.disk.spill")
+    assert len(spilled) > 40 and not {pinned.ref, busy.ref} & {*spilled}
+
+
+def test_a_scan_leaves_the_rest_in_memory_and_a_new_working_set_moves_in(start, stack):
+    client = stack.enter_context(bridge.connect((worker := start()).endpoint))
+    refs, events = fill(client, 48), stack.enter_context(bridge.subscribe(worker.endpoint))
+
+    def restores(wanted, rounds):
+        for _ in range(rounds):
+            assert all(client.get(ref).size for ref in wanted)
+            count = len(refs_in(client, events, "bridge.disk.restore"))
+        return count
+
+    assert restores(refs, 3) < 42 and restores(refs[10:18], 6) == 0
 
 
 def test_a_write_to_a_mutable_value_is_kept_each_time(start, stack):
@@ -78,7 +98,7 @@ def test_a_write_to_a_mutable_value_is_kept_each_time(start, stack):
     for count in range(3):
         assert client.get(ref).sum() == count
         client.get(ref)[count] = 1
-        rest = fill(client, 40)
+        rest = fill(client, 80)
         assert listing(worker)[ref.ref]["spilled"]
         list(map(client.close, rest))
 
@@ -95,7 +115,7 @@ def test_readers_and_writers_race_with_it_and_with_crashes(start, peer, stack):
     client = stack.enter_context(bridge.connect(worker.endpoint))
     others = [peer(worker, mode) for mode in ("attached", "attached", "plain")]
     for name in range(40):
-        client.put([np.full(50_000, name)] * 1 + [np.full(60_000, name)], name=str(name))
+        client.put([np.full(50_000, name), np.full(60_000, name)], name=str(name))
     for seed, other in enumerate(others):
         other.send(f"""
             import random
@@ -143,7 +163,7 @@ def test_a_full_disk_is_named_and_loses_nothing(start, connect, data, stack):
 def test_damage_is_reported_and_holds_up_no_channel(start, connect, data):
     client = connect(start())
     (channel := client.channel("c")).send(noise(0))
-    ref, rest = client.put(noise(1)), fill(client, 40)
+    ref, rest = client.put(noise(1)), fill(client, 80)
     channel.send(5)
     for position in range(0, (spill := data / "values/spill").stat().st_size, MiB // 2 + 1):
         flip_byte(spill, position)
@@ -160,7 +180,7 @@ def test_it_shows_everywhere(start, stack):
     client = stack.enter_context(bridge.connect((worker := start()).endpoint))
     events = stack.enter_context(bridge.subscribe(worker.endpoint))
     metrics = Metrics(stack.enter_context(Transport(address := Endpoint.parse(worker.endpoint), 5)))
-    client.put(noise(0), name="kept", persist=True), fill(client, 40), client.get("kept")
+    client.put(noise(0), name="kept", persist=True), fill(client, 80), client.get("kept")
     seen = []
     while "bridge.disk.restore" not in seen:
         metrics.add(event := events.receive(10))

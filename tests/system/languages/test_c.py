@@ -15,6 +15,7 @@ import bridge
 from bridge.wire import dtypes
 from bridge.wire.limits import MAX_ERROR_CHARACTERS
 from tests.support.common import ROOT, eventually
+from tests.support.disk import flip_byte, is_noise, noise
 from tests.support.observe import groups_of, is_empty
 from tests.support.processes import cli, crash, kill_service, suspend
 from tests.support.samples import IN_SEVERAL_BLOCKS, OWN, TABLE, TENSORS, assert_equal
@@ -90,6 +91,17 @@ def test_tensors_go_through_dlpack_with_no_copy_and_a_kill_frees_them(c, attache
     assert attached.stats().handles == 0 and is_empty(attached) == (mode == "plain")
     c.process.kill()
     eventually(lambda: is_empty(attached) and attached.stats().clients == 1)
+
+
+def test_a_spilled_value_comes_back_and_a_damaged_one_is_named(serve, start, mode, stack, tmp_path):
+    worker = serve(capacity="16MiB", data_dir=tmp_path)
+    client, c = stack.enter_context(bridge.connect(worker.endpoint)), start(worker.endpoint, mode)
+    client.put(noise(2), name="bad", persist=True), client.put(noise(1), name="in")
+    for _ in range(80):
+        client.put(noise(0))
+    flip_byte(next(tmp_path.glob("values/*.value")), 9)
+    assert c("c in") == "ok" and is_noise(client.get("out"), 1)
+    assert c("c bad").startswith("storage_error")
 
 
 def test_every_kind_is_copied_whole(c, attached):

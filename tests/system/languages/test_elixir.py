@@ -12,6 +12,7 @@ import pytest
 import bridge
 from benchmarks.elixir import import_and_port
 from tests.support.common import ROOT, eventually, snippets
+from tests.support.disk import is_noise, noise
 from tests.support.observe import is_empty
 from tests.support.samples import IN_SEVERAL_BLOCKS, OWN, TABLE, TENSORS, assert_equal
 from tests.support.values import Colour, Key, Pair
@@ -42,6 +43,18 @@ def elixir(mix, worker, stack):
 def test_its_own_suite(mix, worker, attached):
     assert " 0 failures" in output(mix(worker.endpoint, "test", "--no-compile"))
     eventually(lambda: is_empty(attached))
+
+
+class TestWithADataDir:
+    @pytest.fixture
+    def worker(self, serve, tmp_path):
+        return serve(capacity="16MiB", data_dir=tmp_path)
+
+    def test_a_spilled_value_comes_back(self, elixir, attached):
+        attached.put(noise(1), name="in")
+        for _ in range(80):
+            attached.put(noise(0))
+        assert elixir("pass") == "ok" and is_noise(attached.get("out"), 1)
 
 
 def test_values_cross_both_ways_and_pins_end_with_their_binaries(elixir, attached):

@@ -85,7 +85,7 @@ def test_every_reply_of_a_conformance_run_fits_the_schema(worker, monkeypatch):
     monkeypatch.setattr(conformance.Peer, "ask", checked)
     monkeypatch.setattr(sys, "argv", ["conformance", worker.endpoint])
     assert conformance.main() == 0
-    attached_only = {"loan", "reserve", "segment", "download", "publish", "join"}
+    attached_only = {"loan", "reserve", "segment", "download", "publish", "join", "restore"}
     assert set(BY_NAME) - seen - attached_only == {"ping", "stop", "marks"}
     assert not fits({"op": "close", "ref": 5}, SCHEMA) and not fits({}, named("Welcome"))
 
@@ -114,7 +114,7 @@ def test_the_runner_passes_with_keys_and_leaves_nothing(serve, tmp_path):
     public, secret = keys.create(f"{tmp_path}/both")
     worker = serve(listen="tcp://127.0.0.1:0", secret_key=secret, authorized_keys=public)
     result = run_conformance(worker.listen, "--client-key", secret, "--worker-key", public)
-    assert (result.returncode, result.stderr, result.stdout.count("ok  ")) == (0, "", 15)
+    assert (result.returncode, result.stderr, result.stdout.count("ok  ")) == (0, "", 18)
     assert is_empty(bridge.connect(worker.endpoint))
 
 

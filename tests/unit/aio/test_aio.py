@@ -10,7 +10,7 @@ import pytest
 import bridge
 from tests.conftest import MODES
 from tests.support.common import MiB, eventually
-from tests.support.observe import is_empty
+from tests.support.observe import await_waiters, is_empty
 from tests.support.processes import python, suspend
 
 

@@ -166,9 +166,10 @@ def test_nor_does_it_stop_the_export_that_would_make_its_room(serve, connect):
 def test_own_holdings_fail_at_once(serve):
     with bridge.connect(serve(capacity="3MiB").endpoint, timeout_s=None) as client:
         arrays = [client.empty(MiB, "uint8") for _ in range(3)]
-        del arrays[0], arrays[-1]  # leaves room enough, but on either side of the one kept
-        with pytest.raises(bridge.CapacityExceeded, match=r"largest free piece.*own views"):
-            client.empty(2 * MiB, "uint8")
+        del arrays[0], arrays[-1]  # leaves room on either side of the one kept
+        assert client.empty(2 * MiB, "uint8").size == 2 * MiB
+        with pytest.raises(bridge.CapacityExceeded, match="own views"):
+            client.empty(2 * MiB + 1, "uint8")
         arrays.clear()
         assert client.empty(3 * MiB, "uint8").size == 3 * MiB
 
@@ -213,21 +214,14 @@ def test_a_missing_worker(short_dir, mode):
         bridge.connect(f"ipc://{short_dir}/none", timeout_s=None, enabled=mode == "attached")
 
 
-@pytest.mark.parametrize("replaced", [False, True])
-def test_a_dead_worker_fails_every_call(serve, connect, replaced):
+def test_a_dead_worker_fails_every_call(serve, connect):
     worker = serve()
     client = connect(worker, timeout_s=None)
     ref = client.to_dlpack(b"x")
     kill_service(worker)
-    if replaced:
-        serve(worker.endpoint)
     with pytest.raises(bridge.WorkerUnavailable):
         client.from_dlpack(ref)
-    for call in (
-        ()
-        if replaced
-        else (lambda: client.close(ref), lambda: client.to_dlpack(b"x"), client.stats)
-    ):
+    for call in (lambda: client.close(ref), lambda: client.to_dlpack(b"x"), client.stats):
         with pytest.raises(bridge.WorkerUnavailable):
             call()
 

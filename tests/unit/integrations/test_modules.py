@@ -1,7 +1,7 @@
 """A module that is loaded from the bridge is the module that was put there."""
 
-import safetensors.torch
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -96,7 +96,8 @@ def test_nothing_is_left_on_meta_without_a_word(attached):
 
 def test_a_files_single_name_fills_both_sides_of_a_tie(attached, worker, tmp_path):
     def make():
-        (model := nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))[1].weight = model[0].weight
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        model[1].weight = model[0].weight
         return model
 
     safetensors.torch.save_model(model := make(), tmp_path / "model.safetensors")

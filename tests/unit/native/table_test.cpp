@@ -11,6 +11,7 @@
 #include "session/attachment.hpp"
 #include "store/channel_admin.hpp"
 #include "store/preallocator.hpp"
+#include "store/residency.hpp"
 #include "threads.hpp"
 
 using namespace bridge;
@@ -40,7 +41,8 @@ constexpr uint64_t kArenaBytes = 1 << 20;
 // A deliberate fault, which the sanitizer must report
 const bool read_after_unpin = std::getenv("READ_AFTER_UNPIN");
 
-// A worker that also takes its loans back at random, and a client on each of `kThreads` areas.
+// A worker that also takes its loans back and moves blocks at random, and a client on each of
+// `kThreads` areas.
 struct Rig {
   explicit Rig(size_t group_count = 0) : groups(group_count) {
     for (int i = 0; i < kThreads; ++i) {
@@ -59,6 +61,7 @@ struct Rig {
       for (std::minstd_rand random; !stopping; std::this_thread::yield()) {
         poll();
         random() % 8 ? preallocator.refill(kArenaBytes, 0) : preallocator.recall(0);
+        if (random() % 4 == 0) spill_and_restore();
       }
     });
   }
@@ -81,6 +84,23 @@ struct Rig {
       std::memset(arena.data() + offset, 0, size);
   }
 
+  void spill_and_restore() {
+    for (const auto& [handle, blocks] : residency.choose(1, 0, false, 0)) {
+      for (const BlockReport& block : blocks) {
+        std::byte* const data = arena.data() + block.extent.first;
+        const std::vector<std::byte> on_disk(data, data + block.extent.second);
+        const Extent elsewhere = allocator.find(on_disk.size()).value();
+        residency.set_copy(block.id, {1, 0, 0});
+        residency.leave(block.id, 0);
+        std::memset(data, 0, on_disk.size());
+        allocator.take(elsewhere);
+        std::copy(on_disk.begin(), on_disk.end(), arena.data() + elsewhere.first);
+        EXPECT_TRUE(residency.bring_back(handle, block.id, elsewhere));
+        ++moved;
+      }
+    }
+  }
+
   SharedMemory memory{{1, 1 << 14, kThreads}, kArenaBytes};
   TableAdmin admin{memory};
   Mapping arena{admin.arena_fd(), 0, kArenaBytes, Access::kWrite};
@@ -88,6 +108,8 @@ struct Rig {
   HandleIndex handle_index{admin, allocator, kNever};
   Preallocator preallocator{admin, handle_index, allocator};
   ChannelAdmin channel_admin{admin, handle_index};
+  Residency residency{handle_index};
+  std::atomic<int> moved{0};
   ChannelId channel = channel_admin.create();
   std::vector<uint64_t> groups;
   std::vector<UniqueFd> sockets;
@@ -104,6 +126,7 @@ auto patiently(Step step) {
       return step();
     } catch (const EventRingFull&) {
     } catch (const NoSlots&) {
+    } catch (const Spilled&) {
     }
   }
 }
@@ -159,7 +182,7 @@ TEST(Table, ViewsHoldTheirBytesWhileEveryoneSealsTakesAndCloses) {
       const uint64_t size = random() % 2 ? 4096 : 2100 + random() % 1900;
       post(filled(client, 1 + round % 3, size, 1 + round % 100));
       const HandleId handle = posted[random() % 8].load(std::memory_order_relaxed);
-      auto opened = client.handles.open(handle);
+      auto opened = patiently([&] { return client.handles.open(handle); });
       if (!opened) continue;
       const std::string layout = opened->descriptor.layout;
       const bool take = random() % 2;
@@ -178,7 +201,40 @@ TEST(Table, ViewsHoldTheirBytesWhileEveryoneSealsTakesAndCloses) {
     }
   });
   for (auto& handle : posted) close(*rig.clients[0], handle);
-  EXPECT_TRUE(sealed == ended && reads > 1000);
+  EXPECT_TRUE(sealed == ended && reads > 1000 && rig.moved > 0);
+}
+
+TEST(Table, ACacheEndsWithOneEntryForEachKeyAndNeverMissesOneThatIsOnlyReplaced) {
+  constexpr unsigned kKeys = 6;  // the first two are never erased
+  Rig rig;
+  const auto set = [](Attachment& client, unsigned key) {
+    const auto buffers = filled(client, 1, 4096, static_cast<int>(key));
+    const Descriptor descriptor{"", "", std::to_string(key)};
+    client.caches.insert(
+        patiently([&] { return client.handles.seal(buffers, descriptor, {}, {}); }));
+  };
+  for (const unsigned key : {0u, 1u}) set(*rig.clients[0], key);
+  in_threads([&](int thread) {
+    Attachment& client = *rig.clients[static_cast<size_t>(thread)];
+    std::minstd_rand random(static_cast<unsigned>(thread) + 1);
+    for (int round = 0; round < 1500; ++round) {
+      set(client, static_cast<unsigned>(random() % kKeys));
+      client.caches.erase(0, std::to_string(2 + random() % (kKeys - 2)));
+      const auto key = random() % kKeys;
+      const HandleId handle = client.caches.find(0, std::to_string(key), true);
+      EXPECT_TRUE(handle || key >= 2);
+      if (const auto opened = client.handles.open(handle)) {
+        const Region& view = std::get<Region>(opened->buffers[0]);
+        EXPECT_TRUE(is_filled(view.data, view.size, static_cast<char>(key)));
+      }
+    }
+  });
+  const CacheIndex index(rig.admin.table());
+  for (unsigned key = 0; key < kKeys; ++key) {
+    const std::string text = std::to_string(key);
+    EXPECT_TRUE(index.erase(CacheIndex::place_for(0, text), text, 1).empty());
+    rig.clients[0]->caches.erase(0, text);
+  }
 }
 
 TEST(Table, EachGroupGetsEachItemOnceAndOnlyItsOwnerWritesToIt) {

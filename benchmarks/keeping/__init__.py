@@ -1,0 +1,1 @@
+"""Values that are loaded once and kept: models, caches, spilling and persistence."""
