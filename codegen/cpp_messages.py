@@ -88,7 +88,7 @@ def _default_of(field: inspect.Field, kind: str, member: str) -> tuple[str, str]
     """Its initial value, and the test for whether it still has that."""
     if field.required:
         return "", "false"
-    if field.default is None:
+    if field.default is None and kind != "Encoded":
         return "", f"!{member}"
     if field.default is msgspec.NODEFAULT or not isinstance(field.default, int | float | str):
         return "", f"{member}.bytes.empty()" if kind == "Encoded" else f"{member}.empty()"

@@ -18,7 +18,13 @@ from bridge.tensors.payload import Payload
 from bridge.wire import messages as m
 from bridge.wire.export_options import PLAIN_OPTIONS, Key, encode_key
 
-_ABSENT: Any = object()
+
+class _Absent:
+    def __repr__(self) -> str:
+        return "<no default>"
+
+
+_ABSENT: Any = _Absent()
 
 
 class Cache(MutableMapping[Key, Any]):

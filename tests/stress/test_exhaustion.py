@@ -133,14 +133,15 @@ with bridge.serve(capacity="2GiB") as worker, bridge.connect(worker.endpoint) as
     assert subprocess.check_output(command, text=True) == "262144\n"
 
 
-def test_a_fragmented_arena_says_so_and_recovers(serve, connect):
+def test_free_memory_is_of_use_however_it_is_scattered(serve, connect):
     client = connect(serve(capacity="8MiB"), timeout_s=0)
     refs = [client.put(np.zeros(MiB, "u1")) for _ in range(8)]
     for ref in refs[::2]:
         client.close(ref)
-    with pytest.raises(bridge.CapacityExceeded, match=r"largest free piece is [12] MiB.*Held by"):
-        client.put(np.zeros(3 * MiB, "u1"))
-    for ref in refs[1::2]:
+    large = client.put(np.zeros(3 * MiB, "u1"))
+    with pytest.raises(bridge.CapacityExceeded, match=r"of a capacity of 8 MiB.*Held by"):
+        client.put(np.zeros(2 * MiB, "u1"))
+    for ref in (*refs[1::2], large):
         client.close(ref)
     assert client.put(np.zeros(8 * MiB, "u1")).bytes == 8 * MiB
 
