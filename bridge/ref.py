@@ -1,6 +1,7 @@
 """The small value that names a handle, and that travels between processes in its place."""
 
 import re
+import zlib
 from collections.abc import Mapping
 from types import GenericAlias
 from typing import Any, Literal
@@ -114,6 +115,19 @@ def check_handle_name(name: object) -> str:
     if is_id(name := check_name(name, "name")):
         raise BadRequest(f"name: 32 hex digits would be taken for an id; add a prefix to {name!r}")
     return name
+
+
+def name_hash(name: str) -> int:
+    """By which the worker tells those who wait on the table that a name may have changed."""
+    return zlib.crc32(name.encode())
+
+
+def format_claim(channel: int, claim: int) -> str:
+    return f"{channel:016x}{claim:016x}"
+
+
+def parse_claim(text: str) -> tuple[int, int]:
+    return int(text[:16], 16), int(text[16:], 16)
 
 
 class RefIds:

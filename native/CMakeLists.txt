@@ -25,7 +25,8 @@ add_library(bridge_session STATIC
   table/cache_index.cpp table/event_ring.cpp table/table.cpp
   session/attachment.cpp session/caches.cpp session/channels.cpp
   session/events.cpp session/fork.cpp session/handles.cpp session/loans.cpp session/pins.cpp
-  session/placement.cpp session/private_mappings.cpp session/region.cpp session/session.cpp)
+  session/placement.cpp session/poller.cpp
+  session/private_mappings.cpp session/region.cpp session/session.cpp)
 include(table/layout.cmake)
 set_source_files_properties(table/table.cpp PROPERTIES
   COMPILE_DEFINITIONS BRIDGE_LAYOUT=0x${BRIDGE_LAYOUT})
@@ -36,7 +37,8 @@ target_link_libraries(bridge_session PUBLIC Threads::Threads)
 
 # The C client needs neither of these.
 add_library(bridge_store STATIC EXCLUDE_FROM_ALL
-  store/allocator.cpp store/cache_usage.cpp store/channel_admin.cpp store/handle_index.cpp
+  store/allocator.cpp store/cache_usage.cpp store/channel_admin.cpp store/claim_admin.cpp
+  store/handle_index.cpp
   store/liveness_futex.cpp store/preallocator.cpp store/recovery.cpp store/residency.cpp
   store/table_admin.cpp store/table_pages.cpp)
 target_link_libraries(bridge_store PUBLIC bridge_session)

@@ -204,6 +204,41 @@ def check_channels(peer: Peer, other: Peer) -> None:
     other.refused("channel_closed deleted", "receive", channel=theirs)
 
 
+def check_durable_groups_and_senders(peer: Peer, other: Peer) -> None:
+    name = f"conformance-{peer.session}"
+    own = peer.ask("open", name=name, senders=2)["channel"]
+    first = other.ask("open", name=name, group="g", durable=True, depth=1)
+    other.ask("leave", channel=first["channel"])
+    peer.ask("send", channel=own, ref=peer.export(b"1", transient=True))
+    expect("'g'" in peer.ask("channel", channel=own)["full"], True)
+    theirs = other.ask("open", name=name, group="g")["channel"]
+    peer.ask("finish", channel=own)
+    other.read("receive", b"1", channel=theirs)
+    peer.ask("send", channel=own, ref=peer.export(b"2", transient=True))
+    other.ask("finish", channel=theirs)
+    other.ask("delete_group", channel=theirs)
+    other.refused("channel_closed deleted", "receive", channel=theirs)
+    expect(peer.ask("channel", channel=own)["stats"]["dropped"], 1)
+    peer.refused("channel_closed finished", "receive", channel=own)
+    peer.ask("delete", channel=own)
+
+
+def check_claims(peer: Peer, other: Peer) -> None:
+    name = f"conformance-{peer.session}"
+    own, theirs = (p.ask("open", name=name)["channel"] for p in (peer, other))
+    for data in (b"1", b"2"):
+        peer.ask("send", channel=own, ref=peer.export(data, transient=True))
+    peer.ask("requeue", claim=peer.read("receive", b"1", channel=own, claim=True)["claim"])
+    other.read("receive", b"1", channel=theirs, claim=True)
+    second = peer.read("receive", b"2", channel=own, claim=True)["claim"]
+    expect([peer.ask("ack", claim=second)["was_held"] for _ in range(2)], [True, False])
+    other.ask("bye")
+    peer.read("receive", b"1", channel=own, claim=True)
+    counts = {"queued": 0, "claimed": 1, "dropped": 0, "redelivered": 2, "set_aside": 0}
+    expect(peer.ask("channel", channel=own)["stats"], counts)
+    peer.ask("delete", channel=own)
+
+
 def check_calls(peer: Peer, other: Peer) -> None:
     own, theirs = (p.ask("open", name=f"conformance-{peer.session}") for p in (peer, other))
 

@@ -2,21 +2,18 @@
 
 import pickle
 import random
-import shutil
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import bridge
+from benchmarks import redis_server
 from benchmarks.tables import markdown
 
 Ends = tuple[Callable[[int, Any], object], Callable[[int], Any]]  # to set, and to get
@@ -49,13 +46,7 @@ def _diskcache(stack: ExitStack, folder: str) -> Ends:
 
 
 def _redis(stack: ExitStack, folder: str) -> Ends:
-    path = f"{folder}/redis"
-    command = ["redis-server", "--port", "0", "--unixsocket", path, "--save", "", "--dir", folder]
-    server = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL))
-    stack.callback(server.terminate)
-    while not Path(path).exists() and server.poll() is None:
-        time.sleep(0.01)
-    store = import_module("redis").Redis(unix_socket_path=path)
+    store = import_module("redis").Redis(unix_socket_path=redis_server.start(stack, folder))
     return (
         lambda key, value: store.set(key, pickle.dumps(value, 5)),
         lambda key: pickle.loads(store.get(key)),
@@ -71,10 +62,8 @@ def _each_us(step: Callable[[int], object], keys: list[int]) -> float:
 
 def table(scale: float) -> str:
     systems = {"Bridge": _bridge, "LMDB with pickle": _lmdb, "diskcache": _diskcache}
-    if shutil.which("redis-server"):
+    if redis_server.is_installed():
         systems["Redis with pickle"] = _redis
-    else:
-        print("Leaving Redis out: there is no redis-server", file=sys.stderr)
     keys, rng = list(range(int(2000 * scale))), random.Random(0)
     image = np.random.default_rng(0).integers(255, size=(160, 320, 3), dtype=np.uint8)
     times: dict[str, list[list[float]]] = {name: [] for name in systems}

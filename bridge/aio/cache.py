@@ -4,7 +4,8 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from bridge.aio.threads import Opening, on_loop_if_async, run
+from bridge.aio.opening import Opening
+from bridge.aio.scheduler import blocking_build, run
 from bridge.client.building import BUILD_WAIT_S
 from bridge.client.cache import Cache as Blocking
 from bridge.wire.export_options import Key
@@ -18,21 +19,28 @@ class Cache(Opening[Blocking]):
         super().__init__(opener, lambda _: None)
 
     async def get(self, key: Key, default: Any = None) -> Any:
-        return await run(partial((await self._open()).get, key, default))
+        return await run((await self._open()).get, key, default)
 
     async def put(self, key: Key, value: Any) -> None:
-        await run(partial((await self._open()).__setitem__, key, value))
+        await run((await self._open()).__setitem__, key, value)
 
     async def pop(self, key: Key, default: Any = None) -> Any:
-        return await run(partial((await self._open()).pop, key, default))
+        return await run((await self._open()).pop, key, default)
+
+    async def contains(self, key: Key) -> bool:
+        return await run((await self._open()).__contains__, key)
+
+    async def keys(self) -> list[Key]:
+        return list(await run(iter, await self._open()))
+
+    async def clear(self) -> None:
+        await run((await self._open()).clear)
 
     async def get_or_put(
         self, key: Key, build: Callable[[], Any], *, timeout_s: float | None = BUILD_WAIT_S
     ) -> Any:
-        cache = await self._open()
-        return await run(
-            partial(cache.get_or_put, key, on_loop_if_async(build), timeout_s=timeout_s)
-        )
+        call = partial((await self._open()).get_or_put, timeout_s=timeout_s)
+        return await run(call, key, blocking_build(build))
 
     async def stats(self) -> CacheStats:
         return await run((await self._open()).stats)

@@ -1,14 +1,15 @@
 """The awaitable channel, and its requests."""
 
-from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from bridge.aio.threads import Opening, finish, run
+from bridge.aio.opening import Opening
+from bridge.aio.scheduler import run
 from bridge.client import channel as blocking
 from bridge.client.channel import Framework, next_request, until_finished
 from bridge.common.waiting import DEFAULT
+from bridge.wire.messages import ChannelStats
 
 
 class Channel(Opening[blocking.Channel]):
@@ -17,9 +18,6 @@ class Channel(Opening[blocking.Channel]):
     def __init__(self, name: str, opener: Callable[[], Awaitable[blocking.Channel]]) -> None:
         super().__init__(opener, blocking.Channel.close)
         self.name = name
-        # What came just as its receive was cancelled, for the next one.
-        self._items: deque[Any] = deque()
-        self._requests: deque[Any] = deque()
 
     @property
     def depth(self) -> int:
@@ -30,15 +28,26 @@ class Channel(Opening[blocking.Channel]):
         return self._blocking.overflow
 
     async def send(self, value: Any, *, timeout_s: float | None = DEFAULT) -> None:
-        await run(partial((await self._open()).send, value, timeout_s=timeout_s))
+        send = (self._opened or await self._open()).send
+        await run(send if timeout_s is DEFAULT else partial(send, timeout_s=timeout_s), value)
 
     async def receive(
         self, timeout_s: float | None = DEFAULT, *, framework: Framework = None
     ) -> Any:
-        channel = await self._open()
-        return await self._next(
-            self._items, partial(channel.receive, timeout_s, framework=framework)
+        receive = (self._opened or await self._open()).receive
+        return await run(
+            receive if framework is None else partial(receive, framework=framework), timeout_s
         )
+
+    async def receive_many(
+        self, most: int, timeout_s: float | None = DEFAULT, *, framework: Framework = None
+    ) -> list[Any]:
+        receive = partial((await self._open()).receive_many, framework=framework)
+        return await run(receive, most, timeout_s)
+
+    def claim(self, timeout_s: float | None = DEFAULT, *, framework: Framework = None) -> "_Claim":
+        """For an `async with` block."""
+        return _Claim(self, timeout_s, framework)
 
     async def __aiter__(self) -> AsyncIterator[Any]:
         with until_finished():
@@ -49,33 +58,50 @@ class Channel(Opening[blocking.Channel]):
         self, value: Any, *, timeout_s: float | None = DEFAULT, framework: Framework = None
     ) -> Any:
         channel = await self._open()
-        return await run(partial(channel.request, value, timeout_s=timeout_s, framework=framework))
+        return await run(partial(channel.request, timeout_s=timeout_s, framework=framework), value)
 
     async def requests(self) -> "AsyncIterator[Request]":
         channel = await self._open()
         with until_finished():
             while True:
-                yield Request(await self._next(self._requests, partial(next_request, channel)))
+                yield Request(await run(next_request, channel))
+
+    async def receive_requests(
+        self, most: int, timeout_s: float | None = DEFAULT, *, framework: Framework = None
+    ) -> "list[Request]":
+        receive = partial((await self._open()).receive_requests, framework=framework)
+        return [*map(Request, await run(receive, most, timeout_s))]
 
     async def wait_for_groups(self, count: int, *, timeout_s: float | None = DEFAULT) -> None:
-        await run(partial((await self._open()).wait_for_groups, count, timeout_s=timeout_s))
+        await run(partial((await self._open()).wait_for_groups, timeout_s=timeout_s), count)
+
+    async def stats(self) -> ChannelStats:
+        return await run((await self._open()).stats)
 
     async def finish(self) -> None:
-        await finish((await self._open()).finish)
+        await run((await self._open()).finish, completes=True)
 
     async def delete(self) -> None:
-        await finish((await self._open()).delete)
+        await run((await self._open()).delete, completes=True)
+
+    async def delete_group(self) -> None:
+        await run((await self._open()).delete_group, completes=True)
 
     async def close(self) -> None:
         await self._shut()
 
-    async def _shut(self) -> None:
-        self._items.clear()
-        self._requests.clear()
-        await super()._shut()
 
-    async def _next(self, kept: deque[Any], receive: Callable[[], Any]) -> Any:
-        return kept.popleft() if kept else await run(receive, kept.append)
+class _Claim:
+    def __init__(self, channel: Channel, timeout_s: float | None, framework: Framework) -> None:
+        self._arguments = channel, timeout_s, framework
+
+    async def __aenter__(self) -> Any:
+        channel, timeout_s, framework = self._arguments
+        self._claim = (await channel._open()).claim(timeout_s, framework=framework)
+        return await run(self._claim.__enter__)
+
+    async def __aexit__(self, *error: Any) -> None:
+        await run(self._claim.__exit__, *error, completes=True)
 
 
 class Request:
@@ -86,7 +112,7 @@ class Request:
         self._request = request
 
     async def reply(self, value: Any, *, timeout_s: float | None = DEFAULT) -> None:
-        await run(partial(self._request.reply, value, timeout_s=timeout_s))
+        await run(partial(self._request.reply, timeout_s=timeout_s), value)
 
     async def fail(self, message: object) -> None:
-        await finish(partial(self._request.fail, message))
+        await run(self._request.fail, message, completes=True)

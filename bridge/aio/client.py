@@ -1,57 +1,35 @@
 """The awaitable client. The blocking one does the work."""
 
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager, suppress
+from contextlib import AbstractContextManager, asynccontextmanager
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-import numpy as np
-
 from bridge import api
+from bridge.aio import threads
 from bridge.aio.cache import Cache
 from bridge.aio.channel import Channel
-from bridge.aio.threads import Opening, finish, on_loop_if_async, run
-from bridge.client.backends.link import WouldWait
+from bridge.aio.opening import Opening
+from bridge.aio.scheduler import blocking_build, run
 from bridge.client.building import BUILD_WAIT_S
 from bridge.client.cache import Cache as BlockingCache
 from bridge.client.channel import Channel as BlockingChannel
 from bridge.client.client import Client as Blocking
-from bridge.client.locks import Ticket
-from bridge.client.lowlevel import Immediate, LowLevel
 from bridge.common.waiting import DEFAULT
-from bridge.errors import WorkerUnavailable
-from bridge.ref import Ref, RefLike
+from bridge.ref import RefLike
 from bridge.wire.messages import Overflow
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_SMALL_BYTES = 64 << 10  # copying this takes less than waking a thread
-
-
-def _export_now(immediate: Immediate, value: Any) -> Ref:
-    if type(value) is not np.ndarray or value.nbytes > _SMALL_BYTES:
-        raise WouldWait
-    return immediate.put(value)
-
 
 def _awaitable(
     method: Callable[Concatenate[Blocking, P], T],
-    now: Callable[..., T] | None = None,
-    exports: bool = False,
 ) -> "Callable[Concatenate[Client, P], Coroutine[Any, Any, T]]":
-    """`now` tries a call with no options but `take` on the loop's own thread, without waiting."""
-
     @wraps(method)
     async def call(self: "Client", /, *arguments: P.args, **options: P.kwargs) -> T:
-        client = await self._open()
-        is_plain = len(arguments) == 1 and options.keys() <= (set() if exports else {"take"})
-        if now and is_plain and (immediate := self._immediate()):
-            with suppress(WouldWait):
-                return now(immediate, *arguments, **options)
-        # A name has been taken over for good, and its old handle closed.
-        undo: Any = client.close if exports and options.get("name") is None else None
-        return await run(partial(method, client, *arguments, **options), undo)
+        client = self._opened or await self._open()
+        return await run(partial(method, client, *arguments, **options))
 
     return call
 
@@ -60,21 +38,13 @@ class Client(Opening[Blocking]):
     """From `bridge.aio.connect`. It has the methods of `bridge.Client`, as coroutines."""
 
     def __init__(self, endpoint: str | None, settings: dict[str, Any]) -> None:
-        connect = partial(api.connect, endpoint, **settings)
-        super().__init__(partial(run, connect, Blocking.disconnect), Blocking.disconnect)
-        self._known: Immediate | None = None
+        connect = partial(api.connect, endpoint, **settings)  # which may have to start a worker
+        super().__init__(partial(threads.run, connect, Blocking.disconnect), Blocking.disconnect)
 
-    def _immediate(self) -> Immediate | None:
-        """None also from the end of a service until a blocking call has reached the next."""
-        if not (self._known and self._known.is_up()):
-            made = LowLevel(self._blocking).immediate()
-            self._known = made if made and made.is_up() else None
-        return self._known
-
-    put = _awaitable(Blocking.put, _export_now, exports=True)
-    to_dlpack = _awaitable(Blocking.to_dlpack, _export_now, exports=True)
-    to_arrow = _awaitable(Blocking.to_arrow, exports=True)
-    get = _awaitable(Blocking.get, Immediate.get)
+    put = _awaitable(Blocking.put)
+    to_dlpack = _awaitable(Blocking.to_dlpack)
+    to_arrow = _awaitable(Blocking.to_arrow)
+    get = _awaitable(Blocking.get)
     from_dlpack = _awaitable(Blocking.from_dlpack)
     from_arrow = _awaitable(Blocking.from_arrow)
     empty = _awaitable(Blocking.empty)
@@ -88,11 +58,7 @@ class Client(Opening[Blocking]):
 
     async def close(self, ref: RefLike) -> None:
         """Close a handle for everyone. It completes even if it is cancelled."""
-        client = await self._open()
-        with suppress(WouldWait):
-            if immediate := self._immediate():
-                return immediate.close(ref)
-        return await finish(partial(client.close, ref))
+        await run((await self._open()).close, ref, completes=True)
 
     async def get_or_put(
         self,
@@ -105,22 +71,23 @@ class Client(Opening[Blocking]):
         timeout_s: float | None = BUILD_WAIT_S,
     ) -> Any:
         """As the blocking one. A plain `build` runs on a thread, an `async` one on the loop."""
-        client = await self._open()
-        call = partial(client.get_or_put, name, on_loop_if_async(build), version=version)
+        call = partial(
+            (await self._open()).get_or_put, name, blocking_build(build), version=version
+        )
         return await run(partial(call, persist=persist, framework=framework, timeout_s=timeout_s))
 
     @asynccontextmanager
     async def lock(self, name: str, *, timeout_s: float | None = DEFAULT) -> AsyncIterator[None]:
         """A lock among all processes and tasks, for an `async with` block."""
-        client = await self._open()
-        ticket = await run(lambda: LowLevel.live(client).take_lock(name, timeout_s), Ticket.release)
+        lock, failure = (await self._open()).lock(name, timeout_s=timeout_s), None
+        await run(lock.__enter__)
         try:
             yield
-        except BaseException:
-            with suppress(WorkerUnavailable):
-                await finish(ticket.release)
+        except BaseException as error:
+            failure = type(error)
             raise
-        await finish(ticket.release)
+        finally:
+            await run(lock.__exit__, failure, completes=True)
 
     def cache(
         self,
@@ -149,25 +116,22 @@ class Client(Opening[Blocking]):
         overflow: Overflow | None = None,
         group: str | None = None,
         framework: str | Sequence[str] | None = None,
+        durable: bool = False,
+        senders: int | None = None,
+        max_tries: int | None = None,
     ) -> Channel:
         """It is opened when it is awaited, entered or first used."""
-
         options: dict[str, Any] = {"depth": depth, "overflow": overflow, "group": group}
+        options |= {"durable": durable, "senders": senders, "max_tries": max_tries}
 
         async def opener() -> BlockingChannel:
-            open_it = partial((await self._open()).channel, name, framework=framework, **options)
-            return await run(open_it, BlockingChannel.close)
+            client = await self._open()
+            return await run(partial(client.channel, name, framework=framework, **options))
 
         return Channel(name, opener)
 
     async def disconnect(self) -> None:
         await self._shut()
-
-    async def _shut(self) -> None:
-        try:
-            await super()._shut()
-        finally:
-            self._known = None  # it would keep the client attached
 
 
 def connect(endpoint: str | None = None, **settings: Any) -> Client:

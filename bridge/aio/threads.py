@@ -1,23 +1,24 @@
-"""Runs the blocking client's calls off the loop, so that cancelling one leaves nothing behind."""
+"""Runs long work on a thread, so that cancelling one leaves nothing behind."""
 
 import asyncio
 import os
 import threading
 import traceback
 import weakref
-from collections.abc import Awaitable, Callable, Generator
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache, partial
-from typing import Any, Generic, Self, TypeVar
+from functools import cache
+from typing import Generic, TypeVar
 
 from bridge.common import interrupt
-from bridge.errors import BadRequest, BridgeError
+from bridge.errors import BridgeError
 from bridge.gpu.api import carry_streams
 
 T = TypeVar("T")
 
-_MOST_THREADS = 4096  # each wait has one, and with too few they would starve what they wait for
+COPIES = 16  # threads
+_OTHERS = 4096  # for builds and first connections, which may wait for each other
 _SETTLE_S = 1.0
 
 _flags: weakref.WeakSet[threading.Event] = weakref.WeakSet()
@@ -33,8 +34,8 @@ threading._register_atexit(_interrupt_all)  # type: ignore[attr-defined]  # `ate
 
 
 @cache
-def _pool(_pid: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_MOST_THREADS, "bridge-aio")
+def _pool(_pid: int, size: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(size, "bridge-aio")
 
 
 class _Job(Generic[T]):
@@ -68,78 +69,23 @@ class _Job(Generic[T]):
                 self._undo(result)
 
 
-async def run(call: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
+async def run(
+    call: Callable[[], T], undo: Callable[[T], object] | None = None, threads: int = _OTHERS
+) -> T:
     """`undo` is given the result of a call that was cancelled too late.
 
     Cancelling waits for the call to give up, which takes a moment unless the worker is stuck.
     """
-    loop, pool, job = asyncio.get_running_loop(), _pool(os.getpid()), _Job(call, undo)
+    loop, pool, job = asyncio.get_running_loop(), _pool(os.getpid(), threads), _Job(call, undo)
     done = loop.run_in_executor(pool, job.run)
     try:
         await asyncio.shield(done)
     except asyncio.CancelledError:
         job.cancelled.set()
-        await asyncio.wait([done, loop.run_in_executor(pool, job.undo)], timeout=_SETTLE_S)
+        await asyncio.wait(
+            [done, loop.run_in_executor(_pool(os.getpid(), _OTHERS), job.undo)], timeout=_SETTLE_S
+        )
         raise
     if job.errors:
         raise job.errors.pop()
     return job.results.pop()
-
-
-async def finish(call: Callable[[], object]) -> None:
-    """For a call that lets go of something, and so goes on even if it is cancelled."""
-    await asyncio.shield(asyncio.get_running_loop().run_in_executor(_pool(os.getpid()), call))
-
-
-def on_loop_if_async(function: Callable[[], Any]) -> Callable[[], Any]:
-    """The function, for a thread to call. A coroutine that it gives is run on this loop."""
-    loop = asyncio.get_running_loop()
-
-    def call() -> Any:
-        if not asyncio.iscoroutine(result := function()):
-            return result
-        future = asyncio.run_coroutine_threadsafe(result, loop)
-        try:
-            while not wait([future], interrupt.SLICE_S).done:
-                interrupt.check()
-        finally:
-            future.cancel()
-        return future.result()
-
-    return call if callable(function) else function
-
-
-class Opening(Generic[T]):
-    """Opens its blocking counterpart when it is awaited, entered or first used."""
-
-    def __init__(self, opener: Callable[[], Awaitable[T]], close: Callable[[T], object]) -> None:
-        self._opened: T | None = None
-        self._opener, self._close = opener, close
-        self._lock = asyncio.Lock()
-
-    async def _open(self) -> T:
-        if self._opened is None:
-            async with self._lock:
-                if self._opened is None:
-                    self._opened = await self._opener()
-        return self._opened
-
-    async def _shut(self) -> None:
-        if self._opened is not None:
-            await finish(partial(self._close, self._opened))
-
-    @property
-    def _blocking(self) -> T:
-        if self._opened is None:
-            raise BadRequest(f"await this {type(self).__name__} first, or use `async with`")
-        return self._opened
-
-    def __await__(self) -> Generator[Any, None, Self]:
-        return self.__aenter__().__await__()
-
-    async def __aenter__(self) -> Self:
-        await self._open()
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._shut()

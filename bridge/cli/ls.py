@@ -21,8 +21,8 @@ from bridge.wire.transport import Transport, all_caches, all_entries
 
 _HEADINGS = ("REF", "KIND", "DATA", "SIZE", "ROUTE", "OWNER", "PID", "EXPIRES", "NAME", "METADATA")
 _CHANNEL_HEADINGS = ("CHANNEL", "GROUP", "QUEUED", "OVERFLOW", "RECEIVERS", "STATE", "EXPIRES")
+_COUNT_HEADINGS = ("CLAIMED", "DROPPED", "REDELIVERED", "SET-ASIDE")
 _CACHE_HEADINGS = ("CACHE", "ENTRIES", "USED", "LIMIT", "HITS", "MISSES", "EVICTIONS")
-_NO_GROUPS: list[tuple[str, ...]] = [("-", "-", "-", "0")]
 _LABEL_CHARACTERS = 60
 
 
@@ -119,16 +119,18 @@ def _row(entry: Entry) -> tuple[str, ...]:
 
 
 def _print_channels(channels: list[ChannelEntry]) -> None:
-    rows = []
+    rows: list[list[object]] = []
     for channel in channels:
-        state = ("finished" if channel.finished else "open", _expiry(channel.expires_in_s))
-        groups: list[tuple[str, ...]] = [
-            (g.name or "-", f"{g.queued}/{g.depth}", g.overflow, str(g.receivers))
-            for g in channel.groups
-        ]
-        rows += [(channel.name, *group, *state) for group in groups or _NO_GROUPS]
+        state, expiry = "finished" if channel.finished else "open", _expiry(channel.expires_in_s)
+        for g in channel.groups:
+            fill = g.name or "-", f"{g.queued}/{g.depth}", g.overflow, g.receivers
+            counts = g.claimed, g.dropped, g.redelivered, g.set_aside
+            rows.append([channel.name, *fill, state + ",durable" * g.durable, expiry, *counts])
+        rest = channel.dropped - sum(group.dropped for group in channel.groups)
+        if rest > 0 or not channel.groups:
+            rows.append([channel.name, "-", "-", "-", 0, state, expiry, 0, rest, 0, 0])
     if rows:
-        print_table(_CHANNEL_HEADINGS, rows)
+        print_table(_CHANNEL_HEADINGS + _COUNT_HEADINGS, ([*map(str, row)] for row in rows))
 
 
 def _expiry(seconds: float | None) -> str:

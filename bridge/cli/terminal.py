@@ -29,7 +29,8 @@ def event_line(event: Event, with_ids: bool = False) -> str:
     else:
         data = describe(about["kind"], about["dtype"], about["shape"], about["device"])
         route, subject = about["route"], f"{about['ref']} {pid} {data}"
-    notes = " ".join(str(about[key]) for key in ("operation", "reason") if key in about)
+    keys = ("operation", "channel", "group", "reason")
+    notes = " ".join(str(about[key]) for key in keys if about.get(key) is not None)
     link = f"#{about['correlation_id']}" if with_ids and "correlation_id" in about else ""
     return printable(
         f"{clock}.{int(event.time % 1 * 1000):03d} {name:<8} {route:<6} "

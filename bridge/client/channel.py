@@ -4,18 +4,22 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from copy import copy
 from functools import partial
+from numbers import Integral
 from typing import Any, Self
 
 from bridge._native import Progress
 from bridge.client.backends.request_channel import Incoming, Received, RequestChannel
 from bridge.client.backends.shared_channel import SharedMemoryChannel
+from bridge.client.claim import Claim
 from bridge.client.connection import Connection
 from bridge.client.decoder import Decoder
+from bridge.client.offloading import is_small
 from bridge.codecs.registry import encode
-from bridge.common.waiting import DEFAULT, or_none, until
+from bridge.common.cooperative import running
+from bridge.common.waiting import DEFAULT, in_turn, or_none, until
 from bridge.errors import (
     BadRequest,
     BridgeError,
@@ -47,6 +51,7 @@ class Channel:
         self._request = request
         self._closed = False
         self._undelivered: deque[Incoming] = deque()  # ours, from calls that failed
+        self._unreported: deque[Exception] = deque()  # that ended a batch early
         self._open()
 
     @property
@@ -76,6 +81,21 @@ class Channel:
         """The oldest item. Raises `ChannelClosed` once the channel is finished and drained."""
         return self._receive(False, self._connection.limit_of(timeout_s), framework)
 
+    def receive_many(
+        self, most: int, timeout_s: float | None = DEFAULT, *, framework: Framework = None
+    ) -> list[Any]:
+        """Waits for one item, and also takes those queued behind it, up to `most` in all."""
+        return self._receive_many(False, most, timeout_s, framework)
+
+    def claim(
+        self, timeout_s: float | None = DEFAULT, *, framework: Framework = None
+    ) -> AbstractContextManager[Any]:
+        """For a `with` block, which gets the oldest item and acknowledges it by ending normally.
+
+        If the block raises or this process dies, the item goes to the next receiver, unchanged.
+        """
+        return Claim(self._claim, self._connection.limit_of(timeout_s), framework)
+
     def __iter__(self) -> Iterator[Any]:
         """Each item, waiting for ever, until the channel is finished and drained."""
         with until_finished():
@@ -104,8 +124,19 @@ class Channel:
             while True:
                 yield next_request(self)
 
+    def receive_requests(
+        self, most: int, timeout_s: float | None = DEFAULT, *, framework: Framework = None
+    ) -> "list[Request]":
+        """As `receive_many`, with each item as a `Request`."""
+        return self._receive_many(True, most, timeout_s, framework)
+
+    def stats(self) -> m.ChannelStats:
+        """The counts of its group if it has named one, and otherwise those of the whole channel."""
+        report: m.ChannelReport = self._live_end().ask(m.GetChannel, m.ChannelReport)
+        return report.stats
+
     def wait_for_groups(self, count: int, *, timeout_s: float | None = DEFAULT) -> None:
-        """Wait until that many groups have a receiver, so that none of them misses an item."""
+        """Wait until that many groups have a receiver or are durable, so that none misses items."""
         if not isinstance(count, int) or not 0 <= count <= MAX_GROUPS:
             raise BadRequest(f"count: expected 0 to {MAX_GROUPS} groups, got {count!r}")
         end, limit_s = self._live_end(), self._connection.limit_of(timeout_s)
@@ -117,13 +148,20 @@ class Channel:
             raise WaitTimeout(f"channel {self.name!r} has under {count} groups after {limit_s:g} s")
 
     def finish(self) -> None:
-        """Refuse further items from every sender. Receivers still get those that are queued."""
+        """Refuse further items, once all of its `senders` have said so. Queued ones still come."""
         self._live_end().ask(m.Finish)
 
     def delete(self) -> None:
         """Discard the channel and its items, for everyone. Its name is then free for a new one."""
+        self._delete(m.Delete)
+
+    def delete_group(self) -> None:
+        """Discard its group and that group's items, even if it is durable. Other groups go on."""
+        self._delete(m.DeleteGroup)
+
+    def _delete(self, request: type[m.Request]) -> None:
         try:
-            self._live_end().ask(m.Delete)
+            self._live_end().ask(request)
         except ChannelClosed as error:
             if error.reason != "deleted":
                 raise
@@ -177,9 +215,13 @@ class Channel:
 
     def _export(self, value: Any, progress: Progress) -> None:
         connection = self._connection
+        if (scheduler := running.scheduler) and not is_small(value):
+            again = partial(self._export, value, progress)
+            return scheduler.offload(again, lambda _: self._end.withdraw(progress))
         connection.backend.export(
             encode(value, connection.context, progress), ITEM_OPTIONS, progress
         )
+        return None
 
     def _send(self, end: RequestChannel, value: Any, as_request: bool, progress: Progress) -> None:
         self._export(value, progress)
@@ -187,41 +229,93 @@ class Channel:
             return
         limit_s = progress.limit_s
         if not (limit_s and until(progress.left_s(), end.slice_s, end.send, progress, as_request)):
-            raise WaitTimeout(f"channel {self.name!r} is still full after {limit_s:g} s")
+            full = f"channel {self.name!r} is still full after {limit_s:g} s"
+            raise WaitTimeout(", ".join(filter(None, (full, end.who_is_full()))))
 
     def _attempt(
         self, incoming: Incoming, serve: bool, decoder: Decoder, wait_s: float
     ) -> Received:
-        return self._live_end().receive(incoming, serve, decoder, wait_s)
+        end = self._live_end()
+        if self._undelivered and not (incoming.is_held() or incoming.needs_ack):
+            with suppress(IndexError):
+                # Unlike a call, a loop stores what it takes before any signal handler runs.
+                for incoming.__dict__ in map(vars, iter(self._undelivered.popleft, None)):
+                    break
+        if incoming.value:
+            return incoming.value
+        try:
+            return end.receive(incoming, serve, decoder, wait_s)
+        except UnsupportedType:
+            if incoming.refused_by is not decoder:
+                raise
+        incoming.clear()  # the caller has been told, and has changed nothing
+        return end.receive(incoming, serve, decoder, 0.0)
+
+    def _wait_for_item(
+        self, end: RequestChannel, incoming: Incoming, serve: bool, decoder: Decoder, limit_s: float
+    ) -> tuple[Any]:
+        found = None
+        if not (limit_s and end.takes_turns):
+            found = self._attempt(incoming, serve, decoder, 0.0)
+        if found is None and limit_s:
+            attempt = partial(self._attempt, incoming, serve, decoder)
+            found = (
+                in_turn(end, limit_s, end.slice_s, attempt)
+                if end.takes_turns
+                else until(limit_s, end.slice_s, attempt)
+            )
+        if found is None:
+            raise WaitTimeout(f"nothing came through channel {self.name!r} within {limit_s:g} s")
+        if incoming.call and not serve:
+            end.drop(incoming.call)
+        return found
+
+    def _claim(self, claim: Claim, limit_s: float, framework: Framework) -> Any:
+        decoder = self._decoder if framework is None else self._chosen(framework)
+        claim.end = end = self._live_end()
+        try:
+            return self._wait_for_item(end, claim, False, decoder, limit_s)[0]
+        except BaseException:
+            end.drop(claim.call if claim.is_held() else 0)
+            end.wake_another()
+            raise
+
+    def _receive_many(
+        self, serve: bool, most: int, timeout_s: float | None, framework: Framework
+    ) -> list[Any]:
+        if not (isinstance(most, Integral) and most > 0):
+            raise BadRequest(f"most: expected one item or more, got {most!r}")
+        batch, limit_s = list[Any](), self._connection.limit_of(timeout_s)
+        try:
+            while len(batch) < most:
+                item = self._receive(serve, 0 if batch else limit_s, framework)
+                batch += [item]
+        except Exception as error:
+            if not batch:
+                raise
+            is_end = isinstance(error, ChannelClosed) and error.reason != "lapsed"
+            if not (is_end or isinstance(error, WaitTimeout | WorkerUnavailable)):
+                self._unreported.append(error.with_traceback(None))
+        except BaseException:
+            for item in () if serve else reversed(batch):  # a request's sender is told
+                (kept := Incoming()).value = (item,)
+                self._undelivered.appendleft(kept)
+            raise
+        return batch
 
     def _receive(self, serve: bool, limit_s: float, framework: Framework) -> Any:
         """Python runs no signal handler between the end of the `try` and the caller's next line."""
         decoder = self._chosen(framework)
         end, incoming = self._live_end(), Incoming()
+        if self._unreported:
+            with suppress(IndexError):
+                raise self._unreported.popleft()
         try:
-            if self._undelivered:
-                with suppress(IndexError):
-                    # Unlike a call, a loop stores what it takes before any signal handler runs.
-                    for incoming in iter(self._undelivered.popleft, None):  # noqa: B007
-                        break
-            try:
-                found = end.receive(incoming, serve, decoder, 0.0)
-            except UnsupportedType:
-                if incoming.refused_by is not decoder:
-                    raise
-                incoming.clear()  # the caller has been told, and has changed nothing
-                found = end.receive(incoming, serve, decoder, 0.0)
-            if found is None and limit_s:
-                found = until(limit_s, end.slice_s, self._attempt, incoming, serve, decoder)
-            if found is None:
-                raise WaitTimeout(
-                    f"nothing came through channel {self.name!r} within {limit_s:g} s"
-                )
-            if incoming.call and not serve:
-                end.drop(incoming.call)
+            found = self._wait_for_item(end, incoming, serve, decoder, limit_s)
             return Request(self, found[0], incoming.call) if serve else found[0]
         except BaseException as error:
             self._keep(incoming, error, serve, decoder)
+            end.wake_another()
             raise
 
     def _keep(

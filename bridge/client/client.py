@@ -1,5 +1,6 @@
 """The public client."""
 
+import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -9,7 +10,7 @@ from typing import Any, Self
 
 from numpy import ndarray
 
-from bridge._native import Progress
+from bridge._native import FOR_NAME, Progress
 from bridge.client.allocating import allocating
 from bridge.client.building import BUILD_WAIT_S, get_or_put
 from bridge.client.cache import Cache
@@ -17,21 +18,32 @@ from bridge.client.channel import Channel
 from bridge.client.connection import Connection
 from bridge.client.decoder import Decoder
 from bridge.client.locks import USERS, Lock
+from bridge.client.table_waits import TableWaits
 from bridge.client.view import View
 from bridge.codecs import registry, table, tensor
 from bridge.common.config import Settings, parse_bytes
+from bridge.common.cooperative import offloaded
 from bridge.common.endpoint import Address
-from bridge.common.waiting import DEFAULT, limit_of, or_none, until
+from bridge.common.waiting import DEFAULT, in_turn, limit_of, or_none, until
 from bridge.errors import BadRequest, NameTimeout, UnsupportedType
 from bridge.gpu import api as gpu_api
-from bridge.ref import Ref, RefLike, check_name, id_of
+from bridge.ref import Ref, RefLike, check_name, id_of, name_hash
 from bridge.tensors.shapes import blank
 from bridge.wire import messages as m
 from bridge.wire.export_options import DEFAULT_OWNER, PLAIN_OPTIONS, check_data_dir, make_options
-from bridge.wire.limits import MAX_DEPTH
+from bridge.wire.limits import MAX_DEPTH, MAX_SENDERS, MAX_TRIES
 from bridge.wire.messages import GetStats, Open, Overflow, Stats
 
 _encode_array = tensor.encoder_for().encode
+_COUNTS = {"depth": MAX_DEPTH, "senders": MAX_SENDERS, "max_tries": MAX_TRIES}
+
+
+def _count(value: object, option: str, most: int) -> int | None:
+    if value is None:
+        return None
+    if not (isinstance(value, Integral) and 0 < int(value) <= most):
+        raise BadRequest(f"{option}: expected 1 to {most}, got {value!r}")
+    return int(value)
 
 
 class Client:
@@ -219,7 +231,9 @@ class Client:
         try:
             if gpu is None:
                 return connection.backend.allocate(reader, progress)
-            view = View(gpu_api.empty(connection.context, gpu, layout, progress))
+            view = View(
+                offloaded(partial(gpu_api.empty, connection.context, gpu, layout, progress))
+            )
         except BaseException:
             connection.undo(progress)
             raise
@@ -251,7 +265,17 @@ class Client:
         def attempt(wait_s: float) -> m.Found | None:
             return or_none(connection.transport.ask, m.Lookup(name, old, wait_s), m.Found)
 
-        if found := until(limit_s, connection.slice_s, attempt):
+        def attempt_on_loop(waits: TableWaits, wait_s: float) -> m.Found | None:
+            change = waits.prepare(FOR_NAME, name_hash(name))
+            if (found := attempt(0)) is None:
+                waits.wait(change, wait_s)
+            return found
+
+        if limit_s and (waits := connection.table_waits()):
+            found = until(limit_s, math.inf, attempt_on_loop, waits)
+        else:
+            found = in_turn((connection, name, old), limit_s, connection.slice_s, attempt)
+        if found:
             return found.ref
         raise NameTimeout(
             f"no {'newer ' * bool(old)}handle got the name {name!r} within {limit_s:g} s"
@@ -299,19 +323,27 @@ class Client:
         overflow: Overflow | None = None,
         group: str | None = None,
         framework: str | Sequence[str] | None = None,
+        durable: bool = False,
+        senders: int | None = None,
+        max_tries: int | None = None,
     ) -> Channel:
         """Open a channel, which is made if it does not exist.
 
         It holds `depth` items, and then `overflow` is to "block" senders or to "drop_oldest". Each
         `group` gets every item, and these two options are then the group's own. Options that are
         left out are the existing ones. `framework` is as for `get`.
+
+        A `durable` group keeps its items while it has no receiver. A claimed item is set aside
+        after `max_tries`. The channel ends once `senders` of its users have called `finish`.
         """
-        if depth is not None and not (isinstance(depth, Integral) and 0 < depth <= MAX_DEPTH):
-            raise BadRequest(f"depth: expected 1 to {MAX_DEPTH} items, got {depth!r}")
+        counts = depth, senders, max_tries
+        depth, senders, max_tries = map(_count, counts, _COUNTS.keys(), _COUNTS.values())
         if overflow not in (None, "block", "drop_oldest"):
             raise BadRequest(f"overflow: expected 'block' or 'drop_oldest', got {overflow!r}")
         group = None if group is None else check_name(group, "group")
-        request = Open(check_name(name, "name"), group, depth and int(depth), overflow)
+        request = Open(
+            check_name(name, "name"), group, depth, overflow, bool(durable), senders, max_tries
+        )
         return Channel(self, self._live(), request, framework)
 
     def stats(self) -> Stats:

@@ -5,6 +5,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from bridge._native import Attachment, ExportOptions, OtherBuild, Progress
@@ -15,10 +16,13 @@ from bridge.client.backends.requests import RequestBackend
 from bridge.client.backends.shared_memory import SharedMemoryBackend
 from bridge.client.decoder import Decoder
 from bridge.client.lease import Lease
+from bridge.client.offloading import is_small
+from bridge.client.table_waits import TableWaits
 from bridge.client.view import View
 from bridge.codecs import table
 from bridge.codecs.registry import Encode
 from bridge.common.config import Settings
+from bridge.common.cooperative import Scheduler, current, running
 from bridge.common.endpoint import Address, Endpoint
 from bridge.common.policy import Policy
 from bridge.common.waiting import DEFAULT, limit_of
@@ -53,6 +57,7 @@ class Connection:
         self.requests = RequestBackend(context, welcome.max_frame_bytes)
         self.backend: RequestBackend | SharedMemoryBackend | MixedBackend = self.requests
         self._decoders: dict[Choice, Decoder] = {}
+        self._table_waits: dict[Scheduler, TableWaits] = {}
         self._link: WorkerLink | None = None
         self._lease: Lease | None = None
         if attachment := self._attach(endpoint):
@@ -145,12 +150,25 @@ class Connection:
         self, encode: Encode, value: Any, options: ExportOptions, timeout_s: float | None = DEFAULT
     ) -> Any:
         """As a backend's, but it leaves nothing behind if it fails or is interrupted."""
+        if (scheduler := running.scheduler) and not is_small(value):
+            again = partial(self.export, encode, value, options, timeout_s)
+            return scheduler.offload(again, None if options.transient else self.backend.close)
         progress = Progress(self.limit_s if timeout_s is DEFAULT else limit_of(timeout_s, None))
         try:
             return self.backend.export(encode(value, self.context, progress), options, progress)
         except BaseException:
             self.undo(progress, options.name is not None)
             raise
+
+    def table_waits(self) -> TableWaits | None:
+        """For a call that is about to sleep on the table. None if it may block its thread."""
+        if (session := self.context.session) is None or (scheduler := current()) is None:
+            return None
+        if scheduler not in self._table_waits:
+            session.require_worker()  # which gives a forked child its own area
+            known = {own: waits for own, waits in self._table_waits.items() if not own.is_closed}
+            self._table_waits = known | {scheduler: TableWaits(scheduler, session.attachment)}
+        return self._table_waits[scheduler]
 
     @contextmanager
     def undoing(self, timeout_s: float | None = DEFAULT) -> Iterator[Progress]:
@@ -185,9 +203,11 @@ class Connection:
         self.backend, self._link, self.transport.prepare = self.requests, None, None
         if session:
             session.attachment.leave()
+        self._table_waits = {}
 
     def after_fork(self) -> None:
         self.forks += 1
+        self._table_waits = {}
         self.transport.after_fork()
         if self._link:
             self._link.identify()

@@ -11,6 +11,7 @@ from bridge.client.view import View, view_reader
 from bridge.codecs import registry, tensor, tree_reader
 from bridge.codecs.stored import Data, Stored
 from bridge.common import interrupt
+from bridge.common.cooperative import offloaded
 from bridge.errors import MissingFramework, invalid_kind
 from bridge.frameworks.known import Choice, split_origin
 from bridge.gpu import api as gpu_api
@@ -53,7 +54,8 @@ class Decoder(Readers):
         details, context = encode(copy.details), self.context
         data = _data_of(context, copy.layout, False, copy.ref_id, [region], details, copy.progress)
         if isinstance(data, HostTensor) and (self._device is not None or copy.layout.uuid):
-            data = gpu_api.Importer(context, self._device, copy.progress).from_copy(data, is_taken)
+            importer = gpu_api.Importer(context, self._device, copy.progress)
+            data = offloaded(partial(importer.from_copy, data, is_taken))
         return self.convert(data)
 
 
@@ -103,7 +105,7 @@ def _compile(
 
     def read_on_gpu(ref_id: str, buffers: Any, details: bytes, progress: Progress) -> Data:
         importer = gpu_api.Importer(context, device, progress)
-        return importer.from_table(ref_id, buffers[0], layout, details)
+        return offloaded(partial(importer.from_table, ref_id, buffers[0], layout, details))
 
     if kind not in (None, layout.kind) or context.policy.fallback_reasons[layout.kind]:
         return Reader(partial(_read, refuse, convert), 0, is_direct=False)

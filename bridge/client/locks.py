@@ -1,17 +1,17 @@
 """Locks that all of a worker's clients share."""
 
 import os
-import threading
 from typing import Self
 
 from bridge.client.connection import Connection, Live
-from bridge.common.waiting import until
+from bridge.common import cooperative
+from bridge.common.waiting import in_turn
 from bridge.errors import BadRequest, LockLost, WaitTimeout, WorkerTimeout, WorkerUnavailable
 from bridge.wire import messages as m
 
 USERS = ""  # the scope of `client.lock`
 
-_Hold = tuple[int, int, str, str, str]  # the process, the thread, the arena, the scope and the name
+_Hold = tuple[int, int, str, str, str]  # the process, the caller, the arena, the scope and the name
 _holds: set[_Hold] = set()
 
 
@@ -21,7 +21,7 @@ class Ticket:
     def __init__(self, connection: Connection, scope: str, name: str, limit_s: float) -> None:
         self._connection, self._name, self._forks = connection, name, connection.forks
         self._number = int.from_bytes(os.urandom(8)) >> 1
-        transport, refusal = connection.transport, ""
+        transport, refusal = connection.transport, "other tasks are ahead of this one"
 
         def attempt(wait_s: float) -> m.Done | None:
             nonlocal refusal
@@ -33,7 +33,7 @@ class Ticket:
 
         connection.context.keep_lease()
         try:
-            if not until(limit_s, connection.slice_s, attempt):
+            if not in_turn((transport, scope, name), limit_s, connection.slice_s, attempt):
                 raise WaitTimeout(f"waited {limit_s:g} s for {name!r}, and {refusal}")
         except BaseException:
             transport.notify(m.Unlock(self._number))
@@ -69,11 +69,11 @@ class Lock:
         self._entered: dict[int, tuple[_Hold, Ticket]] = {}  # by thread
 
     def __enter__(self) -> Self:
-        connection, thread = self._live(), threading.get_ident()
+        connection, thread = self._live(), cooperative.caller()
         hold = os.getpid(), thread, connection.transport.arena, self._scope, self._name
         if hold in _holds:
             raise BadRequest(
-                f"{self._name!r}: this thread has that lock, and would wait for itself"
+                f"{self._name!r}: this thread or task has that lock, and would wait for itself"
             )
         self._entered[thread] = hold, Ticket(connection, self._scope, self._name, self._limit_s)
         _holds.add(hold)
@@ -81,7 +81,7 @@ class Lock:
 
     def __exit__(self, kind: object, *_: object) -> None:
         # A generator may be finished on another thread than the one that began it.
-        own = self._entered.pop(threading.get_ident(), None)
+        own = self._entered.pop(cooperative.caller(), None)
         hold, ticket = own or self._entered.popitem()[1]
         _holds.discard(hold)
         try:

@@ -2,27 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
 from msgspec.structs import replace
 
 from bridge import _native
-from bridge._native import DeviceBlock, ExportOptions, Progress, Reader, Readers, Region
-from bridge.client.backends.link import ImmediateLink, WouldWait
+from bridge._native import DeviceBlock, ExportOptions, Region
 from bridge.client.client import Client
-from bridge.client.decoder import Convert, Decoder, array_reader
-from bridge.client.locks import USERS, Ticket
-from bridge.codecs import registry, tensor
+from bridge.client.decoder import Convert, Decoder
+from bridge.codecs import registry
 from bridge.codecs.registry import Encode
 from bridge.common.waiting import DEFAULT
 from bridge.errors import UnsupportedType, WorkerUnavailable
-from bridge.frameworks.known import PLAIN, Choice
-from bridge.ref import Ref, RefLike, check_name
+from bridge.frameworks.known import PLAIN
+from bridge.ref import Ref, RefLike
 from bridge.tensors.payload import Payload
 from bridge.tensors.sources import Array
 from bridge.wire import messages as m
 from bridge.wire.descriptor import Details, Layout, decode_layout, encode
-from bridge.wire.export_options import PLAIN_OPTIONS
 from bridge.wire.transport import all_entries
 
 
@@ -72,11 +69,6 @@ class LowLevel:
     @property
     def has_data_dir(self) -> bool:
         return self._connection.welcome.has_data_dir
-
-    def take_lock(self, name: str, timeout_s: float | None) -> Ticket:
-        """As `Client.lock`, for a holder that is not a thread."""
-        connection = self._connection
-        return Ticket(connection, USERS, check_name(name, "name"), connection.limit_of(timeout_s))
 
     def entries(self) -> Iterator[m.Entry]:
         return all_entries(self._connection.transport)
@@ -159,45 +151,3 @@ class LowLevel:
         if (session := self._context.session) is None:
             raise WorkerUnavailable("this process could not attach to its host's worker")
         return session
-
-    def immediate(self) -> "Immediate | None":
-        """None unless the client shares tensors."""
-        context = self._context
-        if context.session is None or context.policy.fallback_reasons["dlpack"]:
-            return None
-        return Immediate(ImmediateLink(context.session.attachment, context).open_session())
-
-
-class Immediate:
-    """Calls on plain NumPy arrays for an event loop. They raise `WouldWait` rather than wait."""
-
-    def __init__(self, session: _native.Session) -> None:
-        self._session = session
-        self._readers = Readers(_array_reader)
-        self.is_up = session.attachment.has_service
-
-    def put(self, array: Array) -> Ref:
-        try:
-            payload = _encode_array(array)
-        except UnsupportedType:  # it may be a tree
-            raise WouldWait from None
-        ref: Ref = self._session.export(payload, PLAIN_OPTIONS, Progress())
-        return ref
-
-    def get(self, ref: RefLike, take: bool = False) -> Any:
-        return self._session.import_value(ref, take, self._readers)
-
-    def close(self, ref: RefLike) -> None:
-        if not self._session.close_by_id(ref):
-            raise WouldWait
-
-
-_encode_array = tensor.encoder_for(is_put=True).encode
-
-
-def _array_reader(encoded_layout: bytes) -> Reader:
-    def refuse(*_: object) -> NoReturn:
-        raise WouldWait
-
-    layout = decode_layout(encoded_layout)  # taking a persisted value waits for the disk
-    return (not layout.persist and array_reader(layout, Choice())) or Reader(refuse, 0, False)

@@ -2,12 +2,12 @@
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from time import monotonic
 from typing import Any, TypeVar
 
 from bridge._native import Progress
-from bridge.common import interrupt
+from bridge.common import cooperative, interrupt
 from bridge.errors import BadRequest, WaitTimeout
 
 T = TypeVar("T")
@@ -46,6 +46,17 @@ def until(
             break
         interrupt.check()
     return result
+
+
+def in_turn(
+    key: Hashable, limit_s: float, slice_s: float, attempt: Callable[[float], T | None]
+) -> T | None:
+    """As `until`, but of an event loop's calls with one key, only the first waits in the worker."""
+    if not limit_s or (scheduler := cooperative.current()) is None:
+        return until(limit_s, slice_s, attempt)
+    deadline = monotonic() + limit_s
+    with scheduler.turn(key, limit_s) as is_in:
+        return until(max(deadline - monotonic(), 0), slice_s, attempt) if is_in else None
 
 
 def or_none(ask: Callable[..., T], *arguments: Any) -> T | None:

@@ -7,6 +7,7 @@ from bridge.common.display import align, printable, short_time
 from bridge.common.sizes import short_size
 from bridge.monitor.history import FIELDS, History
 from bridge.monitor.model import Device, Host, Process, Snapshot, Worker
+from bridge.wire.messages import GroupEntry
 
 _ABSENT = "-"
 
@@ -105,7 +106,13 @@ def _bridge(worker: Worker) -> Iterable[tuple[str, str]]:
         for group in channel.groups
     ]
     queues.sort(key=lambda queue: -queue[0])
-    yield "Channels", "   ".join(f"{n} {g.queued}/{g.depth}" for _, n, g in queues) or "none"
+    yield "Channels", "   ".join(f"{name} {_group(g)}" for _, name, g in queues) or "none"
+
+
+def _group(group: GroupEntry) -> str:
+    counts = {"claimed": group.claimed, "dropped": group.dropped, "set aside": group.set_aside}
+    notes = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+    return f"{group.queued}/{group.depth}" + f" ({notes})" * bool(notes)
 
 
 def readings(device: Device) -> list[str]:

@@ -24,6 +24,19 @@ SPILL = "bridge.disk.spill"
 RESTORE = "bridge.disk.restore"
 PERSIST = "bridge.disk.persist"
 ON_DISK = (SPILL, RESTORE, PERSIST)
+DROP = "bridge.channel.drop"
+SET_ASIDE = "bridge.channel.set_aside"
+IN_CHANNELS = (DROP, SET_ASIDE)
+NO_CALLS = (*ON_DISK, *IN_CHANNELS)  # these are no client's export, import or close
+
+# Why a group loses an item, and whether somebody asked for that
+DROP_REASONS = {
+    "overflow": True,
+    "deleted": True,
+    "group_ended": False,
+    "no_group": False,
+    "expired": False,
+}
 
 # Marks have a prefix and a `seq` of their own, so that only those who ask for them pay for them.
 MARK_PREFIX = "mark."
@@ -63,7 +76,12 @@ NOBODY = Caller()
 pack = msgspec.msgpack.Encoder().encode
 _unpack_event = msgspec.msgpack.Decoder(Event).decode
 _unpack_position = msgspec.msgpack.Decoder(Position).decode
-_NAMES = {_native.EXPORTED: EXPORT, _native.IMPORTED: IMPORT, _native.CLOSED: CLOSE}
+_NAMES = {
+    _native.EXPORTED: EXPORT,
+    _native.IMPORTED: IMPORT,
+    _native.CLOSED: CLOSE,
+    _native.DROPPED: DROP,
+}
 
 
 def unpack(topic: bytes, data: bytes) -> Event | Position:
@@ -75,7 +93,7 @@ def is_copy(event: Event) -> bool:
 
 
 def operation_of(event: Event) -> str:
-    """`export`, `import`, `close`, `spill`, `restore` or `persist`."""
+    """`export`, `import`, `close`, or else the last word of the event's name."""
     return str(event.metadata.get("operation") or event.name.rpartition(".")[2])
 
 
@@ -94,12 +112,16 @@ def of_client_event(
     metadata = {**fields, "ref": ref_id, "pid": caller.pid, "rank": caller.rank, "thread": thread}
     if reason:
         metadata["reason"] = reason.decode()
-    if kind != _native.CLOSED:
+    if kind < _native.CLOSED:
         metadata["correlation_id"] = correlation_id
         if reason:
             name, metadata["operation"] = FALLBACK, name.rpartition(".")[2]
     measurements = {"duration_ms": duration_ns / 1e6, "bytes": size_bytes}
     return Event(name, seq, epoch_s + start_ns / 1e9, measurements, metadata)
+
+
+def about_drop(channel: str, group: str | None, reason: str) -> dict[str, Any]:
+    return {"channel": channel, "group": group, "reason": reason, "wanted": DROP_REASONS[reason]}
 
 
 def span_of(client_event: ClientEvent, epoch_s: float) -> Span:

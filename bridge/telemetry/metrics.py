@@ -1,4 +1,4 @@
-"""Events and the worker's totals as Prometheus metrics. Every label has a fixed set of values."""
+"""Events and the worker's totals as Prometheus metrics. Only channels' labels have names."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -12,7 +12,7 @@ from bridge.common.policy import known_reason
 from bridge.errors import BridgeError
 from bridge.telemetry import events
 from bridge.telemetry.events import Event
-from bridge.wire.messages import ChannelListing, GetStats, ListChannels, Stats
+from bridge.wire.messages import ChannelEntry, ChannelListing, GetStats, ListChannels, Stats
 from bridge.wire.transport import Transport, all_caches
 
 _SECONDS = [round(step * 10.0**power, 9) for power in range(-6, 2) for step in (1, 2.5, 5)]
@@ -52,6 +52,8 @@ class Metrics:
         about, series = event.metadata, self._series
         if event.name == events.CLOSE:
             series(self._closes, about["reason"] if about["reason"] in _CLOSES else "other").inc()
+            return
+        if event.name in events.IN_CHANNELS:  # the worker counts those
             return
         operation, size_bytes = events.operation_of(event), event.measurements["bytes"]
         if event.name in events.ON_DISK:
@@ -96,6 +98,7 @@ class _Totals(Collector):
             for gpu in stats.devices:
                 gauge.add_metric([gpu.device], getattr(gpu, field))
             yield gauge
+        yield from _of_groups(channels)
         for field, meaning in _ON_DISK.items() if stats.disk else ():
             yield GaugeMetricFamily(f"bridge_disk_{field}", meaning, getattr(stats.disk, field))
         for field in ("entries", "used_bytes", "hits", "misses", "evictions"):
@@ -104,3 +107,21 @@ class _Totals(Collector):
             )
             total = sum(getattr(own, field) for own in caches)
             yield family(f"bridge_cache_{field}", "Over all caches", total)
+
+
+def _of_groups(channels: list[ChannelEntry]) -> Iterator[Metric]:
+    for family, fields in (
+        (GaugeMetricFamily, ("queued", "claimed", "depth", "receivers")),
+        (CounterMetricFamily, ("dropped", "redelivered", "set_aside")),
+    ):
+        for field in fields:
+            metric = family(f"bridge_group_{field}", "Of one group", labels=["channel", "group"])
+            for channel in channels:
+                for group in channel.groups:
+                    metric.add_metric([channel.name, group.name or ""], getattr(group, field))
+            yield metric
+    meaning = "Items lost by any group, or for want of one"
+    dropped = CounterMetricFamily("bridge_channel_dropped", meaning, labels=["channel"])
+    for channel in channels:
+        dropped.add_metric([channel.name], channel.dropped)
+    yield dropped

@@ -56,7 +56,7 @@ class Activities:
         for event in batch:
             if event.name.startswith(events.MARK_PREFIX):
                 self._add_mark(event, now)
-            elif event.name in events.ON_DISK:
+            elif event.name in events.NO_CALLS:
                 continue  # the format has rows only for a client's calls
             elif event.name != events.CLOSE or event.metadata.get("reason") == "closed":
                 self._add_call(event, now)

@@ -38,6 +38,7 @@ class Publisher:
     ) -> None:
         """`kept` outlives the worker: the two `seq`s, and whether anyone was subscribed."""
         self.counters = Counters()
+        self.groups: dict[int, tuple[str, str | None]] = {}  # channel and group, by `group_key`
         self.queue = SendQueue(socket)
         self._kept = kept
         # Events count from the start, so that a subscriber who comes back learns what it missed.
@@ -93,7 +94,11 @@ class Publisher:
         for position in range(len(batch)):
             found = batch.fields(position)
             caller = callers[found[1]]
-            yield _message(events.of_client_event(found, seq + position, arena, caller, epoch_s))
+            event = events.of_client_event(found, seq + position, arena, caller, epoch_s)
+            if event.name == events.DROP:
+                names = self.groups.get(found[5], ("", None))
+                event.metadata.update(events.about_drop(*names, event.metadata["reason"]))
+            yield _message(event)
             if mark_seq and found[-1]:
                 span = events.span_of(found, epoch_s)
                 yield _message(events.of_span(span, mark_seq, caller.pid, caller.rank))
@@ -115,7 +120,7 @@ class Publisher:
         caller: Caller,
         started_ns: int,
         /,
-        **extra: str | int,
+        **extra: object,
     ) -> None:
         """For an operation of the worker's own, which has just ended."""
         if name == events.FALLBACK:
@@ -130,6 +135,11 @@ class Publisher:
         seq = self._number(_EVENTS, 1)
         event = events.just_ended(name, seq, started_ns, layout.size_bytes, metadata)
         self.queue.add([_message(event)], 1)
+
+    def skip(self, count: int) -> None:
+        """For events that there is no time to make, and that subscribers then count as lost."""
+        if self.wanted:
+            self._number(_EVENTS, count)
 
     def _number(self, series: int, count: int) -> int:
         """Takes that many `seq`s, and gives the first."""

@@ -77,7 +77,7 @@ class Timeline:
                 "args": about | {"bytes": event.measurements["bytes"]},
             }
         )
-        if not is_mark and event.name not in events.ON_DISK:
+        if not is_mark and event.name not in events.NO_CALLS:
             self._follow(operation, about["ref"], (pid, tid, round(start + length / 2, 3)), length)
 
     def _follow(self, operation: str, ref_id: str, place: _Place, length: float) -> None:

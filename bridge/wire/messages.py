@@ -15,7 +15,9 @@ from bridge.wire.limits import (
     MAX_BUFFERS,
     MAX_DEPTH,
     MAX_ERROR_CHARACTERS,
+    MAX_SENDERS,
     MAX_SPANS,
+    MAX_TRIES,
     VERSION,
 )
 
@@ -25,6 +27,7 @@ Name = Annotated[str, msgspec.Meta(max_length=128)]
 SlotCount = Annotated[int, msgspec.Meta(ge=0, le=8192)]
 Uuid = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")]
 CallId = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{1,16}\Z")]
+ClaimId = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")]
 Depth = Annotated[int, msgspec.Meta(ge=1, le=MAX_DEPTH)]
 BufferSizes = Annotated[list[Count], msgspec.Meta(min_length=1, max_length=MAX_BUFFERS)]
 CacheId = Annotated[int, msgspec.Meta(ge=0, le=65_535)]
@@ -282,6 +285,9 @@ class Open(Request):
     group: str | None = None
     depth: Depth | None = None
     overflow: Overflow | None = None
+    durable: bool = False
+    senders: Annotated[int, msgspec.Meta(ge=1, le=MAX_SENDERS)] | None = None
+    max_tries: Annotated[int, msgspec.Meta(ge=1, le=MAX_TRIES)] | None = None
 
 
 class Join(Request):
@@ -300,6 +306,24 @@ class Finish(Request):
 
 class Delete(Request):
     channel: Count
+
+
+class DeleteGroup(Request, tag="delete_group"):
+    channel: Count
+
+
+class GetChannel(Request, tag="channel"):
+    channel: Count
+
+
+class Acknowledge(Request, tag="ack"):
+    claim: ClaimId
+
+
+class Requeue(Request):
+    """Says that a claimed item has failed, and is for the next receiver."""
+
+    claim: ClaimId
 
 
 class AwaitGroups(Request, tag="groups"):
@@ -329,6 +353,7 @@ class Receive(Request):
     reason: Name = "not_attached"
     correlation_id: Count = 0
     marks: bool = True
+    claim: bool = False  # hold it until `Acknowledge` or `Requeue`
 
 
 class Release(Request):
@@ -462,6 +487,21 @@ class GroupEntry(msgspec.Struct):
     overflow: Overflow
     queued: int
     receivers: int
+    durable: bool = False
+    claimed: int = 0
+    dropped: int = 0
+    redelivered: int = 0
+    set_aside: int = 0
+
+
+class ChannelStats(msgspec.Struct, frozen=True):
+    """Of one group, or of them all."""
+
+    queued: int
+    claimed: int
+    dropped: int
+    redelivered: int
+    set_aside: int
 
 
 class ChannelEntry(msgspec.Struct):
@@ -470,6 +510,12 @@ class ChannelEntry(msgspec.Struct):
     finished: bool
     expires_in_s: float | None
     groups: list[GroupEntry]
+    dropped: int = 0  # also by groups that have ended, and for want of any group
+
+
+class ChannelReport(msgspec.Struct):
+    stats: ChannelStats  # of the caller's group, if it has named one
+    full: str  # says which group has no room, if one has none
 
 
 class ChannelListing(msgspec.Struct):
@@ -485,6 +531,10 @@ class Found(msgspec.Struct, omit_defaults=True):
 class NameListing(msgspec.Struct):
     names: list[str]
     more: bool
+
+
+class Acknowledged(msgspec.Struct):
+    was_held: bool
 
 
 class Unlocked(msgspec.Struct):
@@ -546,6 +596,7 @@ class Opened(msgspec.Struct, omit_defaults=True):
     call: str | None = None  # a request's, for the receiver that must answer it
     receipt: str | None = None
     name: str | None = None
+    claim: str | None = None
 
 
 class Failure(msgspec.Struct, omit_defaults=True):

@@ -15,7 +15,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from bridge._native import Progress
-from bridge.common import interrupt
+from bridge.common import cooperative, interrupt
 from bridge.common.endpoint import Address, Remote
 from bridge.errors import BadRequest, BridgeError, NotAuthorized, WorkerTimeout, WorkerUnavailable
 from bridge.wire import encoding
@@ -23,6 +23,7 @@ from bridge.wire.messages import (
     CacheListing,
     CacheStats,
     Cancel,
+    Done,
     Entry,
     List,
     ListCaches,
@@ -32,7 +33,13 @@ from bridge.wire.messages import (
     Request,
 )
 from bridge.wire.operations import Rule, has_rule
-from bridge.wire.sockets import Socket, open_socket, prepare_remote, require_descriptors
+from bridge.wire.sockets import (
+    Socket,
+    has_message,
+    open_socket,
+    prepare_remote,
+    require_descriptors,
+)
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -45,6 +52,10 @@ _GRACE_S = 0.5  # lets the worker's own time-out, which has the better message, 
 LEAST_WAIT_S = 2.0  # `timeout_s=0` means not waiting for room; the reply still takes time
 _NOBLOCK = int(zmq.NOBLOCK)
 _START_POLL_S = 0.02
+# Under an event loop: how long a reply is awaited in place, since most come sooner than the loop
+# would come back; and how many requests are under way at once, unless they take long.
+_IN_PLACE_MS, _AT_ONCE, _LONG_S = 1, 32, 0.05
+_LOOP_SLICE_S = 0.25
 _AHEAD = 3  # pieces
 _HANDSHAKES = 3  # that fail, before the keys are blamed rather than a restart
 _FAILURES = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
@@ -74,6 +85,7 @@ class Transport:
         self.prepare: Callable[[], object] | None = None  # must succeed before the next request
         self._idle: list[Socket] = []
         self._owed: deque[Request] = deque()  # that let go of something, and may not have arrived
+        self._is_slow = False  # a reply that was awaited in place has yet to come
         self._ids = itertools.count(1)
 
     def __enter__(self) -> Self:
@@ -136,12 +148,34 @@ class Transport:
         It waits only briefly, and never fails. With no answer, it goes again before the next.
         """
         try:
+            if scheduler := cooperative.current():  # a finalizer must not switch to other work
+                return self._notify_in_place(request, scheduler)
             self._exchange(request, None, False, 0)
         except BaseException as error:
             if isinstance(error, WorkerTimeout) or not isinstance(error, BridgeError):
                 self._owed.append(request)
             if not isinstance(error, BridgeError):
                 raise
+
+    def _notify_in_place(self, request: Request, scheduler: cooperative.Scheduler) -> None:
+        with suppress(IndexError):
+            socket = self._idle.pop()
+            with suppress(zmq.ZMQError):
+                socket.send(self._encode(request), _NOBLOCK)
+                while socket.poll(0 if self._is_slow else _SLICE_MS):
+                    reply = encoding.decode(socket.recv(), Reply)
+                    _skip_rest(socket)
+                    if reply.id == request.id:
+                        return self._give_back(socket)
+            self._is_slow = True
+            self._give_back(socket)
+        self._owed.append(request)
+        return scheduler.spawn(self._send_all_owed)
+
+    def _send_all_owed(self) -> None:
+        with suppress(BridgeError):
+            if self._owed:
+                self.ask(Ping(), Done)
 
     def abandon(self, request: Request) -> None:
         """Have the worker undo a request whose result will not be used. It does not wait."""
@@ -221,6 +255,18 @@ class Transport:
         timeout_s: float | None,
     ) -> tuple[Any, Any]:
         wait = _wait_of(timeout_s)
+        if (scheduler := cooperative.current()) and not _may_sleep(request):
+            with scheduler.turn(self, wait[1], _AT_ONCE, _LONG_S):
+                return self._exchange_now(request, payload, with_piece, wait)
+        return self._exchange_now(request, payload, with_piece, wait)
+
+    def _exchange_now(
+        self,
+        request: Request,
+        payload: "ReadableBuffer | None",
+        with_piece: bool,
+        wait: tuple[float, float],
+    ) -> tuple[Any, Any]:
         if self.prepare:
             self.prepare()
         while self._owed:
@@ -304,7 +350,7 @@ class Transport:
     def _receive(self, socket: Socket, request: Request, wait: tuple[float, float]) -> Reply:
         while True:
             try:
-                reply = encoding.decode(socket.recv(), Reply)
+                reply = encoding.decode(self._next_frame(socket, request), Reply)
             except zmq.Again:
                 if not _has_peer(socket):
                     raise _Lost from None
@@ -318,6 +364,19 @@ class Transport:
             if reply.id == request.id:
                 return reply
             _skip_rest(socket)  # the answer to a call that was given up
+
+    def _next_frame(self, socket: Socket, request: Request) -> bytes:
+        """Raises `zmq.Again` after a short wait."""
+        if (scheduler := cooperative.current()) is None:
+            return socket.recv()
+        scheduler.pause()
+        is_quick = not (self._is_slow or _may_sleep(request))
+        if not socket.poll(_IN_PLACE_MS * is_quick) and _has_peer(socket):
+            self._is_slow |= is_quick
+            _poll(socket, _LOOP_SLICE_S)
+        frame = socket.recv(_NOBLOCK)
+        self._is_slow = False
+        return frame
 
     def _is_using_disk(self, request: Request, wait: tuple[float, float]) -> bool:
         is_late = time.monotonic() - wait[0] > wait[1]
@@ -369,7 +428,7 @@ class Transport:
             events.connect(name)
             try:
                 socket.connect(place.url)
-                while not events.poll(_SLICE_MS):
+                while not _poll(events, _SLICE_MS / 1000):
                     require_descriptors(1)  # or ZeroMQ has given up without a word
                     self._check_deadline(*wait)
                 if recv_monitor_message(events)["event"] & _FAILURES:
@@ -399,7 +458,7 @@ def once_started(wait_s: float | None, reach: Callable[[], T]) -> T:
             if time.monotonic() >= deadline:
                 raise WorkerTimeout(f"{error}. Waited {wait_s:g} s") from None
         interrupt.check()
-        time.sleep(_START_POLL_S)
+        cooperative.sleep(_START_POLL_S)
 
 
 def recorded(progress: Progress, request: R) -> R:
@@ -428,6 +487,20 @@ def _wait_of(timeout_s: float | None) -> tuple[float, float]:
     """When it began, and its limit."""
     limit_s = math.inf if timeout_s is None else max(timeout_s + _GRACE_S, LEAST_WAIT_S)
     return time.monotonic(), limit_s
+
+
+def _may_sleep(request: Request) -> bool:
+    """Whether it usually waits for another client."""
+    return getattr(request, "wait_s", 0) != 0 and not has_rule(request, Rule.WAITS_FOR_ROOM)
+
+
+def _poll(socket: Socket, timeout_s: float) -> bool:
+    """Whether it has a message. Its descriptor signals only changes since it was last asked."""
+    if (scheduler := cooperative.current()) is None:
+        return bool(socket.poll(round(1000 * timeout_s)))
+    if not has_message(socket):
+        scheduler.wait_readable(socket.fileno(), timeout_s)
+    return has_message(socket)
 
 
 def _has_peer(socket: Socket) -> bool:

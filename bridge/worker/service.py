@@ -30,6 +30,7 @@ from bridge.worker.recovery.replay import replay
 from bridge.worker.sessions import Session, Sessions
 from bridge.worker.store.caches import Caches
 from bridge.worker.store.channels import Channels
+from bridge.worker.store.drops import Drops
 from bridge.worker.store.locks import Locks
 from bridge.worker.store.names import Names
 from bridge.worker.store.store import Store
@@ -59,7 +60,9 @@ class Service:
             settings.max_bytes or settings.device_capacity,
             worker=settings,
         )
-        self._channels = Channels(store.channel_admin, checkpoint, settings.orphan_ttl_s)
+        self._channels = Channels(
+            store.channel_admin, checkpoint, Drops(store, publisher), settings.orphan_ttl_s
+        )
         self._marks = WorkerMarks(publisher, policy.marks)
         self.sessions = Sessions(store, journal, checkpoint, settings.lease_s, self._release)
         self.wait_queue = WaitQueue(store, self.sessions, self._attempt, self._make_room)
@@ -163,7 +166,6 @@ class Service:
         """End the leases that have lapsed, and take back preallocated blocks that lie unused."""
         store = self._store
         store.preallocation.housekeeping(now)
-        store.channel_admin.trim_returns()
         if self.disk:
             self.disk.housekeeping(now)
         for ref_id in map(store.ids.format, store.index.take_set_aside()):

@@ -95,13 +95,16 @@ class Sessions:
     def __iter__(self) -> Iterator[Session]:
         return itertools.chain(self._by_area.values(), self._leased.values())
 
-    def restore(self) -> list[int]:
+    def restore(self, now: float) -> list[int]:
         """Take on the last worker's clients, and give their areas, the oldest first."""
         for area, (session_id, token, pid) in self._checkpoint.inherit("attach").items():
             self._by_token[token] = self._by_area[area] = Session(session_id, token, pid, area)
-        for session_id, (key, pid, former_id) in self._checkpoint.inherit("lease").items():
-            self._leased[key] = Session(session_id, key, pid, former_id=former_id)
+        for session_id, (key, pid, former_id, pids) in self._checkpoint.inherit("lease").items():
+            session = Session(session_id, key, pid, former_id=former_id, peer_pids={*pids})
+            self._leased[key] = session
             self.renew(key)
+            if pids and 0 not in pids:  # it may die, or have died, before it connects again
+                self._unconnected[session] = now, now
         self._former_ids = {key: old for old, key in self._checkpoint.inherit("lapsed").items()}
         for session in self:
             session.has_transient_handles = True
@@ -144,15 +147,21 @@ class Sessions:
                 "sessions on one connection"
             )
         session = self._leased[key] = self._create(key, pid)
-        if isinstance(key, str):  # a routing id ends with its connection
-            session.former_id = self._former_ids.get(key, 0)
-            self._checkpoint.save("lease", session.id, (key, pid, session.former_id))
+        session.former_id = self._former_ids.get(key, 0)
+        self._save_lease(session)
         self.renew(key)
         return session
 
+    def _save_lease(self, session: Session) -> None:
+        if isinstance(session.key, str):  # a routing id ends with its connection
+            saved = session.key, session.pid, session.former_id, [*session.peer_pids]
+            self._checkpoint.save("lease", session.id, saved)
+
     def add_connection(self, session: Session, connection: PeerConnection, peer_pid: int) -> None:
         session.connections.add(connection)
-        session.peer_pids.add(peer_pid)
+        if peer_pid not in session.peer_pids:
+            session.peer_pids.add(peer_pid)
+            self._save_lease(session)
         self._by_connection.setdefault(connection, set()).add(session)
         self._unconnected.pop(session, None)
 

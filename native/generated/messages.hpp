@@ -526,7 +526,7 @@ struct Export : Request {
     visit("buffers", self.buffers, !self.buffers);
     visit("persist", self.persist, self.persist == false);
     visit("cache", self.cache, self.cache == 0);
-    visit("key", self.key, !self.key);
+    visit("key", self.key, self.key.bytes.empty());
   }
 };
 
@@ -554,6 +554,7 @@ struct Opened {
   std::optional<std::string> call{};
   std::optional<std::string> receipt{};
   std::optional<std::string> name{};
+  std::optional<std::string> claim{};
   template <typename Self, typename Visit>
   static void each_field(Self& self, Visit visit) {
     visit("ref", self.ref, false);
@@ -565,6 +566,7 @@ struct Opened {
     visit("call", self.call, !self.call);
     visit("receipt", self.receipt, !self.receipt);
     visit("name", self.name, !self.name);
+    visit("claim", self.claim, !self.claim);
   }
 };
 
@@ -917,6 +919,9 @@ struct Open : Request {
   std::optional<std::string> group{};
   std::optional<uint64_t> depth{};
   std::optional<std::string> overflow{};
+  bool durable{false};
+  std::optional<uint64_t> senders{};
+  std::optional<uint64_t> max_tries{};
   template <typename Self, typename Visit>
   static void each_field(Self& self, Visit visit) {
     visit("op", kOp, false);
@@ -925,6 +930,9 @@ struct Open : Request {
     visit("group", self.group, !self.group);
     visit("depth", self.depth, !self.depth);
     visit("overflow", self.overflow, !self.overflow);
+    visit("durable", self.durable, self.durable == false);
+    visit("senders", self.senders, !self.senders);
+    visit("max_tries", self.max_tries, !self.max_tries);
   }
 };
 
@@ -973,6 +981,88 @@ struct Delete : Request {
     visit("op", kOp, false);
     Request::each_field(self, visit);
     visit("channel", self.channel, false);
+  }
+};
+
+struct DeleteGroup : Request {
+  using Result = Done;
+  static constexpr const char* kOp = "delete_group";
+  uint64_t channel{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("channel", self.channel, false);
+  }
+};
+
+struct ChannelStats {
+  uint64_t queued{};
+  uint64_t claimed{};
+  uint64_t dropped{};
+  uint64_t redelivered{};
+  uint64_t set_aside{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("queued", self.queued, false);
+    visit("claimed", self.claimed, false);
+    visit("dropped", self.dropped, false);
+    visit("redelivered", self.redelivered, false);
+    visit("set_aside", self.set_aside, false);
+  }
+};
+
+struct ChannelReport {
+  ChannelStats stats{};
+  std::string full{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("stats", self.stats, false);
+    visit("full", self.full, false);
+  }
+};
+
+struct GetChannel : Request {
+  using Result = ChannelReport;
+  static constexpr const char* kOp = "channel";
+  uint64_t channel{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("channel", self.channel, false);
+  }
+};
+
+struct Acknowledged {
+  bool was_held{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("was_held", self.was_held, false);
+  }
+};
+
+struct Acknowledge : Request {
+  using Result = Acknowledged;
+  static constexpr const char* kOp = "ack";
+  std::string claim{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("claim", self.claim, false);
+  }
+};
+
+struct Requeue : Request {
+  using Result = Done;
+  static constexpr const char* kOp = "requeue";
+  std::string claim{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("claim", self.claim, false);
   }
 };
 
@@ -1030,6 +1120,7 @@ struct Receive : Request {
   std::string reason{"not_attached"};
   uint64_t correlation_id{0};
   bool marks{true};
+  bool claim{false};
   template <typename Self, typename Visit>
   static void each_field(Self& self, Visit visit) {
     visit("op", kOp, false);
@@ -1043,6 +1134,7 @@ struct Receive : Request {
     visit("reason", self.reason, self.reason == "not_attached");
     visit("correlation_id", self.correlation_id, self.correlation_id == 0);
     visit("marks", self.marks, self.marks == true);
+    visit("claim", self.claim, self.claim == false);
   }
 };
 

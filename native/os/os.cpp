@@ -261,6 +261,14 @@ void futex_wake([[maybe_unused]] const std::atomic<uint64_t>& word) {
 #endif
 }
 
+bool futex_wake_one([[maybe_unused]] const std::atomic<uint64_t>& word) {
+#ifdef __linux__
+  return syscall(SYS_futex, high_half(word), FUTEX_WAKE, 1) > 0;
+#else
+  return false;
+#endif
+}
+
 std::pair<UniqueFd, UniqueFd> make_pipe() {
   int ends[2];
   if (pipe(ends) != 0) return {};

@@ -103,6 +103,7 @@ bool populate(std::byte* data, uint64_t size);
 // that of `seen`, or for about that long. May return early.
 void futex_wait(const std::atomic<uint64_t>& word, uint64_t seen, uint64_t timeout_ns);
 void futex_wake(const std::atomic<uint64_t>& word);
+bool futex_wake_one(const std::atomic<uint64_t>& word);  // false if nobody was asleep
 
 // The end to read and the end to write, which close on exec. Both are empty on failure.
 std::pair<UniqueFd, UniqueFd> make_pipe();

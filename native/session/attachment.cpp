@@ -100,7 +100,9 @@ void Attachment::count_mapping(uint32_t segment, bool opened) {
 void Attachment::leave() {
   const Lock lock(mutex());
   left_ = true;
-  if (!severed_) signal_left();
+  if (severed_) return;
+  signal_left();
+  area().bell.notify();  // so that an event loop ends its waits
 }
 
 void Attachment::signal_left() {

@@ -6,6 +6,9 @@ namespace {
 // Being put to sleep and woken costs about this much, so a wait that is likely to be shorter polls.
 constexpr uint64_t kSpinNs = 60'000;
 
+// Keeps the age of an item positive, even if the cursor was read before the item left the ring.
+constexpr uint64_t kAgeMargin = uint64_t{1} << 30;
+
 int64_t queued_before(uint64_t number, uint64_t cursor) {
   return static_cast<int64_t>(number - Queue::number_of(cursor));
 }
@@ -42,14 +45,27 @@ void ChannelOps::close(HandleId handle, const char* reason) {
 void ChannelOps::retire(ChannelId channel, uint64_t number, const char* reason) {
   // Of two that pass an item at once, this fence makes at least one see the other.
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  if (!table_.queue(channel).awaits(number)) close(table_.queued(channel, number), reason);
+  const HandleId handle = table_.queued(channel, number);
+  if (handle && table_.queue(channel).is_done_with(number, handle)) close(handle, reason);
 }
 
-bool ChannelOps::pass(ChannelId channel, Queue::Group& group, uint64_t cursor, const char* reason) {
-  if (!group.advance(cursor)) return false;
+// One who loses the turn does the rest too, since the winner may have died.
+void ChannelOps::pass(ChannelId channel, Queue::Group& group, uint64_t cursor, const char* reason) {
+  table_.queue(channel).advance(group, cursor);
   retire(channel, Queue::number_of(cursor), reason);
   attachment_.events.notify(table_.queue(channel).departures);
-  return true;
+}
+
+void ChannelOps::drop(ChannelId channel, Queue::Group& group, uint64_t cursor) {
+  Queue& queue = table_.queue(channel);
+  const HandleId handle = table_.queued(channel, Queue::number_of(cursor));
+  const bool is_dropped = queue.advance(group, cursor) && handle;
+  if (is_dropped) {
+    ++group.dropped, ++queue.dropped;
+    attachment_.handles.report_drop(handle, group_key(channel, queue.id_of(group, cursor)),
+                                    "overflow");
+  }
+  pass(channel, group, cursor, is_dropped ? "dropped" : "taken");
 }
 
 // Makes room for that item where it can, by passing closed items and by dropping old ones.
@@ -66,7 +82,7 @@ bool ChannelOps::is_full(ChannelId channel, uint64_t number) {
     for (; !full && cursor; cursor = group.cursor.load()) {
       const uint64_t limit = group.limit.load();
       if (!(limit & Queue::kDropsOldest) || queued_before(number, cursor) < depth_of(limit)) break;
-      pass(channel, group, cursor, "dropped");
+      drop(channel, group, cursor);
     }
   });
   return full;
@@ -91,8 +107,17 @@ bool ChannelOps::send(ChannelId channel, HandleId handle, uint64_t call) {
     }
     uint64_t head = number;
     queue.head.compare_exchange_strong(head, number + 1);
-    retire(channel, number, "dropped");  // if there is no group
-    attachment_.events.notify(queue.arrivals);
+    bool has_group = false;
+    std::atomic_thread_fence(std::memory_order_seq_cst);  // a new group sees the item, or is seen
+    queue.each_group([&](Queue::Group& group, uint64_t) {
+      has_group = true;
+      attachment_.events.notify(group.arrivals, true);
+    });
+    if (!has_group) {
+      ++queue.dropped;
+      attachment_.handles.report_drop(handle, group_key(channel, 0), "no_group");
+    }
+    if (!queue.awaits(number)) retire(channel, number, has_group ? "taken" : "dropped");
     return true;
   }
 }
@@ -105,22 +130,28 @@ std::optional<Item> ChannelOps::open(HandleId handle) {
   return Item{handle, std::move(*opened), {}, 0, call, false, started_ns};
 }
 
-std::pair<Id, uint64_t> ChannelOps::oldest_returned(Port port) const {
-  Queue& queue = table_.queue(port.channel);
-  const uint64_t wanted = receipt_place(Receipt::kReturned, index_of(port.channel), port.group, 0);
-  std::pair<Id, uint64_t> oldest;
-  for (uint64_t i = 0, used = queue.returns_used.load(); i < used && i < Queue::kReturns; ++i) {
-    const HandleId receipt = queue.returns[i].load();
-    const uint64_t place = table_.slot(receipt).place.load();
-    if ((place & ~kReceiptNumberMask) != wanted ||
-        !is_live(table_.slot(receipt).state.load(), receipt)) {
-      continue;
+std::optional<Item> ChannelOps::peek_returned(Port port, uint64_t cursor) {
+  Claims& claims = table_.queue(port.channel).claims;
+  while (true) {
+    std::optional<uint32_t> oldest;
+    uint64_t age = 0;
+    claims.any([&](uint32_t index, uint64_t state) {
+      const uint64_t its_age = (cursor - state + kAgeMargin) & Claims::kNumberMask;
+      if (state == Claims::make_state(Claims::kReturned, port.group, state) && its_age >= age)
+        oldest = index, age = its_age;
+      return false;
+    });
+    if (!oldest) return std::nullopt;
+    const uint64_t number = Queue::number_of(cursor) + kAgeMargin - age;
+    uint64_t state = Claims::make_state(Claims::kReturned, port.group, number);
+    const HandleId handle = claims.entries[*oldest].handle.load();
+    if (claims.states[*oldest].load() != state) continue;
+    if (auto item = open(handle)) {
+      item->port = port, item->cursor = number, item->call = 0, item->returned_in = oldest;
+      return item;
     }
-    const uint64_t next = Queue::number_of(queue.group(port.group).cursor.load());
-    const uint64_t number = next - ((next - place) & kReceiptNumberMask);
-    if (!oldest.first || number < oldest.second) oldest = {receipt, number};
+    claims.states[*oldest].compare_exchange_strong(state, 0);  // someone has closed it
   }
-  return oldest;
 }
 
 std::optional<Item> ChannelOps::peek(Port port) {
@@ -130,18 +161,15 @@ std::optional<Item> ChannelOps::peek(Port port) {
     Queue::Group& group = queue.group(port.group);
     const uint64_t cursor = group.cursor.load(), number = Queue::number_of(cursor);
     if (!Queue::is_current(cursor, port.group)) throw ChannelClosed("deleted");
-    if (const auto [receipt, its_number] = oldest_returned(port); receipt) {
-      auto item = open(receipt);
-      if (!item) continue;  // another receiver has it
-      item->port = port;
-      item->cursor = its_number;
-      item->is_returned = true;
-      return item;
+    if (const uint64_t returns = group.returns.load(); returns != group.returns_seen.load()) {
+      if (auto item = peek_returned(port, cursor)) return item;
+      group.returns_seen.store(returns);
     }
     const uint64_t head = queue.head.load(), cell = queue.cell(number).load();
     if (!Queue::is_for(cell, number) && head <= number) return std::nullopt;
     if (cell == Queue::make_cell(number, Queue::kEnd)) {
       open_queue(port.channel);
+      if (queue.claims.may_return(port.group, session_of(port))) return std::nullopt;
       throw ChannelClosed("finished");
     }
     if (auto item = open(table_.queued(port.channel, number))) {
@@ -161,34 +189,122 @@ bool ChannelOps::is_unshared(const Item& item) const {
   return groups == 1 && Queue::number_of(item.cursor) >= queue.unshared.load();
 }
 
+uint64_t ChannelOps::session_of(Port port) const {
+  return port.session ? port.session : attachment_.grant().session;
+}
+
+bool ChannelOps::win(Item& item) {
+  const ChannelId channel = item.port.channel;
+  Queue& queue = table_.queue(channel);
+  Queue::Group& group = queue.group(item.port.group);
+  if (!item.needs_ack)
+    return queue.advance(group, item.cursor,
+                         attachment_.is_worker() ? Queue::kTheWorker : Queue::kAnyone);
+  const uint64_t number = Queue::number_of(item.cursor);
+  const auto status = attachment_.is_worker() ? Claims::kPendingInWorker : Claims::kPending;
+  const auto index = queue.claims.add(Claims::make_state(status, session_of(item.port), number),
+                                      item.handle, item.port.group, item.request);
+  if (!index)
+    throw TooMany("a channel may have " + std::to_string(Claims::kSize) + " items claimed at once");
+  const bool won = queue.advance(group, item.cursor, Queue::kFirstClaim + *index);
+  if (won) {
+    item.claim_id = queue.claims.id_of(*index);
+    queue.settle(group);
+    return true;
+  }
+  queue.claims.states[*index].store(0);
+  after_claim(channel, item.port.group, number, item.handle);
+  return false;
+}
+
+bool ChannelOps::win_returned(Item& item) {
+  Claims& claims = table_.queue(item.port.channel).claims;
+  const uint32_t index = *item.returned_in;
+  // The worker holds one that needs no acknowledgement as its own, until it has recorded that.
+  const uint64_t holder = item.needs_ack ? session_of(item.port) : attachment_.grant().session;
+  uint64_t returned = Claims::make_state(Claims::kReturned, item.port.group, item.cursor);
+  if (attachment_.is_worker() && claims.states[index].load() == returned)
+    claims.entries[index].request.store(item.request);
+  if (!claims.states[index].compare_exchange_strong(
+          returned, Claims::make_state(Claims::kHeld, holder, item.cursor))) {
+    return false;
+  }
+  item.claim_id = claims.id_of(index);
+  return true;
+}
+
+bool ChannelOps::acknowledge(ChannelId channel, ClaimId claim, uint64_t session) {
+  attachment_.require_worker();
+  Claims& claims = table_.queue(channel).claims;
+  const Claims::Entry& entry = claims.entries[Claims::index_of(claim)];
+  const HandleId handle = entry.handle.load();
+  const uint64_t group = entry.group.load();
+  session = session_of({0, 0, session});
+  if (!claims.is_held(claim, session) || !table_.in_range(handle)) return false;
+  const uint64_t place = table_.slot(handle).place.load();
+  // A receipt is this claim's alone, and the worker would return one that it found with no claim.
+  if (kind_of(place) != Placed::kQueued) close(handle, "taken");
+  uint64_t held = Claims::held_state(claim, session);
+  if (!claims.states[Claims::index_of(claim)].compare_exchange_strong(held, 0)) return false;
+  after_claim(channel, group, place, handle);
+  return true;
+}
+
+void ChannelOps::after_claim(ChannelId channel, uint64_t group, uint64_t number, HandleId handle) {
+  Queue& queue = table_.queue(channel);
+  std::atomic_thread_fence(std::memory_order_seq_cst);  // as in `retire`
+  if (queue.is_done_with(number, handle)) close(handle, "taken");
+  if (queue.is_at_end(queue.group(group))) attachment_.events.notify(queue.group(group).arrivals);
+}
+
 Claim ChannelOps::claim(Item& item, bool answers, uint64_t session, const Trace* trace) {
   if (item.claim != Claim::kLost) return item.claim;
   require_room();
   const ChannelId channel = item.port.channel;
   Queue::Group& group = table_.queue(channel).group(item.port.group);
   const uint64_t cursor = item.cursor;
-  if (item.is_returned) {
-    if (!attachment_.handles.close_regardless(item.handle, "taken")) return Claim::kLost;
+  if (item.returned_in) {
+    if (!win_returned(item)) return Claim::kLost;
   } else if (channel && item.call && answers) {
     uint64_t waiting = make_call(item.call, CallState::kWaiting);
     if (!table_.call(item.call).compare_exchange_strong(waiting, claimed(item.call, session))) {
       pass(channel, group, cursor, "taken");
       return Claim::kLost;
     }
-    group.advance(cursor);  // unless a loser has done it
-  } else if (channel && !group.advance(cursor, attachment_.is_worker())) {
+    table_.queue(channel).advance(group, cursor);  // unless a loser has done it
+  } else if (channel && !win(item)) {
+    pass(channel, group, cursor, "taken");
     return Claim::kLost;
   }
   if (trace) attachment_.handles.report_import(item.handle, item.opened.descriptor.layout, *trace);
   if (!channel) {
     close(item.handle, "taken");
     hang_up(item.call, 0);
-  } else if (!item.is_returned) {
-    retire(channel, Queue::number_of(item.cursor), "taken");
+  } else if (!item.returned_in) {
+    if (!item.claim_id) retire(channel, Queue::number_of(item.cursor), "taken");
     attachment_.events.notify(table_.queue(channel).departures);
+  } else if (!item.needs_ack && !attachment_.is_worker()) {
+    acknowledge(channel, std::exchange(item.claim_id, 0));
   }
+  if (item.claim_id || item.returned_in) return item.claim = Claim::kCopy;
   const bool is_own = is_unshared(item) && attachment_.handles.take_over(item.opened);
   return item.claim = is_own ? Claim::kOwn : Claim::kShared;
+}
+
+void ChannelOps::wake_another(Port port) {
+  if (has_item(port))
+    attachment_.events.notify(table_.queue(port.channel).group(port.group).arrivals, true);
+}
+
+uint64_t ChannelOps::full_group(ChannelId channel) const {
+  Queue& queue = table_.queue(channel);
+  const uint64_t number = queue.tail().first;
+  uint64_t full = 0;
+  queue.each_group([&](Queue::Group& group, uint64_t cursor) {
+    if (holds_back(group, cursor, number) && table_.queued(channel, Queue::number_of(cursor)))
+      full = queue.id_of(group, cursor);
+  });
+  return full;
 }
 
 void ChannelOps::keep(HandleId receipt, const Item& item) {
@@ -223,10 +339,11 @@ uint64_t ChannelOps::open_call() {
   for (uint64_t where = first; where < first + kCallsEach; ++where) {
     const uint64_t call = make_place(Placed::kReply, where, serial & kCallSerialMask);
     uint64_t unused = 0;
-    if (table_.call(call).compare_exchange_strong(unused, make_call(call, CallState::kWaiting)))
+    if (!table_.call(call).load() &&
+        table_.call(call).compare_exchange_strong(unused, make_call(call, CallState::kWaiting)))
       return call;
   }
-  throw TooManyCalls();
+  throw TooMany("a client may await " + std::to_string(kCallsEach) + " replies");
 }
 
 bool ChannelOps::answer(uint64_t call, uint64_t session, CallState status, HandleId handle) {
@@ -283,36 +400,40 @@ void ChannelOps::await(EventCount& count, uint64_t timeout_ns, Ready ready) {
   spins_.store(now_ns() - started_ns < 2 * kSpinNs, std::memory_order_relaxed);
 }
 
-void ChannelOps::await_room(ChannelId channel, uint64_t timeout_ns) {
+bool ChannelOps::has_room(ChannelId channel) const {
   Queue& queue = table_.queue(channel);
-  await(queue.departures, timeout_ns, [&] {
-    const auto tail = queue.tail();
-    bool full = false;
-    queue.each_group([&](Queue::Group& group, uint64_t cursor) {
-      full = full || (holds_back(group, cursor, tail.first) &&
-                      table_.queued(channel, Queue::number_of(cursor)));
-    });
-    return !full || Queue::is_for(tail.second, tail.first) ||
-           queue.state.load() != make_state(channel, Status::kOpen);
-  });
+  const auto [number, found] = queue.tail();
+  return !full_group(channel) || Queue::is_for(found, number) ||
+         queue.state.load() != make_state(channel, Status::kOpen);
+}
+
+bool ChannelOps::has_item(Port port) const {
+  Queue& queue = table_.queue(port.channel);
+  Queue::Group& group = queue.group(port.group);
+  const uint64_t cursor = group.cursor.load(), number = Queue::number_of(cursor);
+  if (!Queue::is_current(cursor, port.group) || group.returns.load() != group.returns_seen.load())
+    return true;
+  if (queue.is_at_end(group)) return !queue.claims.may_return(port.group, session_of(port));
+  return queue.head.load() > number || Queue::is_for(queue.cell(number).load(), number);
+}
+
+bool ChannelOps::has_reply(uint64_t call, HandleId request) const {
+  const bool queued = is_live(table_.slot(request).state.load(), request);
+  const CallState status = call_state(table_.call(call).load());
+  return status != CallState::kClaimed && !(status == CallState::kWaiting && queued);
+}
+
+void ChannelOps::await_room(ChannelId channel, uint64_t timeout_ns) {
+  await(table_.queue(channel).departures, timeout_ns, [&] { return has_room(channel); });
 }
 
 void ChannelOps::await_item(Port port, uint64_t timeout_ns) {
-  Queue& queue = table_.queue(port.channel);
-  await(queue.arrivals, timeout_ns, [&] {
-    const uint64_t cursor = queue.group(port.group).cursor.load();
-    const uint64_t number = Queue::number_of(cursor);
-    return !Queue::is_current(cursor, port.group) || queue.head.load() > number ||
-           Queue::is_for(queue.cell(number).load(), number) || oldest_returned(port).first;
-  });
+  await(table_.queue(port.channel).group(port.group).arrivals, timeout_ns,
+        [&] { return has_item(port); });
 }
 
 void ChannelOps::await_reply(uint64_t call, HandleId request, uint64_t timeout_ns) {
-  await(table_.replies(call), timeout_ns, [&] {
-    const bool queued = is_live(table_.slot(request).state.load(), request);
-    const CallState status = call_state(table_.call(call).load());
-    return status != CallState::kClaimed && !(status == CallState::kWaiting && queued);
-  });
+  await(table_.replies(call), timeout_ns, [&] { return has_reply(call, request); });
 }
 
 // Names

@@ -18,18 +18,20 @@ struct CallEnded : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-struct TooManyCalls : std::runtime_error {
-  TooManyCalls()
-      : std::runtime_error("a client may await " + std::to_string(kCallsEach) + " replies") {}
+// Of calls that await a reply, or of claims.
+struct TooMany : std::runtime_error {
+  using std::runtime_error::runtime_error;
 };
 
 // A channel, and for a receiver its group: an index in the low 16 bits, under its generation.
 struct Port {
   ChannelId channel = 0;
   uint64_t group = 0;
+  uint64_t session = 0;  // that the worker receives for; zero for this client's own
 };
 
-enum class Claim { kLost, kShared, kOwn };
+// kCopy is for an item that may be delivered again, so that a write must not reach its memory.
+enum class Claim { kLost, kShared, kOwn, kCopy };
 
 // Pinned, but not yet anyone's. Whoever claims it may write to it, so nobody may read it before.
 struct Item {
@@ -40,8 +42,11 @@ struct Item {
   uint64_t call;    // a request's or a reply's, or else zero
   bool is_failure;
   uint64_t started_ns;
-  bool is_returned = false;    // it is a receipt, and `cursor` has only its number
-  Claim claim = Claim::kLost;  // once it is won
+  std::optional<uint32_t> returned_in{};  // its entry of the claims; `cursor` is then its number
+  Claim claim = Claim::kLost;             // once it is won
+  bool needs_ack = false;                 // its receiver sets this, to hold it until `acknowledge`
+  uint64_t request = 0;                   // and the worker sets this
+  ClaimId claim_id = 0;                   // once it is held
 };
 
 class ChannelOps {
@@ -56,18 +61,31 @@ class ChannelOps {
   // With a trace, the import is reported. Claiming an item again gives the same answer.
   Claim claim(Item& item, bool answers, uint64_t session, const Trace* trace);
 
+  // Ends a claim. False if that session has lost it, or if its channel or group has gone.
+  bool acknowledge(ChannelId channel, ClaimId claim, uint64_t session = 0);
+
+  // For a receiver that may have been the one woken, and that will not take the item.
+  void wake_another(Port port);
+  // A group that has no room, or zero.
+  uint64_t full_group(ChannelId channel) const;
+
   // Makes a new transient handle of the item's bytes its receipt. For the worker, before it claims.
   void keep(HandleId receipt, const Item& item);
 
   // Closes a transient handle unless it has been sent.
   void discard(HandleId handle);
 
-  uint64_t open_call();  // throws TooManyCalls
+  uint64_t open_call();  // throws TooMany
   std::optional<Item> peek_reply(uint64_t call, HandleId request);
   void hang_up(uint64_t call, HandleId request);  // closes whatever of the two is left
 
   // False if nobody waits for it any more. With kDropped there is no handle.
   bool answer(uint64_t call, uint64_t session, CallState status, HandleId handle);
+
+  // Whether a new attempt is worthwhile.
+  bool has_room(ChannelId channel) const;
+  bool has_item(Port port) const;
+  bool has_reply(uint64_t call, HandleId request) const;
 
   // Each returns when a new attempt is worthwhile, on a signal, or after that long.
   void await_room(ChannelId channel, uint64_t timeout_ns);
@@ -81,13 +99,18 @@ class ChannelOps {
   Queue& open_queue(ChannelId channel) const;
   void require_room() const;
   bool is_full(ChannelId channel, uint64_t number);
-  bool pass(ChannelId channel, Queue::Group& group, uint64_t cursor, const char* reason);
+  void pass(ChannelId channel, Queue::Group& group, uint64_t cursor, const char* reason);
+  void drop(ChannelId channel, Queue::Group& group, uint64_t cursor);
+  bool win(Item& item);
+  bool win_returned(Item& item);
+  void after_claim(ChannelId channel, uint64_t group, uint64_t number, HandleId handle);
+  uint64_t session_of(Port port) const;
   void retire(ChannelId channel, uint64_t number, const char* reason);
   void close(HandleId handle, const char* reason);
   bool is_unshared(const Item& item) const;
   std::optional<Item> open(HandleId handle);
   uint64_t claimed(uint64_t call, uint64_t session) const;
-  std::pair<Id, uint64_t> oldest_returned(Port port) const;  // and its number
+  std::optional<Item> peek_returned(Port port, uint64_t cursor);
 
   template <typename Ready>
   void await(EventCount& count, uint64_t timeout_ns, Ready ready);

@@ -221,6 +221,15 @@ void Handles::report_import(HandleId handle, std::string_view layout, const Trac
     attachment_.events.write_transfer(EventType::kImported, handle, trace, layout);
 }
 
+void Handles::report_drop(HandleId handle, uint64_t group_key, const char* reason) {
+  const auto content = attachment_.table.read(handle);
+  const Lock lock(Attachment::mutex());
+  if (!content || !is_open(handle) || attachment_.is_severed() || !attachment_.events.has_room())
+    return;
+  attachment_.events.write(EventType::kDropped, handle, {now_ns(), group_key, reason},
+                           content->descriptor.layout);
+}
+
 bool Handles::close(HandleId handle, const char* reason) {
   const uint64_t started_ns = now_ns();
   attachment_.require_worker();

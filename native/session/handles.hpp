@@ -52,6 +52,8 @@ class Handles {
   bool finish_import(HandleId handle, std::string_view layout, bool take, const Trace& trace);
   // Reports an import that closes nothing, such as a view's copy. Dropped if the ring is full.
   void report_import(HandleId handle, std::string_view layout, const Trace& trace);
+  // Reports that a group has lost an item. Dropped if the ring is full, though it is still counted.
+  void report_drop(HandleId handle, uint64_t group_key, const char* reason);
   // Whether nothing else holds the blocks of a closed item that only this client has received.
   bool take_over(const Opened& item);
 

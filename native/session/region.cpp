@@ -65,6 +65,17 @@ Region copy_on_write(const Region& region) {
   return attachment_of(region).private_mappings.map(region);
 }
 
+Region as_private(const Region& region) {
+  constexpr uint64_t kMostCopiedBytes = 32 << 10;
+  try {
+    if (region.size > kMostCopiedBytes) return copy_on_write(region);
+  } catch (const std::system_error&) {
+  }
+  Region copy = Region::allocate(region.size);
+  std::copy_n(region.data, region.size, copy.data);
+  return copy;
+}
+
 Region remap(const Region& region) {
   allow_writes(region);
   const Attachment& attachment = attachment_of(region);

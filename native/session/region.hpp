@@ -42,12 +42,14 @@ using Buffer = std::variant<Region, DeviceBlock>;
 // Throws std::system_error if this process has few mappings left.
 std::shared_ptr<Mapping> map_ranges(int fd, const std::vector<Range>& ranges, Access access);
 
-// These take arena memory, and throw std::invalid_argument for any other. None copies it.
+// These take arena memory, and throw std::invalid_argument for any other. Only one copies it.
 
 // The same bytes through the writable mapping of the whole arena.
 Region as_writable(const Region& region);
 // The same bytes through a mapping in which a write reaches nobody else.
 Region copy_on_write(const Region& region);
+// The same, but it copies a few bytes, which is quicker, or any that cannot be mapped.
+Region as_private(const Region& region);
 // The same bytes through a new writable mapping, which is their `owner`.
 Region remap(const Region& region);
 // The regions one after another in a new mapping. They must meet at page boundaries.

@@ -195,9 +195,14 @@ void Session::withdraw(Progress& progress) {
 
 std::optional<Item> Session::peek(Port port, double wait_s) {
   ChannelOps& channels = attachment->channels;
-  return with_wait(
-      wait_s, [&] { return channels.peek(port); },
-      [&](uint64_t ns) { channels.await_item(port, ns); });
+  try {
+    return with_wait(
+        wait_s, [&] { return channels.peek(port); },
+        [&](uint64_t ns) { channels.await_item(port, ns); });
+  } catch (const std::exception&) {
+    channels.wake_another(port);
+    throw;
+  }
 }
 
 std::optional<Item> Session::peek_reply(const Progress& request, double wait_s) {
@@ -210,6 +215,10 @@ std::optional<Item> Session::peek_reply(const Progress& request, double wait_s) 
 bool Session::claim(Item& item, bool answers, uint64_t session) {
   return run([&] { return attachment->channels.claim(item, answers, session, nullptr); }) !=
          Claim::kLost;
+}
+
+bool Session::acknowledge(ChannelId channel, ClaimId claim, uint64_t session) {
+  return run([&] { return attachment->channels.acknowledge(channel, claim, session); });
 }
 
 void Session::answer(uint64_t call, HandleId handle, bool is_failure, uint64_t session) {

@@ -139,11 +139,13 @@ class Session {
   std::optional<Item> peek(Port port, double wait_s);
   std::optional<Item> peek_reply(const Progress& request, double wait_s);
   // Claims the item, and calls `read(handle, opened)` with buffers that are writable if they are
-  // now this client's alone. False if another receiver has won it.
+  // now this client's alone, or if they are a private view of an item that may come again.
+  // False if another receiver has won it.
   template <typename Read>
   bool accept(Item& item, bool answers, const Trace& trace, Read read);
   // Claims it with no import to report. `session` is the one that is to answer its call.
   bool claim(Item& item, bool answers, uint64_t session = 0);
+  bool acknowledge(ChannelId channel, ClaimId claim, uint64_t session = 0);
   // With no handle, the call is dropped.
   void answer(uint64_t call, HandleId handle, bool is_failure = false, uint64_t session = 0);
 
@@ -219,6 +221,8 @@ bool Session::accept(Item& item, bool answers, const Trace& trace, Read read) {
   if (claim == Claim::kLost) return false;
   for (Buffer& buffer : item.opened.buffers) {
     if (claim == Claim::kOwn) buffer = as_writable(std::get<Region>(buffer));
+    if (auto* region = std::get_if<Region>(&buffer); region && claim == Claim::kCopy)
+      *region = as_private(*region);
   }
   read(item.handle, item.opened);
   return true;

@@ -14,16 +14,23 @@ Id ChannelAdmin::create() {
   Queue& queue = table_.queue(make_id(index, 0));
   const ChannelId channel = next_id(index, queue.state.load());
   if (index >= table_.queues_used().load()) table_.queues_used().store(index + 1);
+  queue.dropped.store(0);
   queue.head.store(queue.head.load() + 1);  // past the last channel's end
   queue.state.store(make_state(channel, Status::kOpen));
   return open_.emplace_back(channel);
 }
 
+// Whoever cleared the bits of its listeners may have died before waking them.
+void ChannelAdmin::wake(EventCount& count) const {
+  count.listen(EventCount::kSleeper);
+  table_.notify(count);
+}
+
 void ChannelAdmin::wake(Queue& queue) {
-  for (EventCount* count : {&queue.arrivals, &queue.departures}) {
-    count->listen(EventCount::kSleeper);
-    count->notify();
-  }
+  ++queue.changes;
+  wake(queue.departures);
+  for (uint64_t index = 0; index < queue.groups_used.load(); ++index)
+    wake(queue.group(index).arrivals);
 }
 
 void ChannelAdmin::finish(ChannelId channel) {
@@ -45,8 +52,10 @@ void ChannelAdmin::remove(ChannelId channel) {
   Queue& queue = table_.queue(channel);
   queue.state.store(make_state(channel, Status::kFree));
   queue.each_group([](Queue::Group& group, uint64_t) { group.cursor.store(0); });
-  queue.groups_used.store(0);
+  forget_claims(queue, 0);
   finish(channel);
+  wake(queue);
+  queue.groups_used.store(0);
   open_.erase(std::remove(open_.begin(), open_.end(), channel), open_.end());
   queue_pool_.give(index_of(channel));
 }
@@ -59,6 +68,7 @@ uint64_t ChannelAdmin::add_group(ChannelId channel, uint32_t depth, bool drops_o
     throw TableFull("a channel has at most " + std::to_string(Queue::kGroups) + " groups");
   }
   last_group_ = last_group_ % 0xffff + 1;
+  queue.groups[index].dropped.store(0);
   set_limit(channel, index, depth, drops_oldest);
   queue.groups_used.store(std::max(queue.groups_used.load(), index + 1));
   queue.groups[index].cursor.store(last_group_ << 48 | queue.tail().first);
@@ -77,25 +87,34 @@ void ChannelAdmin::remove_group(ChannelId channel, uint64_t group) {
   queue.unshared.store(~uint64_t{0});
   queue.group(group).cursor.store(0);
   queue.unshared.store(queue.tail().first);
+  forget_claims(queue, group);
   wake(queue);
 }
 
-uint64_t ChannelAdmin::count_queued(ChannelId channel, uint64_t group) const {
+std::vector<Id> ChannelAdmin::queued(ChannelId channel, uint64_t group) const {
   Queue& queue = table_.queue(channel);
-  uint64_t count = 0, number = Queue::number_of(queue.group(group).cursor.load());
+  std::vector<Id> items;
+  queue.claims.any([&](uint32_t index, uint64_t state) {
+    const HandleId handle = queue.claims.entries[index].handle;
+    if (state == Claims::make_state(Claims::kReturned, group, state) && is_open(handle))
+      items.push_back(handle);
+    return false;
+  });
+  uint64_t number = Queue::number_of(queue.group(group).cursor.load());
   for (const uint64_t end = queue.tail().first; number && number < end; ++number) {
-    count += table_.queued(channel, number) != 0;
+    if (const HandleId handle = table_.queued(channel, number)) items.push_back(handle);
   }
-  for (uint64_t i = 0; i < queue.returns_used.load(); ++i) {
-    const HandleId receipt = queue.returns[i].load();
-    count += is_open(receipt) && receipt_group(table_.slot(receipt).place.load()) == group;
-  }
-  return count;
+  return items;
 }
 
-uint64_t ChannelAdmin::listen(ChannelId channel) {
+uint64_t ChannelAdmin::count_dropped(ChannelId channel, uint64_t group) const {
   Queue& queue = table_.queue(channel);
-  return count_of(queue.arrivals) + count_of(queue.departures);
+  return group ? queue.group(group).dropped : queue.dropped;
+}
+
+uint64_t ChannelAdmin::listen(ChannelId channel, uint64_t group) {
+  Queue& queue = table_.queue(channel);
+  return count_of(group ? queue.group(group).arrivals : queue.departures);
 }
 
 void ChannelAdmin::after_death(uint64_t session) {
@@ -106,8 +125,7 @@ void ChannelAdmin::after_death(uint64_t session) {
       if (seen == make_call(seen, CallState::kClaimed, session))
         call.compare_exchange_strong(seen, make_call(seen, CallState::kDied));
     }
-    area.replies.listen(EventCount::kSleeper);
-    area.replies.notify();
+    wake(area.replies);
   }
   for (const ChannelId channel : open_) wake(table_.queue(channel));
 }
@@ -119,8 +137,12 @@ bool ChannelAdmin::is_wanted(HandleId handle) const {
   switch (kind_of(place)) {
     case Placed::kQueued: {
       const ChannelId channel = make_id(where_of(place), 0);
-      if (table_.queued(channel, place & kSerialMask) != handle) return producer_lives;
-      return table_.queue(channel).awaits(place) && (producer_lives || !slot.request_call());
+      Queue& queue = table_.queue(channel);
+      const bool is_in_ring = table_.queued(channel, place & kSerialMask) == handle;
+      const bool is_awaited = is_in_ring
+                                  ? queue.awaits(place) && (producer_lives || !slot.request_call())
+                                  : producer_lives;
+      return is_awaited || queue.claims.has(place, handle);
     }
     case Placed::kReply: {
       const uint64_t call = table_.call(place).load();
@@ -133,7 +155,7 @@ bool ChannelAdmin::is_wanted(HandleId handle) const {
       if (!is_cached(place)) return named(place) == handle;
       return (producer_lives && !is_settled(slot.call.load())) ||
              CacheIndex(table_).has(handle, place);
-    default: return receipt_state(place) == Receipt::kReturned ? has_group(place) : producer_lives;
+    default: return receipt_state(place) != Receipt::kReturned && producer_lives;
   }
 }
 
@@ -157,34 +179,6 @@ bool ChannelAdmin::has_group(uint64_t place) const {
   return Queue::is_current(queue.group(group).cursor.load(), group);
 }
 
-bool ChannelAdmin::give_back(HandleId receipt) {
-  if (!table_.in_range(receipt) || !is_open(receipt)) return false;
-  const uint64_t place = table_.slot(receipt).place.load();
-  if (receipt_state(place) == Receipt::kNone || !has_group(place)) return false;
-  if (receipt_state(place) == Receipt::kReturned) return true;
-  const uint32_t index = receipt_queue(place);
-  Queue& queue = table_.queue(make_id(index, 0));
-  const uint64_t used = queue.returns_used.load();
-  uint64_t at = 0;
-  while (at < used && queue.returns[at].load() != receipt && is_open(queue.returns[at].load()))
-    ++at;
-  if (at == Queue::kReturns) return false;
-  queue.returns[at].store(receipt);
-  queue.returns_used.store(std::max(used, at + 1));
-  // This is the step that returns it, so a worker that dies before it leaves it kept.
-  table_.place(receipt, receipt_place(Receipt::kReturned, index, receipt_group(place), place), 0);
-  wake(queue);
-  return true;
-}
-
-void ChannelAdmin::trim_returns() {
-  for (const ChannelId channel : open_) {
-    Queue& queue = table_.queue(channel);
-    for (uint64_t used; (used = queue.returns_used.load()) && !is_open(queue.returns[used - 1]);)
-      queue.returns_used.store(used - 1);
-  }
-}
-
 uint64_t ChannelAdmin::add_name() {
   return make_place(Placed::kNamed, name_pool_.take(), ++last_name_);
 }
@@ -192,6 +186,11 @@ uint64_t ChannelAdmin::add_name() {
 void ChannelAdmin::remove_name(uint64_t place) {
   table_.name(place).store(0);
   name_pool_.give(where_of(place));
+}
+
+void ChannelAdmin::announce_name(uint64_t hash) {
+  ++table_.name_bucket(hash);
+  table_.notify(table_.namings());
 }
 
 uint64_t ChannelAdmin::persisted_in(HandleId handle) const {

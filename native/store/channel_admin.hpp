@@ -6,6 +6,15 @@
 
 namespace bridge {
 
+struct HeldItem {
+  ChannelId channel;
+  uint64_t group;
+  ClaimId claim;
+  HandleId handle;
+  uint64_t session;  // its low 24 bits
+  uint64_t request, failures;
+};
+
 class ChannelAdmin {
  public:
   ChannelAdmin(TableAdmin& admin, HandleIndex& handle_index)
@@ -30,11 +39,24 @@ class ChannelAdmin {
   uint64_t add_group(ChannelId channel, uint32_t depth, bool drops_oldest);
   void set_limit(ChannelId channel, uint64_t group, uint32_t depth, bool drops_oldest);
   void remove_group(ChannelId channel, uint64_t group);
-  uint64_t count_queued(ChannelId channel, uint64_t group) const;
+  std::vector<Id> queued(ChannelId channel, uint64_t group) const;  // with those that are returned
+  uint64_t count_dropped(ChannelId channel, uint64_t group) const;  // in all, for the group zero
+  void add_dropped(ChannelId channel, uint64_t count) { table_.queue(channel).dropped += count; }
+
+  // In `claim_admin.cpp`
+
+  // The items that are held, in every channel.
+  std::vector<HeldItem> held() const;
+  // Decides the claims that a dead session had begun, or with zero those that the last worker had.
+  void decide_claims(uint64_t session);
+  bool worker_holds(HandleId handle) const;                  // as the last worker left it
+  void return_claim(const HeldItem& item, bool has_failed);  // makes it next in line for its group
+  // A new transient handle of an item's bytes, with another layout. Zero if the item has closed.
+  HandleId duplicate(HandleId item, const std::string& layout, double now);
 
   // Asks clients to wake the worker at the next change of that channel, or of its own calls.
   // The result differs from the last one if there has been such a change since.
-  uint64_t listen(ChannelId channel);
+  uint64_t listen(ChannelId channel, uint64_t group);  // for room, with the group zero
   uint64_t listen_for_reply(uint64_t call) { return count_of(table_.replies(call)); }
 
   // Fails the calls that a session had claimed. Also wakes everyone, as it may have been about to.
@@ -48,7 +70,7 @@ class ChannelAdmin {
 
   // Returns a receipt to its group. False if it has none any more, and so must be closed.
   bool give_back(HandleId receipt);
-  void trim_returns();  // so that receivers need not look at them
+  bool is_returned(HandleId receipt) const;
 
   // A name's entry is known by the place that its handles have.
   uint64_t add_name();
@@ -56,6 +78,7 @@ class ChannelAdmin {
   // False if the handle has closed. `file` is the one that it is persisted in, or zero.
   bool set_name(uint64_t place, HandleId handle, uint64_t file);
   uint64_t persisted_in(HandleId handle) const;  // zero unless it is open and persisted
+  void announce_name(uint64_t hash);
   Id named(uint64_t place) const { return table_.name(place).load(); }
 
   bool is_unplaced(HandleId handle, uint64_t producer) const;  // and open, and that session's
@@ -67,8 +90,10 @@ class ChannelAdmin {
   bool is_open(HandleId handle) const { return is_live(table_.slot(handle).state.load(), handle); }
   bool has_group(uint64_t receipt_place) const;
   void wake(Queue& queue);
+  void wake(EventCount& count) const;
+  void forget_claims(Queue& queue, uint64_t group);  // all, with zero
   static uint64_t count_of(EventCount& count) {
-    return count.listen(EventCount::kWorker) / (2 * EventCount::kWorker);
+    return count.listen(EventCount::kWorker) / EventCount::kStep;
   }
 
   const TableAdmin& admin_;

@@ -164,6 +164,18 @@ void HandleIndex::revoke_block(BlockId block) {
   scan_later(index_of(block));
 }
 
+HandleId HandleIndex::seal(const std::vector<BufferEntry>& buffers, const Descriptor& descriptor,
+                           double now) {
+  const auto slots = lend_slots(admin_.areas().at(0), slots_for(buffers.size(), descriptor.size()));
+  const HandleId handle = slots[0];
+  table_.write(slots.data(), 0, -1, buffers.data(), buffers.size(), descriptor);
+  Slot& slot = table_.slot(handle);
+  slot.place.store(unplaced(handle)), slot.call.store(unplaced(handle));
+  slot.state.store(make_state(handle, Status::kOpen));
+  reconcile(handle, now);
+  return handle;
+}
+
 void HandleIndex::shrink(BlockId block, double now) {
   if (index_of(block) >= blocks_.size()) return;
   BlockEntry& entry = blocks_[index_of(block)];

@@ -81,6 +81,9 @@ class HandleIndex {
   Id lend_block(uint32_t area, Extent extent, bool cold);
   void revoke_block(BlockId block);  // unless it has been claimed
 
+  // A transient handle of the worker's, on blocks that it keeps from being reused with no pin.
+  HandleId seal(const std::vector<BufferEntry>& buffers, const Descriptor& descriptor, double now);
+
   // Frees what the block's claimer has said that it does not need.
   void shrink(BlockId block, double now);
 

@@ -113,12 +113,14 @@ void ChannelAdmin::recover(const std::map<Id, std::vector<uint64_t>>& channels) 
           id > group && !std::count(kept->second.begin(), kept->second.end(), id);
       if (is_unknown) remove_group(channel, id);
     }
+    queue.each_group([](Queue::Group& group, uint64_t) { ++group.returns; });
     if (queue.unshared.load() == ~uint64_t{0}) queue.unshared.store(queue.tail().first);
     wake(queue);
   }
   queue_pool_.restore(count, [&](uint32_t index) {
     return status_of(table_.queue(make_id(index, 0)).state.load()) == Status::kOpen;
   });
+  decide_claims(0);
 
   std::vector<bool> in_use;
   for (const auto& [place, handle] : names()) {
@@ -162,7 +164,8 @@ bool ChannelAdmin::was_sent(HandleId handle) const {
 bool ChannelAdmin::was_claimed(ChannelId channel, uint64_t group, uint64_t cursor) const {
   const Queue::Group& entry = table_.queue(channel).group(group);
   const uint64_t claimed = Queue::next(cursor) | Queue::kByWorker;
-  return entry.cursor.load() == claimed || entry.by_worker.load() == Queue::number_of(claimed);
+  return entry.turn.load() == Queue::make_cell(Queue::number_of(cursor), Queue::kTheWorker) ||
+         entry.cursor.load() == claimed || entry.by_worker.load() == Queue::number_of(claimed);
 }
 
 bool ChannelAdmin::has_claimed(uint64_t call, uint64_t session) const {

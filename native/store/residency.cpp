@@ -214,7 +214,6 @@ HandleId Residency::add_spilled(const std::vector<std::pair<uint64_t, DiskCopy>>
                                 const Descriptor& descriptor, double now) {
   const uint32_t area = index_.admin_.areas().at(0);
   index_.require_blocks(buffers.size());
-  const auto slots = index_.lend_slots(area, slots_for(buffers.size(), descriptor.size()));
   std::vector<BufferEntry> entries;
   for (const auto& [size, copy] : buffers) {
     const BlockId id = index_.lend_block(area, {0, block_bytes(size)}, false);
@@ -227,13 +226,7 @@ HandleId Residency::add_spilled(const std::vector<std::pair<uint64_t, DiskCopy>>
     index_.spilled_bytes_ += block_bytes(size);
     entries.push_back({id, 0, 0, size});
   }
-  const HandleId handle = slots[0];
-  table_.write(slots.data(), 0, -1, entries.data(), entries.size(), descriptor);
-  Slot& slot = table_.slot(handle);
-  slot.place.store(unplaced(handle)), slot.call.store(unplaced(handle));
-  slot.state.store(make_state(handle, Status::kOpen));
-  index_.reconcile(handle, now);
-  return handle;
+  return index_.seal(entries, descriptor, now);
 }
 
 }  // namespace bridge

@@ -11,13 +11,13 @@
 
 namespace bridge {
 
-enum class EventType : uint8_t { kReleased, kExported, kImported, kClosed };
+enum class EventType : uint8_t { kReleased, kExported, kImported, kClosed, kDropped };
 
 struct EventHead {
   Id id;  // a block for kReleased, otherwise a handle
   uint64_t started_ns;
   uint64_t duration_ns;
-  uint64_t correlation;
+  uint64_t correlation;  // or for kDropped, the `group_key` of whoever has lost the item
   uint16_t layout_bytes : 15;
   bool is_marked : 1;  // the worker is to publish its times as a pair of marks too
   uint8_t reason_bytes;
@@ -33,7 +33,7 @@ struct ClientEvent {
 };
 
 constexpr bool is_fallback(const EventHead& head) {
-  return head.reason_bytes && head.type != EventType::kClosed;
+  return head.reason_bytes && head.type < EventType::kClosed;
 }
 
 constexpr uint64_t kMaxEventBytes = sizeof(EventHead) + kMaxLayoutBytes + 255;

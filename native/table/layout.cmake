@@ -2,7 +2,7 @@
 # Two builds share a table only if their hashes are equal. Comments and spacing do not count.
 set(layout_code "")
 foreach(name
-    table/table.hpp table/table.cpp table/queue.hpp table/event_ring.hpp table/event_ring.cpp
+    table/table.hpp table/table.cpp table/queue.hpp table/claims.hpp table/event_ring.hpp table/event_ring.cpp
     table/cache_index.hpp table/cache_index.cpp session/caches.cpp
     session/channels.cpp session/events.cpp session/handles.cpp session/loans.cpp session/pins.cpp)
   set(path ${CMAKE_CURRENT_LIST_DIR}/../${name})

@@ -2,8 +2,9 @@
 // take on them.
 //
 // A channel is one ring of cells, with a cursor for each group of receivers. Sending is one
-// compare-and-swap of a cell, and receiving one compare-and-swap of a cursor. Whoever moves the
-// last cursor past an item closes it. A request also has a call: a state on its sender's area,
+// compare-and-swap of a cell, and receiving one compare-and-swap of the group's turn, after which
+// anyone may move the cursor. Whoever moves the last cursor past an item closes it, unless it is in
+// the channel's claims. A request also has a call: a state on its sender's area,
 // where one compare-and-swap records who took it. `tests/model` checks these steps; change the two
 // together.
 #pragma once
@@ -13,15 +14,19 @@
 
 #include "generated/limits.hpp"
 #include "os/os.hpp"
+#include "table/claims.hpp"
 
 namespace bridge {
-
-using Atomic = std::atomic<uint64_t>;
 
 // Lets processes sleep until something changes: listen, look again, and then sleep on the state.
 struct EventCount {
   static constexpr uint64_t kSleeper = uint64_t{1} << 32, kWorker = 2 * kSleeper;
-  Atomic state;  // those two bits, under a count
+  static constexpr uint64_t kPollers = kSleeper - 1, kListeners = kPollers | kSleeper | kWorker;
+  static constexpr uint64_t kStep = 2 * kWorker;
+  // Those bits, under a count. A client that waits on a descriptor sets the bit of its area.
+  Atomic state;
+
+  static constexpr uint64_t poller(uint32_t area) { return uint64_t{1} << area % 32; }
 
   uint64_t listen(uint64_t who) {
     const uint64_t seen = state.fetch_or(who) | who;
@@ -29,15 +34,18 @@ struct EventCount {
     return seen;
   }
 
-  // After the change. True if the worker was listening, and must now be woken through its socket.
-  bool notify() {
+  // After the change. It wakes the sleepers, and gives the bits of those whom the caller must wake.
+  // With `only_one`, the other sleepers go on listening.
+  uint64_t notify(bool only_one = false) {
     std::atomic_thread_fence(std::memory_order_seq_cst);  // it sees the bit, or they see the change
+    const uint64_t cleared = only_one ? kListeners & ~kSleeper : kListeners;
     uint64_t seen = state.load();
     do {
-      if (!(seen & (kSleeper | kWorker))) return false;
-    } while (!state.compare_exchange_weak(seen, (seen | kSleeper | kWorker) + kSleeper));
-    if (seen & kSleeper) futex_wake(state);
-    return seen & kWorker;
+      if (!(seen & kListeners)) return 0;
+    } while (!state.compare_exchange_weak(seen, (seen & ~cleared) + kStep));
+    if (seen & kSleeper && !only_one) futex_wake(state);
+    if (seen & kSleeper && only_one && !futex_wake_one(state)) seen |= notify();
+    return seen & (kPollers | kWorker);
   }
 };
 
@@ -56,7 +64,7 @@ constexpr Placed kind_of(uint64_t place) { return static_cast<Placed>(place >> 6
 constexpr uint32_t where_of(uint64_t place) { return place >> kSerialBits & ((1 << 22) - 1); }
 
 // A receipt is a second handle of an item, which keeps it until a receiver that is not attached has
-// it whole. If that receiver gives up, the receipt is returned to its group, ahead of the ring. Its
+// it whole. If that receiver gives up, the receipt is returned to its group, as a claim is. Its
 // place names the channel's entry, the group, and the low bits of the item's number.
 enum class Receipt : uint64_t { kNone, kKept, kReturned };
 constexpr uint64_t kReceiptNumberMask = 0xffffff;
@@ -88,7 +96,7 @@ constexpr uint32_t call_who(uint64_t state) { return state >> 37 & 0xffffff; }
 // Items are numbered from 1, and the numbers go on when a channel's entry is reused. So a process
 // that was stopped in mid-step finds that the state which it meant to change has moved on.
 struct Queue {
-  static constexpr uint32_t kCells = kMaxDepth, kGroups = kMaxGroups, kReturns = 4096;
+  static constexpr uint32_t kCells = kMaxDepth, kGroups = kMaxGroups;
   static constexpr uint32_t kEnd = 0xffffff;  // in a cell, in place of a slot: no more will come
   static constexpr uint64_t kDropsOldest = uint64_t{1} << 63, kByWorker = uint64_t{1} << 47;
 
@@ -97,31 +105,33 @@ struct Queue {
                        // unused
     Atomic limit;      // its depth, and kDropsOldest
     Atomic by_worker;  // the number that the cursor last had with kByWorker, once that has moved on
-
-    // A worker's successor must be able to tell whether it was the worker that moved it.
-    bool advance(uint64_t from, bool as_worker = false) {
-      for (uint64_t seen = by_worker.load(); from & kByWorker && seen < number_of(from);)
-        by_worker.compare_exchange_weak(seen, number_of(from));
-      return cursor.compare_exchange_strong(from, next(from) | as_worker * kByWorker);
-    }
+    Atomic turn;       // like a cell: the last item that was won, and who won it
+    Atomic returns, returns_seen;  // they differ while a claim may be waiting for a receiver
+    Atomic dropped;
+    alignas(64) EventCount arrivals;
   };
+  // Who has won a turn. The rest are the entries of `claims`.
+  static constexpr uint32_t kAnyone = 0, kTheWorker = 1, kFirstClaim = 2;
   static constexpr uint64_t number_of(uint64_t cursor) { return cursor & (kByWorker - 1); }
   static constexpr uint64_t next(uint64_t cursor) { return (cursor & ~kByWorker) + 1; }
 
-  Atomic state;         // as a slot's: Open, or Free
-  Atomic groups_used;   // one more than the highest in use
-  Atomic unshared;      // no group that has gone can hold an item from this number on
-  Atomic under_end;     // the cell that the end took the place of, which a full ring still needs
-  Atomic returns_used;  // one more than the highest in use
+  Atomic state;        // as a slot's: Open, or Free
+  Atomic groups_used;  // one more than the highest in use
+  Atomic unshared;     // no group that has gone can hold an item from this number on
+  Atomic under_end;    // the cell that the end took the place of, which a full ring still needs
+  Atomic changes;      // counts the worker's, after each of which every waiter looks again
+  Atomic dropped;      // by all its groups, and for want of any
   alignas(64) Atomic head;  // the first empty cell, or the last full one: anyone may move it on
-  EventCount arrivals;
   alignas(64) EventCount departures;
   Group groups[kGroups];
   Atomic cells[kCells];
-  Atomic returns[kReturns];  // receipts, which only the worker adds; closing one claims it
+  Claims claims;
 
   // A group's id is its index in the low 16 bits, under its generation.
   Group& group(uint64_t id) { return groups[(id & 0xffff) % kGroups]; }
+  uint64_t id_of(const Group& own, uint64_t cursor) const {
+    return cursor >> 48 << 16 | static_cast<uint64_t>(&own - groups);
+  }
   static constexpr bool is_current(uint64_t cursor, uint64_t id) {
     return cursor && cursor >> 48 == id >> 16;
   }
@@ -148,6 +158,47 @@ struct Queue {
     }
   }
 
+  // Moves the cursor past the item that it is at. True for the one caller that has won that item.
+  bool advance(Group& group, uint64_t from, uint32_t who = kAnyone) {
+    const uint64_t number = number_of(from);
+    for (bool won = false;;) {
+      uint64_t turn = group.turn.load();
+      if (group.cursor.load() != from) return won;
+      if (is_for(turn, number)) return move_cursor(group, from, slot_in(turn)), won;
+      if (!settle(group)) won = group.turn.compare_exchange_strong(turn, make_cell(number, who));
+    }
+  }
+
+  // A worker's successor must be able to tell whether it was the worker that won.
+  static void move_cursor(Group& group, uint64_t from, uint32_t winner) {
+    for (uint64_t seen = group.by_worker.load(); from & kByWorker && seen < number_of(from);)
+      group.by_worker.compare_exchange_weak(seen, number_of(from));
+    group.cursor.compare_exchange_strong(from, next(from) | (winner == kTheWorker) * kByWorker);
+  }
+
+  // Moves the news that a claim has won from the turn to that claim's entry. False if there is
+  // none.
+  bool settle(Group& group) {
+    uint64_t turn = group.turn.load();
+    if (slot_in(turn) < kFirstClaim) return false;
+    Atomic& entry = claims.states[(slot_in(turn) - kFirstClaim) % Claims::kSize];
+    uint64_t seen = entry.load();
+    if (Claims::is_pending(seen) && group.turn.load() == turn)
+      entry.compare_exchange_strong(seen, Claims::with_status(seen, Claims::kHeld));
+    group.turn.compare_exchange_strong(turn, turn & ~uint64_t{kEnd});
+    return true;
+  }
+
+  bool is_at_end(const Group& group) {
+    const uint64_t number = number_of(group.cursor.load());
+    return cell(number).load() == make_cell(number, kEnd);
+  }
+
+  // Whether nothing needs that item any more. A claim is made before the cursor moves.
+  bool is_done_with(uint64_t number, uint64_t handle) {
+    return !awaits(number) && !claims.has(number, handle);
+  }
+
   template <typename Visit>
   void each_group(Visit visit) {
     for (uint64_t i = 0, used = groups_used.load(); i < used && i < kGroups; ++i) {
@@ -165,6 +216,12 @@ struct Queue {
   }
 };
 
+// Stands for a group in an event. With the group zero, it stands for the channel.
+constexpr uint64_t group_key(uint64_t channel, uint64_t group) {
+  return channel >> kSerialBits << 32 | group;
+}
+
+constexpr uint32_t kNameBuckets = 4096;
 constexpr uint32_t kQueues = 1024, kNames = 1 << 16, kCaches = 1 << 16;
 static_assert(Queue::kGroups == 1 << 6 && kQueues == 1 << 10, "as in a receipt's place");
 

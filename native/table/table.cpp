@@ -22,6 +22,8 @@ struct Header {
   SegmentSet unwanted;
   alignas(64) Atomic asleep;
   alignas(64) Atomic last_generation;
+  alignas(64) EventCount namings;
+  Atomic name_buckets[kNameBuckets];
 };
 
 constexpr uint64_t section(uint64_t bytes) {
@@ -105,6 +107,22 @@ Atomic& Table::queues_used() const { return header_of(mapping_).queues_used; }
 Atomic& Table::levels_used() const { return header_of(mapping_).levels_used; }
 
 Atomic& Table::last_generation() const { return header_of(mapping_).last_generation; }
+
+Atomic& Table::name_bucket(uint64_t hash) const {
+  return header_of(mapping_).name_buckets[hash % kNameBuckets];
+}
+
+EventCount& Table::namings() const { return header_of(mapping_).namings; }
+
+bool Table::notify(EventCount& count, bool only_one) const {
+  const uint64_t listeners = count.notify(only_one);
+  for (uint64_t bits = listeners & EventCount::kPollers; bits; bits &= bits - 1) {
+    const uint64_t areas = std::min(areas_used().load(), geometry_.areas);
+    for (auto index = static_cast<uint32_t>(__builtin_ctzll(bits)); index < areas; index += 32)
+      area(index).bell.notify();
+  }
+  return listeners & EventCount::kWorker;
+}
 
 SegmentSet& Table::unwanted() const { return header_of(mapping_).unwanted; }
 

@@ -254,6 +254,7 @@ struct ClientArea {
   FreeList slots;
   FreeList blocks[kFreeLists];
 
+  EventCount bell;  // for the thread that turns a wake-up into a readable descriptor
   EventCount replies;
   Atomic calls[kCallsEach];  // any client may claim and answer these
 };
@@ -323,6 +324,13 @@ class Table {
   Atomic& name(uint64_t place) const { return names_[where_of(place) % kNames]; }
   Atomic& call(uint64_t id) const { return caller(id).calls[where_of(id) % kCallsEach]; }
   EventCount& replies(uint64_t id) const { return caller(id).replies; }
+
+  // The worker raises a name's bucket whenever it gives that name to a handle.
+  Atomic& name_bucket(uint64_t hash) const;
+  EventCount& namings() const;
+
+  // Wakes whoever listens. True if that includes the worker, which must be woken by its socket.
+  bool notify(EventCount& count, bool only_one = false) const;
 
   CacheCounts& cache(uint32_t index) const { return caches_[index % kCaches]; }
   Atomic* cache_cells() const { return reinterpret_cast<Atomic*>(caches_ + kCaches); }

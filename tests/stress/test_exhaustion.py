@@ -139,7 +139,7 @@ def test_free_memory_is_of_use_however_it_is_scattered(serve, connect):
     for ref in refs[::2]:
         client.close(ref)
     large = client.put(np.zeros(3 * MiB, "u1"))
-    with pytest.raises(bridge.CapacityExceeded, match=r"of a capacity of 8 MiB.*Held by"):
+    with pytest.raises(bridge.CapacityExceeded, match=r"\(1 MiB\) free.*Held by"):
         client.put(np.zeros(2 * MiB, "u1"))
     for ref in (*refs[1::2], large):
         client.close(ref)

@@ -29,12 +29,14 @@ def test_the_benchmark_rebuilds_the_docs(tmp_path):
     assert "64 MiB" in (tmp_path / "docs/handoff.svg").read_text()
 
 
-@pytest.mark.parametrize("table", ["models", "caches", "spilling", "persistence"])
-def test_so_does_that_of_values_that_are_kept(table, tmp_path):
+@pytest.mark.parametrize("table", ["models", "caches", "spilling", "persistence", "channels"])
+def test_so_do_the_other_benchmarks(table, tmp_path):
     (tmp_path / "docs").mkdir()
     (page := tmp_path / "docs/performance.md").write_text(f"<!-- {table} -->\n")
-    options = ["--only", table, "--scale", "0.02", "--write", tmp_path]
-    command = [sys.executable, "-m", "benchmarks.keeping", *options]
+    module = (
+        ["benchmarks.channels"] if table == "channels" else ["benchmarks.keeping", "--only", table]
+    )
+    command = [sys.executable, "-m", *module, "--scale", "0.02", "--write", tmp_path]
     done = subprocess.run(command, cwd=ROOT, stderr=subprocess.PIPE, text=True)
     if done.returncode and "hf_hub_download" in done.stderr:
         pytest.skip("the model cannot be fetched")

@@ -48,6 +48,11 @@ def test_those_that_run_alone(example, output):
     assert run(example) == output
 
 
+def test_a_fastapi_front_ends_requests_are_batched():
+    answers, batches = run("serving/batching.py").split(" right answers, in ")
+    assert answers == "256" and 8 <= int(batches.removesuffix(" batches\n")) < 256
+
+
 def test_a_frame_is_kept_across_interpreters(default_worker):
     assert run("table/kept_frame.py") == "kept 152 MiB\n"
     assert run("table/kept_frame.py") == "10,000,000 rows, for 0 MiB of new memory\n"

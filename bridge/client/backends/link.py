@@ -101,17 +101,3 @@ class WorkerLink:
         except OSError as error:
             raise transport.gone(f"cannot be attached to by this forked child ({error})") from None
         self.identify()
-
-
-class WouldWait(Exception):
-    """The operation needs the worker. It has changed nothing."""
-
-
-class ImmediateLink(WorkerLink):
-    """For a caller that must not wait, such as an event loop."""
-
-    def _ask(self, request: m.Request, result_type: type[T]) -> T:
-        raise WouldWait
-
-    def _attach_again(self) -> None:
-        raise WouldWait

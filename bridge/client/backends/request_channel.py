@@ -1,5 +1,6 @@
 """An unattached client's end of a channel. Each method that takes `wait_s` gives None after it."""
 
+from contextlib import suppress
 from copy import copy
 from typing import Any
 
@@ -7,7 +8,7 @@ from bridge._native import Item, Progress
 from bridge.client.connection import Connection
 from bridge.client.decoder import Decoder
 from bridge.common.waiting import or_none
-from bridge.errors import ChannelClosed, HandleNotFound, WaitTimeout
+from bridge.errors import BridgeError, ChannelClosed, HandleNotFound, WaitTimeout
 from bridge.wire import messages as m
 from bridge.wire.transport import recorded
 
@@ -25,25 +26,39 @@ class Incoming:
     copy: Any = None  # of the item, if it takes one
     release: m.Release | None = None  # that makes the copy this client's, until answered
     call = 0  # that comes with the item, for this client to answer
+    needs_ack = False  # its caller wants to hold it as a claim
+    claim = ""  # an unattached client's, once it has one
+    value: Received = None  # once it has been opened, if a batch has had to give it back
     failures = 0
     refused_by: Decoder | None = None  # whose framework could not open it
 
     def is_held(self) -> bool:
-        return self.item.is_claimed if self.item else self.copy is not None
+        return self.item.is_claimed if self.item else self.copy is not None or bool(self.value)
 
     def clear(self) -> None:
-        self.__dict__.clear()
+        self.item = self.copy = self.release = self.refused_by = self.value = None
+        self.call, self.claim, self.failures = 0, "", 0
 
 
 class RequestChannel:
+    takes_turns = True  # each call that waits has a socket, so an event loop's receivers queue up
+
     def __init__(self, connection: Connection, request: m.Open) -> None:
         self.name = request.name
         self.forks = connection.forks
-        self.slice_s = connection.slice_s
         self._connection = connection
         self._transport = connection.transport
         self._request = copy(request)  # as it is before it has been sent
         self._open(request)
+
+    @property
+    def is_own(self) -> bool:
+        """False in a forked child."""
+        return self.forks == self._connection.forks
+
+    @property
+    def slice_s(self) -> float:
+        return self._connection.slice_s
 
     def _open(self, request: m.Open) -> None:
         self._connection.context.keep_lease()
@@ -76,7 +91,7 @@ class RequestChannel:
         return step()
 
     def leave(self) -> None:
-        if self.forks == self._connection.forks:
+        if self.is_own:
             self._transport.notify(m.Leave(self.port.channel))
 
     def send(self, progress: Progress, as_request: bool, wait_s: float) -> bool | None:
@@ -103,7 +118,9 @@ class RequestChannel:
 
     def receive(self, incoming: Incoming, serve: bool, decoder: Decoder, wait_s: float) -> Received:
         def fetch() -> bool | None:
-            request = m.Receive(self.port.channel, serve=serve, wait_s=wait_s)
+            request = m.Receive(
+                self.port.channel, serve=serve, wait_s=wait_s, claim=incoming.needs_ack
+            )
             return or_none(self._fetch, request, incoming)
 
         while not (incoming.copy and self._confirm(incoming)):
@@ -125,7 +142,8 @@ class RequestChannel:
         context.fall_back(reason := context.fallback_reason("dlpack"))
         try:
             opened, fetched = self._connection.requests.inline.fetch(request, reason)
-            incoming.release = m.Release(opened.receipt or "", take=True)
+            incoming.claim = opened.claim or ""
+            incoming.release = m.Release(opened.receipt, take=True) if opened.receipt else None
             incoming.call = int(opened.call or "0", 16)
             incoming.copy = fetched
         except WaitTimeout:
@@ -149,9 +167,45 @@ class RequestChannel:
 
     def give_up(self, incoming: Incoming) -> None:
         """Nobody else is to have this item."""
-        if incoming.release and self.forks == self._connection.forks:
+        if incoming.release and self.is_own:
             self._transport.notify(m.Release(incoming.release.receipt))
         incoming.clear()
+
+    def acknowledge(self, incoming: Incoming) -> None:
+        if not incoming.claim:
+            return
+        request = m.Acknowledge(incoming.claim)
+        try:
+            was_held = self._transport.ask(request, m.Acknowledged).was_held
+        except BaseException:
+            self._transport.notify(m.Acknowledge(incoming.claim))
+            raise
+        if not was_held and not self._is_deleted():
+            raise ChannelClosed(
+                f"this client was silent for longer than its lease, so an item of channel "
+                f"{self.name!r} that it had claimed has gone to another receiver",
+                "lapsed",
+            )
+
+    def _is_deleted(self) -> bool:
+        try:
+            self.ask(m.GetChannel, m.ChannelReport)
+        except ChannelClosed as error:
+            return error.reason == "deleted"
+        return False
+
+    def requeue(self, incoming: Incoming) -> None:
+        if incoming.claim:
+            self._transport.notify(m.Requeue(incoming.claim))
+
+    def wake_another(self) -> None:
+        """For a receiver that has failed, and that may have been the one woken for an item."""
+
+    def who_is_full(self) -> str:
+        with suppress(BridgeError):
+            report: m.ChannelReport = self.ask(m.GetChannel, m.ChannelReport)
+            return report.full
+        return ""
 
     def reply(self, call: int, handle: int) -> None:
         self._transport.ask(
@@ -162,5 +216,5 @@ class RequestChannel:
         self._transport.ask(m.Answer(f"{call:x}", error=message), m.Done)
 
     def drop(self, call: int) -> None:
-        if call and self.forks == self._connection.forks:
+        if call and self.is_own:
             self._transport.notify(m.Answer(f"{call:x}"))

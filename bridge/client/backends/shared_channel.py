@@ -1,31 +1,46 @@
 """An attached client's end of a channel, whose items it sends and receives in the table."""
 
+import math
 from contextlib import suppress
 from typing import cast
 
 from bridge import _native
-from bridge._native import Item, Progress, Region
+from bridge._native import FOR_ITEM, FOR_REPLY, FOR_ROOM, Item, Progress, Region
+from bridge.client import table_waits
 from bridge.client.backends.request_channel import Incoming, Received, RequestChannel
 from bridge.client.connection import Connection
 from bridge.client.decoder import Decoder
-from bridge.common import interrupt
+from bridge.common import cooperative, interrupt
 from bridge.errors import BadRequest, BridgeError, HandleNotFound, channel_closed, request_failed
+from bridge.ref import format_claim
 from bridge.wire import messages as m
-
-# Only a death or a stop in mid-step leaves a sleeper on the table unwoken.
-RECHECK_S = 0.25
 
 
 class SharedMemoryChannel(RequestChannel):
     """Opening, finishing and failing a call are requests for it too."""
 
+    takes_turns = False
+
     def __init__(self, connection: Connection, request: m.Open, session: _native.Session) -> None:
         super().__init__(connection, request)
-        self.slice_s = RECHECK_S
+        self._full = 0, ""  # the group that was last found full, and what the worker said of it
         self._session = session
         self._is_grouped = request.group is not None
 
+    @property
+    def slice_s(self) -> float:
+        """An event loop looks again for all of its waits at once."""
+        return math.inf if cooperative.current() else table_waits.RECHECK_S
+
+    def _wait_on_loop(self, wait_s: float, kind: int, first: int, second: int = 0) -> float:
+        """Gives the time for which the thread itself is still to sleep."""
+        if (waits := self._connection.table_waits()) is None:
+            return wait_s
+        waits.wait(waits.prepare(kind, first, second), wait_s)
+        return 0
+
     def send(self, progress: Progress, as_request: bool, wait_s: float) -> bool | None:
+        wait_s = wait_s and self._wait_on_loop(wait_s, FOR_ROOM, self.port.queue)
         try:
             return self._session.send(self.port.queue, as_request, progress, wait_s) or None
         except _native.ChannelClosed as closed:
@@ -41,9 +56,12 @@ class SharedMemoryChannel(RequestChannel):
         if not self.port.group:
             self.port = self.ask(m.Join, m.Port)
         port, answers = self.port, serve or not self._is_grouped
+        wait_s = wait_s and self._wait_on_loop(wait_s, FOR_ITEM, port.queue, port.group)
         try:
             while item := self._session.peek(port.queue, port.group, wait_s):
                 interrupt.check()
+                if incoming.needs_ack:
+                    item.needs_ack = True
                 incoming.item, incoming.call, wait_s = item, item.call if answers else 0, 0
                 if received := self._take(item, incoming, decoder):
                     return received
@@ -55,6 +73,7 @@ class SharedMemoryChannel(RequestChannel):
         return None
 
     def await_reply(self, request: Progress, decoder: Decoder, wait_s: float) -> Received:
+        wait_s = wait_s and self._wait_on_loop(wait_s, FOR_REPLY, request.call, request.handle)
         try:
             item = self._session.peek_reply(request, wait_s)
         except _native.CallEnded as ended:
@@ -82,10 +101,28 @@ class SharedMemoryChannel(RequestChannel):
             raise
         return (decoder.convert(incoming.copy),) if session.claim(item, answers) else None
 
+    def acknowledge(self, incoming: Incoming) -> None:
+        if (item := incoming.item) and (claim := item.claim_id):
+            self._session.acknowledge(self.port.queue, claim, 0)
+
+    def requeue(self, incoming: Incoming) -> None:
+        if (item := incoming.item) and (claim := item.claim_id):
+            self._transport.notify(m.Requeue(format_claim(self.port.queue, claim)))
+
+    def wake_another(self) -> None:
+        if self.port.group:
+            self._session.attachment.wake_another(self.port.queue, self.port.group)
+
+    def who_is_full(self) -> str:
+        """A sender that keeps trying does not need the worker each time."""
+        if (group := self._session.attachment.full_group(self.port.queue)) != self._full[0]:
+            self._full = group, super().who_is_full()
+        return self._full[1]
+
     def reply(self, call: int, handle: int) -> None:
         self._session.answer(call, handle)
 
     def drop(self, call: int) -> None:
         with suppress(BridgeError):
-            if call and self.forks == self._connection.forks:
+            if call and self.is_own:
                 self._session.answer(call, 0)

@@ -3,7 +3,7 @@
 It calls the operations that an attached client calls for itself, and records each in the journal.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
@@ -15,12 +15,15 @@ from bridge.errors import (
     HandleNotFound,
     RequestFailed,
     channel_closed,
+    handle_not_found,
     request_failed,
 )
+from bridge.ref import format_claim
 from bridge.telemetry.trace import Trace
 from bridge.wire import messages as m
 from bridge.wire.descriptor import Details, Layout, encode
 from bridge.wire.export_options import make_options
+from bridge.worker.handlers.claims import ClaimHandlers
 from bridge.worker.handlers.downloads import DownloadHandlers
 from bridge.worker.handlers.fetches import Fetch
 from bridge.worker.handlers.objects import ObjectHandlers
@@ -28,7 +31,7 @@ from bridge.worker.handlers.parts import Parts
 from bridge.worker.net.replies import Piece
 from bridge.worker.recovery.journal import Step
 from bridge.worker.sessions import Session
-from bridge.worker.store.channels import Member
+from bridge.worker.store.channel_records import Channel, Member
 from bridge.worker.store.wait_queue import PendingRequest
 from bridge.worker.store.waits import NoRoom, Unmet
 
@@ -36,11 +39,17 @@ T = TypeVar("T")
 
 
 class ChannelProxy:
-    def __init__(self, parts: Parts, objects: ObjectHandlers, downloads: DownloadHandlers) -> None:
+    def __init__(
+        self,
+        parts: Parts,
+        objects: ObjectHandlers,
+        downloads: DownloadHandlers,
+        claims: ClaimHandlers,
+    ) -> None:
         self._store, self._journal, self._checkpoint = parts.store, parts.journal, parts.checkpoint
         self._channels, self._policy, self._marks = parts.channels, parts.policy, parts.marks
         self._handles, self._admin = parts.store.handles, parts.store.channel_admin
-        self._objects, self._downloads = objects, downloads
+        self._objects, self._downloads, self._claims = objects, downloads, claims
 
     def send(self, request: m.Send, pending: PendingRequest, now: float) -> m.Sent:
         session = pending.session
@@ -54,8 +63,8 @@ class ChannelProxy:
             try:
                 call = _or_sleep(
                     partial(self._try_send, session, request, channel.id, handle),
-                    partial(self._admin.listen, channel.id),
-                    f"channel {channel.name!r} is full",
+                    partial(self._admin.listen, channel.id, 0),
+                    lambda: f"channel {channel.name!r} is full, {self.who_is_full(channel)},",
                 )
             except _native.ChannelClosed as closed:
                 raise channel_closed(channel.name, str(closed)) from None
@@ -78,8 +87,22 @@ class ChannelProxy:
             handle, receipt, call = done[:3]
             fetch = Fetch.begin(store, store.ids.format(receipt), trace, 0, now)
             fetch.handle = handle
+        elif (
+            request.claim
+            and request.retry
+            and (held := self._claims.of_request(session, request.id))
+        ):
+            fetch = pending.fetch or Fetch.begin(
+                store, store.ids.format(held.handle), trace, 0, now
+            )
+            return self._deliver_claim(session, request, fetch, held.channel, held.claim, now)
         else:
             fetch, receipt, call = self._claim_next(session, request, trace, pending.fetch, now)
+            if fetch.item and fetch.item.needs_ack:
+                channel = self._channels.member(session.id, request.channel).channel.id
+                return self._deliver_claim(
+                    session, request, fetch, channel, fetch.item.claim_id, now
+                )
         undo = self.record_kept(session, request.id, receipt, call)
         if request.call:
             self.hang_up(session, int(request.call, 16), answered=True)
@@ -93,9 +116,27 @@ class ChannelProxy:
         opened.receipt = store.ids.format(receipt) if request.keep else None
         return opened, piece
 
+    def _deliver_claim(
+        self,
+        session: Session,
+        request: m.Receive,
+        fetch: Fetch,
+        channel: int,
+        claim: int,
+        now: float,
+    ) -> tuple[m.Opened, Piece]:
+        undo = self._claims.allow_cancel(session, request.id, text := format_claim(channel, claim))
+        opened, piece = self._downloads.deliver(session, request, fetch, 0, undo, now)
+        opened.claim = text
+        return opened, piece
+
     def release(self, request: m.Release, pending: PendingRequest, now: float) -> m.Done:
         session = pending.session
         session.receipts.discard(receipt := self._store.ids.parse(request.receipt))
+        if self._admin.is_returned(receipt):
+            if request.take:
+                raise handle_not_found(request.receipt)
+            return m.Done()
         # Unless the session has lapsed, only the first try can have taken it, however long ago.
         is_repeat = request.retry and not session.former_id and not self._handles.is_ready(receipt)
         if request.take and not is_repeat:
@@ -118,6 +159,11 @@ class ChannelProxy:
         return m.Done()
 
     # For other handlers, and for recovery
+
+    def who_is_full(self, channel: Channel) -> str:
+        """Empty if no group is."""
+        full = self._handles.attachment.full_group(channel.id)
+        return next((f"held up by {own}" for own in channel.groups.values() if own.id == full), "")
 
     def record_kept(
         self, session: Session, request: int, receipt: int, call: int
@@ -202,9 +248,10 @@ class ChannelProxy:
             item = fetch.item
             assert item is not None
             call = item.call if member and (request.serve or member.group is None) else 0
+            item.needs_ack, item.request = bool(member and request.claim and not call), request.id
             receipt = (
                 0
-                if item.is_failure
+                if item.is_failure or item.needs_ack
                 else self._seal_receipt(session, request, member, fetch, call, now)
             )
             won = self._handles.session.claim(item, bool(call), session.id)
@@ -212,6 +259,8 @@ class ChannelProxy:
                 if not won:
                     self._handles.close(receipt, now)
                 self._journal.end(won)
+                if won and member and item.claim_id:  # it was returned, and the receipt has it now
+                    self._handles.session.acknowledge(member.channel.id, item.claim_id, 0)
             if won:
                 return fetch, receipt, call
             fetch = None
@@ -248,9 +297,11 @@ class ChannelProxy:
         port, name = self._channels.port(member), member.channel.name
         try:
             return _or_sleep(
-                partial(self._handles.session.peek, port.queue, port.group, 0),
-                partial(self._admin.listen, port.queue),
-                f"channel {name!r} is empty",
+                partial(self._handles.session.peek_for, port.queue, port.group, member.session),
+                partial(self._admin.listen, port.queue, port.group),
+                lambda: f"channel {name!r} is empty",
+                # At the end, each waits for the claims of the others.
+                None if self._admin.is_finished(port.queue) else (port.queue, port.group),
             )
         except _native.ChannelClosed as closed:
             raise channel_closed(name, str(closed)) from None
@@ -264,16 +315,21 @@ class ChannelProxy:
             return _or_sleep(
                 partial(self._handles.session.peek_reply, sent, 0),
                 partial(self._admin.listen_for_reply, call),
-                "the request has no reply",
+                lambda: "the request has no reply",
             )
         except _native.CallEnded as ended:
             self.hang_up(session, call)
             raise request_failed(str(ended)) from None
 
 
-def _or_sleep(attempt: Callable[[], T | None], listen: Callable[[], int], why: str) -> T:
+def _or_sleep(
+    attempt: Callable[[], T | None],
+    listen: Callable[[], int],
+    why: Callable[[], str],
+    key: Hashable = None,
+) -> T:
     if (result := attempt()) is None:
         seen = listen()
         if (result := attempt()) is None:  # it may have changed just before we listened
-            raise Unmet(why, listen, seen)
+            raise Unmet(why(), listen, seen, key)
     return result

@@ -1,18 +1,25 @@
 """Opens and ends channels, and closes the items that nobody will get."""
 
+import math
+from collections import Counter
+
 from bridge.telemetry.events import NOBODY
 from bridge.wire import messages as m
 from bridge.worker.handlers.channel_proxy import ChannelProxy
+from bridge.worker.handlers.claims import ClaimHandlers
 from bridge.worker.handlers.objects import ObjectHandlers
 from bridge.worker.handlers.parts import Parts
 from bridge.worker.sessions import Session
-from bridge.worker.store.channels import Member
+from bridge.worker.store.channel_records import Channel, Member
 from bridge.worker.store.wait_queue import PendingRequest
 from bridge.worker.store.waits import Unmet
 
 
 class ChannelHandlers:
-    def __init__(self, parts: Parts, objects: ObjectHandlers, proxy: ChannelProxy) -> None:
+    def __init__(
+        self, parts: Parts, objects: ObjectHandlers, proxy: ChannelProxy, claims: ClaimHandlers
+    ) -> None:
+        self._claims, self._sessions = claims, parts.sessions
         self._store, self._channels = parts.store, parts.channels
         self._admin, self._objects, self._proxy = parts.store.channel_admin, objects, proxy
         self._sweep_reason = "dropped"
@@ -40,7 +47,7 @@ class ChannelHandlers:
         return m.Done()
 
     def finish(self, request: m.Finish, pending: PendingRequest, now: float) -> m.Done:
-        self._admin.finish(self._member(pending).channel.id)
+        self._channels.finish(self._member(pending))
         return m.Done()
 
     def delete(self, request: m.Delete, pending: PendingRequest, now: float) -> m.Done:
@@ -48,10 +55,54 @@ class ChannelHandlers:
         self.sweep(now)
         return m.Done()
 
+    def delete_group(self, request: m.DeleteGroup, pending: PendingRequest, now: float) -> m.Done:
+        member = self._member(pending)
+        self._channels.delete_group(member.channel, member.group)
+        self.sweep(now)
+        return m.Done()
+
+    def report(self, request: m.GetChannel, pending: PendingRequest, now: float) -> m.ChannelReport:
+        member = self._member(pending)
+        channel = member.channel
+        entry, counts = self._entry(channel, self._claimed(), now), channel.counts
+        groups = [group for group in entry.groups if member.group in (None, group.name)]
+        if member.group is not None:
+            entry.dropped, counts = groups[0].dropped, channel.groups[member.group].counts
+        items = sum(group.queued for group in groups), sum(group.claimed for group in groups)
+        stats = m.ChannelStats(*items, entry.dropped, counts.redelivered, counts.set_aside)
+        return m.ChannelReport(stats, self._proxy.who_is_full(channel))
+
     def list(
         self, request: m.ListChannels, pending: PendingRequest, now: float
     ) -> m.ChannelListing:
-        return m.ChannelListing(self._channels.listing(now))
+        channels, claimed = sorted(self._channels.all(), key=lambda own: own.name), self._claimed()
+        return m.ChannelListing([self._entry(channel, claimed, now) for channel in channels])
+
+    def _claimed(self) -> Counter[tuple[int, int]]:
+        return Counter((item.channel, item.group) for item in self._admin.held())
+
+    def _entry(
+        self, channel: Channel, claimed: Counter[tuple[int, int]], now: float
+    ) -> m.ChannelEntry:
+        admin = self._admin
+        groups = [
+            m.GroupEntry(
+                group.name,
+                *channel.limit(group),
+                len(admin.queued(channel.id, group.id)),
+                group.receivers,
+                group.options.durable or (group.name is None and channel.options.durable),
+                claimed[channel.id, group.id],
+                admin.count_dropped(channel.id, group.id),
+                group.counts.redelivered,
+                group.counts.set_aside,
+            )
+            for group in channel.groups.values()
+        ]
+        left_s = self._channels.expires_at(channel) - now
+        state = admin.is_finished(channel.id), None if math.isinf(left_s) else max(left_s, 0.0)
+        dropped = admin.count_dropped(channel.id, 0)
+        return m.ChannelEntry(channel.name, channel.members, *state, groups, dropped)
 
     # For the service
 
@@ -60,6 +111,8 @@ class ChannelHandlers:
         if not session.has_transient_handles:
             return
         self._proxy.end_all(session, now)
+        is_attached = session.area is not None and self._sessions.in_area(session.area) is session
+        self._claims.end_all(session.id, not is_attached, now)
         self._channels.leave_all(session.id, may_be_alive, now)
         self._admin.after_death(session.id)
         self.sweep(now)

@@ -11,6 +11,7 @@ from bridge.worker.handlers.admin import AdminHandlers
 from bridge.worker.handlers.caches import CacheHandlers
 from bridge.worker.handlers.channel_proxy import ChannelProxy
 from bridge.worker.handlers.channels import ChannelHandlers
+from bridge.worker.handlers.claims import ClaimHandlers
 from bridge.worker.handlers.downloads import DownloadHandlers
 from bridge.worker.handlers.loans import LoanHandlers
 from bridge.worker.handlers.locks import LockHandlers
@@ -41,8 +42,9 @@ class Handlers:
         self.names = NameHandlers(parts, objects)
         self.locks = LockHandlers(parts)
         self.caches = CacheHandlers(parts)
-        self.channel_proxy = ChannelProxy(parts, objects, self.downloads)
-        self.channels = ChannelHandlers(parts, objects, self.channel_proxy)
+        self.claims = ClaimHandlers(parts, objects)
+        self.channel_proxy = ChannelProxy(parts, objects, self.downloads, self.claims)
+        self.channels = ChannelHandlers(parts, objects, self.channel_proxy, self.claims)
         self.admin = AdminHandlers(parts, wait_queue, self.channel_proxy, poll, urls)
         # An operation with no handler stops the worker from starting.
         self._by_request: dict[type, Handler] = {

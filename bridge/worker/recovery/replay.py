@@ -20,7 +20,7 @@ def replay(parts: Parts, handlers: Handlers, now: float) -> None:
     )
     # First, since the rest frees what it looks at.
     journal.recover(lambda last: bool(guard.for_peer("read a record", _took_effect, store, last)))
-    store.recover(sessions.restore(), now)
+    store.recover(sessions.restore(now), now)
     by_id = {session.id: session for session in sessions}
     parts.channels.restore(by_id.keys(), now)
     parts.names.restore()
@@ -28,6 +28,8 @@ def replay(parts: Parts, handlers: Handlers, now: float) -> None:
         parts.locks.leave_all(session_id)
     if parts.disk:
         parts.disk.recover(now)
+    handlers.claims.recover(by_id, now)
+    parts.channels.end_idle_groups()
     calls = checkpoint.inherit("call")
     for record in journal.latest(1):
         handle, call = record.values[:2]
@@ -79,7 +81,7 @@ def _took_effect(store: Store, record: Record) -> bool:
             elif channel:
                 won = channel_admin.was_claimed(channel, group, cursor)
             else:
-                won = admin.was_closed_by_worker(handle)
+                won = admin.was_closed_by_worker(handle) or channel_admin.worker_holds(handle)
             if not won:
                 store.handles.session.close(receipt)
             return won

@@ -1,127 +1,97 @@
-"""Which channels exist, with what options and groups, and who has them open.
+"""Which channels exist, with what groups, and who has them open.
 
 Receivers that name no group are the group `None`. It exists from the start, so that a sender may
-come first. Once a channel has had a named group, it too lasts only while it has receivers.
+come first. Once a channel has had a named group, it too lasts only while it has receivers. A
+durable group lasts until it is deleted, and keeps its channel from expiring.
 """
 
 import itertools
 import math
-from collections.abc import Container
-from dataclasses import astuple, dataclass, field
+from collections.abc import Container, Iterable
+
+import msgspec
 
 from bridge._native import ChannelAdmin, now_ns
-from bridge.errors import BadRequest, CapacityExceeded, channel_closed
+from bridge.errors import CapacityExceeded, channel_closed
 from bridge.ref import check_name
-from bridge.wire.messages import ChannelEntry, GroupEntry, Open, Overflow, Port
+from bridge.wire.messages import Open, Port
 from bridge.worker.recovery.checkpoint import Checkpoint
+from bridge.worker.store.channel_records import Channel, Group, Member, Saved, check_option
+from bridge.worker.store.drops import Drops
 from bridge.worker.store.losses import Absence, Losses
 
-DEFAULT_DEPTH = 8
 MAX_OPEN = 4096  # for each client
-
-
-@dataclass(slots=True)
-class _Options:
-    """None until somebody gives it, so that the order in which processes start does not matter."""
-
-    depth: int | None = None
-    overflow: Overflow | None = None
-
-    def check(self, request: Open, whose: str) -> None:
-        for option in ("depth", "overflow"):
-            own, given = getattr(self, option), getattr(request, option)
-            if own and given and own != given:
-                raise BadRequest(f"{option}: {whose} has {own!r}, which conflicts with {given!r}")
-
-    def adopt(self, request: Open) -> None:
-        self.depth, self.overflow = self.depth or request.depth, self.overflow or request.overflow
-
-
-@dataclass(slots=True)
-class _Group:
-    id: int
-    options: _Options = field(default_factory=_Options)
-    receivers: int = 0
-
-
-@dataclass(slots=True)
-class _Channel:
-    name: str
-    id: int
-    options: _Options = field(default_factory=_Options)
-    groups: dict[str | None, _Group] = field(default_factory=dict)
-    fans_out: bool = False
-    members: int = 0
-    deleted: bool = False
-
-    def limit(self, group: _Group | None) -> tuple[int, Overflow]:
-        own = group.options if group else self.options
-        depth = own.depth or self.options.depth or DEFAULT_DEPTH
-        return depth, own.overflow or self.options.overflow or "block"
-
-
-@dataclass(slots=True)
-class Member:
-    id: int
-    session: int
-    request: int  # the id of the one that opened it
-    channel: _Channel
-    group: str | None
-    receives: bool = False
 
 
 class Channels:
     def __init__(
-        self, admin: ChannelAdmin, checkpoint: Checkpoint, orphan_ttl_s: float | None
+        self, admin: ChannelAdmin, checkpoint: Checkpoint, drops: Drops, orphan_ttl_s: float | None
     ) -> None:
-        self._admin = admin
+        self._admin, self.drops = admin, drops
         self._ttl_s = math.inf if orphan_ttl_s is None else orphan_ttl_s
         self._checkpoint = checkpoint
         self._losses = Losses(checkpoint)
         self._ids = itertools.count(now_ns() >> 10)  # past those of the last worker
         self.version = 0
-        self._by_name: dict[str, _Channel] = {}
+        self._by_name: dict[str, Channel] = {}
         self._members: dict[int, dict[int, Member]] = {}  # by session, then by id
         self._unused: dict[str, float] = {}  # when each expires, the soonest first
 
     def __len__(self) -> int:
         return len(self._by_name)
 
+    def all(self) -> Iterable[Channel]:
+        return self._by_name.values()
+
     @property
     def next_due(self) -> float:
         return next(iter(self._unused.values()), math.inf)
 
+    def expires_at(self, channel: Channel) -> float:
+        return self._unused.get(channel.name, math.inf)
+
     def restore(self, sessions: Container[int], now: float) -> None:
         """Take on the last worker's. A member is saved before its group, and forgotten before."""
-        by_id = {}
-        for channel_id, (name, options, fans_out, saved) in self._checkpoint.inherit(
-            "channel"
-        ).items():
-            groups = {key: _Group(group_id, _Options(*own)) for key, group_id, own in saved}
-            by_id[channel_id] = _Channel(name, channel_id, _Options(*options), groups, fans_out)
-            self._by_name[name], self._unused[name] = by_id[channel_id], now + self._ttl_s
+        by_id = {
+            channel_id: Channel.restored(channel_id, msgspec.convert(saved, Saved))
+            for channel_id, saved in self._checkpoint.inherit("channel").items()
+        }
+        for channel in by_id.values():
+            self._by_name[channel.name] = channel
+            self._let_expire(channel, now)
+            self._name_groups(channel)
         self._admin.recover({t: [g.id for g in c.groups.values()] for t, c in by_id.items()})
         for member_id, saved in self._checkpoint.inherit("member").items():
-            session, request, channel_id, name, group, receives = saved
+            session, request, channel_id, name, group, receives, is_cut_off = saved
             if session not in sessions:
                 self._checkpoint.save("member", member_id, None)
                 continue
-            channel = by_id.get(channel_id) or _Channel(name, channel_id, deleted=True)
+            channel = by_id.get(channel_id) or Channel(name, channel_id, deleted=True)
             self._admit(member := Member(member_id, session, request, channel, group))
+            member.is_cut_off = is_cut_off
             if receives and group in channel.groups:
                 member.receives = True
                 channel.groups[group].receivers += 1
+        for member_id, channel_id in self._checkpoint.inherit("finisher").items():
+            if channel_id in by_id:
+                by_id[channel_id].finishers.add(member_id)
+            else:
+                self._checkpoint.save("finisher", member_id, None)
         for channel in by_id.values():
-            for key in [key for key, group in channel.groups.items() if not group.receivers]:
-                if channel.fans_out:
-                    self._remove_group(channel, key)
             self._apply_limits(channel)
+
+    def end_idle_groups(self) -> None:
+        """After `restore`, once the claims of sessions that have gone are back in their groups."""
+        for channel in self._by_name.values():
+            for group in list(channel.groups.values()):
+                self._end_if_idle(channel, group)
 
     def open(self, session: int, request: Open, now: float) -> Member:
         name, group = check_name(request.name, "name"), request.group
         if len(self._members.get(session, ())) >= MAX_OPEN:
             raise CapacityExceeded(f"a client may have {MAX_OPEN} channels open")
         channel = self._by_name.get(name) or self._create(name, now)
+        check_option("senders", channel.senders, request.senders, f"channel {name!r}")
         if group is None:
             channel.options.check(request, f"channel {name!r}")
         elif check_name(group, "group") in channel.groups:
@@ -138,16 +108,24 @@ class Channels:
             self.leave(session, member.id, now)
             raise
         (channel.options if group is None else channel.groups[group].options).adopt(request)
-        if request.depth or request.overflow:
-            self._save(channel)
+        channel.senders = channel.senders or request.senders
+        if (
+            request.depth
+            or request.overflow
+            or request.max_tries
+            or request.senders
+            or request.durable
+        ):
+            self.save(channel)
             self._apply_limits(channel)
+            self.version += 1
         return member
 
     def member(self, session: int, member_id: int) -> Member:
         if (member := self._members.get(session, {}).get(member_id)) is None:
             self._losses.check(member_id)
             raise channel_closed(str(member_id), "left")
-        if member.channel.deleted:
+        if member.channel.deleted or member.is_cut_off:
             raise channel_closed(member.channel.name, "deleted")
         return member
 
@@ -157,20 +135,23 @@ class Channels:
         if member.receives:
             return
         self._save_member(member, receives=True)
-        if member.group not in groups:
+        if is_new := member.group not in groups:
             unclaimed = groups.get(None)
-            if unclaimed and not unclaimed.receivers:  # the first group gets what was sent before
+            # The first group gets what was sent before.
+            if unclaimed and not (unclaimed.receivers or unclaimed.options.durable):
                 self._losses.record_loss(
                     channel.id,
                     unclaimed.id,
                     lambda: f"Its items have gone to group {member.group!r} since",
                 )
-                groups[member.group] = groups.pop(None)
+                groups[member.group], unclaimed.name = groups.pop(None), member.group
+                self._name_groups(channel)
             else:
                 self._add_group(channel, member.group)
             channel.fans_out = True
-            self._save(channel)
         groups[member.group].receivers += 1
+        if is_new or channel.options.durable:
+            self.save(channel)
         member.receives = True
         self.version += 1
 
@@ -180,7 +161,17 @@ class Channels:
         return Port(member.id, *member.channel.limit(group), member.channel.id, group_id)
 
     def count_groups(self, member: Member) -> int:
-        return sum(bool(group.receivers) for group in member.channel.groups.values())
+        """Those that would get an item that is sent now, and keep it."""
+        groups = member.channel.groups.values()
+        return sum(bool(group.receivers) or group.options.durable for group in groups)
+
+    def finish(self, member: Member) -> None:
+        channel = member.channel
+        if len(channel.finishers | {member.id}) >= (channel.senders or 1):
+            self._admin.finish(channel.id)
+        else:
+            self._checkpoint.save("finisher", member.id, channel.id)
+            channel.finishers.add(member.id)
 
     def leave(self, session: int, member_id: int, now: float) -> bool:
         """True if that may have left items that nobody will receive."""
@@ -192,16 +183,11 @@ class Channels:
             return False
         self._admin.wake_all(channel.id)  # another of its threads may be asleep there
         channel.members -= 1
-        if not channel.members:
-            self._unused[channel.name] = now + self._ttl_s
+        self._let_expire(channel, now)
         if not member.receives:
             return False
-        group = channel.groups[member.group]
-        group.receivers -= 1
-        if group.receivers or not channel.fans_out:
-            return False
-        self._remove_group(channel, member.group)
-        return True
+        (group := channel.groups[member.group]).receivers -= 1
+        return self._end_if_idle(channel, group)
 
     def leave_all(self, session: int, may_be_alive: bool, now: float) -> None:
         for member in list(self._members.get(session, {}).values()):
@@ -211,17 +197,28 @@ class Channels:
             self.leave(session, member.id, now)
         self._members.pop(session, None)
 
-    def delete(self, name: str) -> None:
+    def delete_group(self, channel: Channel, name: str | None) -> None:
+        if (group := channel.groups.get(name)) is None:
+            return
+        for members in self._members.values():
+            for member in members.values():
+                if member.channel is channel and member.group == name and member.receives:
+                    member.receives, member.is_cut_off = False, True
+                    self._save_member(member)
+        channel.options.durable &= name is not None
+        channel.fans_out = True
+        self._remove_group(channel, group, "deleted")
+
+    def delete(self, name: str, reason: str = "deleted") -> None:
         channel = self._by_name.pop(name)
-
-        def describe() -> str:
-            count = sum(self._admin.count_queued(channel.id, g.id) for g in channel.groups.values())
-            return f"It has expired or been deleted since, with {count} items" if count else ""
-
-        self._losses.record_loss(channel.id, None, describe)
+        count = sum(self._lose(channel, group, reason) for group in channel.groups.values())
+        lost = f"It has expired or been deleted since, with {count} items" if count else ""
+        self._losses.record_loss(channel.id, None, lambda: lost)
         channel.deleted = True
         self._unused.pop(name, None)
         self._checkpoint.save("channel", channel.id, None)
+        for member_id in channel.finishers:
+            self._checkpoint.save("finisher", member_id, None)
         self._admin.remove(channel.id)
         self.version += 1
 
@@ -229,30 +226,25 @@ class Channels:
         """Delete those that nobody has had open for long enough. True if there were any."""
         any_due = self.next_due <= now
         while self.next_due <= now:
-            self.delete(next(iter(self._unused)))
+            self.delete(next(iter(self._unused)), "expired")
         return any_due
 
-    def listing(self, now: float) -> list[ChannelEntry]:
-        admin, entries = self._admin, []
-        for name, channel in sorted(self._by_name.items()):
-            groups = [
-                GroupEntry(
-                    key, *channel.limit(g), admin.count_queued(channel.id, g.id), g.receivers
-                )
-                for key, g in channel.groups.items()
-            ]
-            left_s = self._unused.get(name, math.inf) - now
-            expires_in_s = None if math.isinf(left_s) else max(left_s, 0.0)
-            finished = admin.is_finished(channel.id)
-            entries.append(ChannelEntry(name, channel.members, finished, expires_in_s, groups))
-        return entries
+    def save(self, channel: Channel) -> None:
+        """Receivers with no group become durable with their channel, once there are any."""
+        if (unnamed := channel.groups.get(None)) and unnamed.receivers:
+            unnamed.options.durable |= channel.options.durable
+        self._checkpoint.save("channel", channel.id, channel.saved())
 
-    def _create(self, name: str, now: float) -> _Channel:
-        channel = self._by_name[name] = _Channel(name, self._admin.create())
-        self._unused[name] = now + self._ttl_s
+    def _create(self, name: str, now: float) -> Channel:
+        channel = self._by_name[name] = Channel(name, self._admin.create())
+        self._let_expire(channel, now)
         self._add_group(channel, None)
-        self._save(channel)
+        self.save(channel)
         return channel
+
+    def _let_expire(self, channel: Channel, now: float) -> None:
+        if not (channel.members or channel.is_durable):
+            self._unused[channel.name] = now + self._ttl_s
 
     def _admit(self, member: Member) -> None:
         self._members.setdefault(member.session, {})[member.id] = member
@@ -260,34 +252,41 @@ class Channels:
         if not member.channel.deleted:
             self._unused.pop(member.channel.name, None)
 
-    def _save(self, channel: _Channel) -> None:
-        groups = [(key, group.id, astuple(group.options)) for key, group in channel.groups.items()]
-        saved = channel.name, astuple(channel.options), channel.fans_out, groups
-        self._checkpoint.save("channel", channel.id, saved)
-
     def _save_member(self, member: Member, receives: bool = False) -> None:
-        channel = member.channel
-        saved = member.session, member.request, channel.id, channel.name, member.group, receives
+        where = member.channel.id, member.channel.name, member.group
+        saved = member.session, member.request, *where, receives, member.is_cut_off
         self._checkpoint.save("member", member.id, saved)
 
-    def _remove_group(self, channel: _Channel, name: str | None) -> None:
-        group = channel.groups.pop(name)
+    def _end_if_idle(self, channel: Channel, group: Group) -> bool:
+        if is_idle := channel.fans_out and not (group.receivers or group.options.durable):
+            self._remove_group(channel, group, "group_ended")
+        return is_idle
 
-        def describe() -> str:
-            whose = "The receivers with no group" if name is None else f"Group {name!r}"
-            count = self._admin.count_queued(channel.id, group.id)
-            return f"{whose} lost the {count} items that were queued, and any that were sent since"
-
-        self._losses.record_loss(channel.id, group.id, describe)
-        self._save(channel)
+    def _remove_group(self, channel: Channel, group: Group, reason: str) -> None:
+        del channel.groups[group.name]
+        whose, count = str(group), self._lose(channel, group, reason)
+        lost = f"lost the {count} items that were queued, and any that were sent since"
+        self._losses.record_loss(
+            channel.id, group.id, lambda: f"{whose[0].upper()}{whose[1:]} {lost}"
+        )
+        self.save(channel)
         self._admin.remove_group(channel.id, group.id)
 
-    def _add_group(self, channel: _Channel, name: str | None) -> None:
+    def _lose(self, channel: Channel, group: Group, reason: str) -> int:
+        return self.drops.lose(channel.id, group.id, channel.name, group.name, reason)
+
+    def _add_group(self, channel: Channel, name: str | None) -> None:
         depth, overflow = channel.limit(None)
         group_id = self._admin.add_group(channel.id, depth, overflow == "drop_oldest")
-        channel.groups[name] = _Group(group_id)
+        channel.groups[name] = Group(name, group_id)
+        self._name_groups(channel)
 
-    def _apply_limits(self, channel: _Channel) -> None:
+    def _name_groups(self, channel: Channel) -> None:
+        self.drops.name(channel.id, 0, channel.name, None)
+        for group in channel.groups.values():
+            self.drops.name(channel.id, group.id, channel.name, group.name)
+
+    def _apply_limits(self, channel: Channel) -> None:
         for group in channel.groups.values():
             depth, overflow = channel.limit(group)
             self._admin.set_limit(channel.id, group.id, depth, overflow == "drop_oldest")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from bridge.errors import CapacityExceeded
-from bridge.ref import is_id
+from bridge.ref import is_id, name_hash
 from bridge.worker.store.store import Store
 
 _FIRST_SWEEP = 1024
@@ -55,6 +55,7 @@ class Names:
         if (is_open := admin.set_name(place, handle, file)) and old != handle:
             close(old, "replaced")
         self.version += 1
+        admin.announce_name(name_hash(name))
         return is_open
 
     def _name_of(self, handle: int) -> str | None:

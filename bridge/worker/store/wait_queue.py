@@ -1,7 +1,7 @@
 """The requests that cannot be answered yet, and when each is tried again."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +37,7 @@ class PendingRequest:
     resume: Callable[[float], Any] | None = (
         None  # gives its result, once its handler has had effect
     )
-    watched: tuple[Callable[[], int], int] = (int, -1)  # from its last `Unmet`
+    watched: tuple[Callable[[], int], int, Hashable] = (int, -1, None)  # from its last `Unmet`
 
     def need(self) -> Need | None:
         """The room that it asks for, if it is an export."""
@@ -120,7 +120,7 @@ class WaitQueue:
         elif is_overdue:
             raise WaitTimeout(f"{cause} after {wait_s:g} s")
         else:
-            pending.watched = cause.version, cause.seen
+            pending.watched = cause.version, cause.seen, cause.key
             _append(self.asleep, pending)
 
     def rescan(self, now: float) -> bool:
@@ -142,12 +142,19 @@ class WaitQueue:
         """One that is answered may be what another sleeps for."""
         while count := len(self.asleep):
             requests, self.asleep = self.asleep, []
+            lacking: dict[Hashable, PendingRequest] = {}
             for pending in requests:
-                version, seen = pending.watched
-                if version() == seen and now < pending.deadline and not everyone:
+                version, seen, key = pending.watched
+                may_sleep = now < pending.deadline and not everyone
+                if may_sleep and key in lacking:
+                    pending.watched = lacking[key].watched
+                    self.asleep.append(pending)
+                elif may_sleep and version() == seen:
                     self.asleep.append(pending)
                 elif pending.session is None or pending.session.connected:
                     self._attempt(pending, now)
+                    if self.asleep and self.asleep[-1] is pending and pending.watched[2]:
+                        lacking[pending.watched[2]] = pending
             if len(self.asleep) == count:
                 return
 

@@ -1,6 +1,6 @@
 """The three reasons for which a request is tried again later."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 Extent = tuple[int, int]  # offset and size
@@ -39,12 +39,15 @@ class NoRoom(Exception):
 class Unmet(Exception):
     """A name, channel or call is not as the request needs it. It may sleep until that changes.
 
-    Nothing has changed while `version()` gives `seen`.
+    Nothing has changed while `version()` gives `seen`. Requests with the same `key` need the same
+    thing, so once one of them has found it lacking, the others are not tried.
     """
 
-    def __init__(self, why: str, version: Callable[[], int], seen: int) -> None:
+    def __init__(
+        self, why: str, version: Callable[[], int], seen: int, key: Hashable = None
+    ) -> None:
         super().__init__(why)
-        self.version, self.seen = version, seen
+        self.version, self.seen, self.key = version, seen, key
 
 
 class NotYet(Exception):

@@ -100,9 +100,13 @@ Term open(Env env, const Term* a) {
   bridge_channel_options options{};
   options.group = env.text(a[2]), options.overflow = env.text(a[4]);
   options.depth = static_cast<uint32_t>(env.integer(a[3]));
+  bridge_delivery delivery{};
+  delivery.durable = env.is(a[5], "true");
+  delivery.senders = static_cast<uint32_t>(env.integer(a[6]));
+  delivery.max_tries = static_cast<uint32_t>(env.integer(a[7]));
   bridge_channel* channel;
-  check(bridge_channel_open(held<bridge_client>(env, a[0]).get(), env.text(a[1]), &options,
-                            &channel));
+  check(bridge_channel_open_with(held<bridge_client>(env, a[0]).get(), env.text(a[1]), &options,
+                                 &delivery, &channel));
   return env.term_of(Resource<bridge_channel>::make(channel, bridge_channel_close));
 }
 
@@ -122,6 +126,14 @@ Term await_groups(Env env, const Term* a) {
   check(bridge_channel_await_groups(held<bridge_channel>(env, a[0]).get(),
                                     static_cast<uint32_t>(env.integer(a[1])), Wait(env, a[2])));
   return env.atom("nil");
+}
+
+Term stats(Env env, const Term* a) {
+  bridge_counts counts;
+  check(bridge_channel_stats(held<bridge_channel>(env, a[0]).get(), &counts));
+  const auto term = [&](uint64_t count) { return enif_make_uint64(env.raw, count); };
+  return env.tuple(term(counts.queued), term(counts.claimed), term(counts.dropped),
+                   term(counts.redelivered), term(counts.set_aside));
 }
 
 // A message is used by the one process that made it.
@@ -154,13 +166,42 @@ Term next(Env env, const Term* a) {
   return found(env, view);
 }
 
-Term serve(Env env, const Term* a) {
+// A list of items, each with its call if they are served.
+Term batch(Env env, const Term* a) {
+  const auto channel = held<bridge_channel>(env, a[0]);
+  const bool serves = env.is(a[1], "true");
+  const auto most = static_cast<size_t>(env.integer(a[2]));
+  std::vector<bridge_view*> views(most);
+  std::vector<bridge_call*> calls(most);
+  const Wait wait(env, a[3]);
+  size_t count;
+  check(serves ? bridge_serve_many(channel.get(), BRIDGE_ROW_MAJOR, wait, most, views.data(),
+                                   calls.data(), &count)
+               : bridge_receive_many(channel.get(), BRIDGE_ROW_MAJOR, wait, most, views.data(),
+                                     &count));
+  Term list = enif_make_list(env.raw, 0);
+  while (count--) {
+    const Term call = serves
+                          ? env.term_of(Resource<bridge_call>::make(calls[count], bridge_call_free))
+                          : env.atom("nil");
+    list = enif_make_list_cell(env.raw, env.tuple(found(env, views[count]), call), list);
+  }
+  return list;
+}
+
+// A claim is used by the one process that made it.
+Term claim(Env env, const Term* a) {
   bridge_view* view;
-  bridge_call* call;
-  check(bridge_serve(held<bridge_channel>(env, a[0]).get(), BRIDGE_ROW_MAJOR, Wait(env, a[1]),
-                     &view, &call));
-  const Term owned = env.term_of(Resource<bridge_call>::make(call, bridge_call_free));
+  bridge_claim* claim;
+  check(bridge_claim_item(held<bridge_channel>(env, a[0]).get(), BRIDGE_ROW_MAJOR, Wait(env, a[1]),
+                          &view, &claim));
+  const Term owned = env.term_of(Resource<bridge_claim>::make(claim, bridge_claim_free));
   return env.tuple(found(env, view), owned);
+}
+
+Term acknowledge(Env env, const Term* a) {
+  check(bridge_acknowledge(held<bridge_claim>(env, a[0]).get()));
+  return env.atom("nil");
 }
 
 Term reply(Env env, const Term* a) {
@@ -210,7 +251,7 @@ int load(ErlNifEnv* env, void**, Term most_waiters) {
   free_waiters = static_cast<int>(Env{env}.integer(most_waiters));
   return !(declare<bridge_client>(env, "client", owner_died) && declare<bridge_view>(env, "view") &&
            declare<bridge_channel>(env, "channel") && declare<bridge_message>(env, "message") &&
-           declare<bridge_call>(env, "call"));
+           declare<bridge_call>(env, "call") && declare<bridge_claim>(env, "claim"));
 }
 
 constexpr unsigned kDirty = ERL_NIF_DIRTY_JOB_IO_BOUND;
@@ -222,7 +263,9 @@ ErlNifFunc functions[] = {
     {"get", 5, guarded<get>, kDirty},
     {"close", 2, guarded<close>, kDirty},
     {"lookup", 4, guarded<lookup>, kDirty},
-    {"open", 5, guarded<open>, kDirty},
+    {"open", 8, guarded<open>, kDirty},
+    {"stats", 1, guarded<stats>, kDirty},
+    {"delete_group", 1, guarded<on_channel<bridge_channel_delete_group>>, kDirty},
     {"finish", 1, guarded<on_channel<bridge_channel_finish>>, kDirty},
     {"delete", 1, guarded<on_channel<bridge_channel_delete>>, kDirty},
     {"leave", 1, guarded<release<bridge_channel>>, kDirty},
@@ -232,7 +275,10 @@ ErlNifFunc functions[] = {
     {"await", 2, guarded<await>, kDirty},
     {"discard", 1, guarded<release<bridge_message>>, kDirty},
     {"next", 2, guarded<next>, kDirty},
-    {"serve", 2, guarded<serve>, kDirty},
+    {"batch", 4, guarded<batch>, kDirty},
+    {"claim", 2, guarded<claim>, kDirty},
+    {"acknowledge", 1, guarded<acknowledge>, kDirty},
+    {"end_claim", 1, guarded<release<bridge_claim>>, kDirty},
     {"reply", 3, guarded<reply>, kDirty},
     {"fail", 2, guarded<fail>, kDirty},
     {"item_size", 1, guarded<item_size>, 0},

@@ -110,6 +110,40 @@ defmodule BridgeTest do
         assert Channel.recv(channel) == {:error, {:channel_closed, :closed}}
       end
 
+      test "a durable group's claims outlast errors and deaths", %{conn: conn} do
+        {:ok, sender} = Channel.open(conn, name = unique())
+        {:ok, first} = Channel.open(conn, name, group: :log, durable: true)
+        Channel.close(first)
+        for item <- 1..2, do: :ok = Channel.send(sender, item)
+        {:ok, log} = Channel.open(conn, name, group: :log)
+        assert_raise RuntimeError, fn -> Channel.claim(log, fn 1 -> raise "no" end) end
+        {_, watched} = spawn_monitor(fn -> Channel.claim(log, &Process.exit(self(), &1)) end)
+        assert_receive {:DOWN, ^watched, _, _, 1}, 20_000
+        results = for _ <- 1..2, do: Channel.claim(log, &(10 * &1))
+        assert Enum.sort(results) == [ok: 10, ok: 20]
+        assert {:ok, %{queued: 0, claimed: 0, dropped: 0, redelivered: 2}} = Channel.stats(log)
+        assert Channel.delete_group(log) == :ok
+        assert Channel.recv(log) == {:error, {:channel_closed, :deleted}}
+      end
+
+      test "several senders, and batches", %{conn: conn} do
+        assert {:error, {:bad_request, _}} = Channel.open(conn, unique(), senders: 0)
+        {:ok, one} = Channel.open(conn, name = unique(), senders: 2)
+        {:ok, other} = Channel.open(conn, name)
+        assert Channel.finish(one) == :ok
+        for item <- 1..3, do: :ok = Channel.send(other, item)
+        assert {:error, {:bad_request, _}} = Channel.recv_many(one, 0)
+
+        assert {Channel.recv_many(one, 2), Channel.recv_many(one, 2)} ==
+                 {{:ok, [1, 2]}, {:ok, [3]}}
+
+        asking = Task.async(fn -> Channel.request(other, 4) end)
+        {:ok, [request]} = Channel.next_requests(one, 8)
+        assert {Request.reply(request, -request.value), Task.await(asking)} == {:ok, {:ok, -4}}
+        assert Channel.finish(other) == :ok
+        assert Channel.recv_many(one, 2) == {:error, {:channel_closed, :finished}}
+      end
+
       test "requests, and a server that crashes", %{conn: conn} do
         {:ok, channel} = Channel.open(conn, unique())
         assert Channel.request(channel, :never_served, timeout: 10) == {:error, :timeout}

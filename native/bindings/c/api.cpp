@@ -20,6 +20,9 @@ struct bridge_message : Message {
 struct bridge_call : Call {
   using Call::Call;
 };
+struct bridge_claim : HeldClaim {
+  using HeldClaim::HeldClaim;
+};
 
 namespace {
 
@@ -47,7 +50,7 @@ bridge_status guard(std::initializer_list<const void*> required, Body body) noex
   } catch (const bridge::CallEnded& cause) {
     return failed(BRIDGE_REQUEST_FAILED, std::string("no reply will come: ") + cause.what(),
                   cause.what());
-  } catch (const bridge::TooManyCalls& error) {
+  } catch (const bridge::TooMany& error) {
     return failed(BRIDGE_CAPACITY_EXCEEDED, error.what());
   } catch (const std::logic_error& error) {
     return failed(BRIDGE_BAD_REQUEST, error.what());
@@ -166,9 +169,23 @@ void bridge_ref_free(bridge_ref* ref) { delete static_cast<Ref*>(ref); }
 
 bridge_status bridge_channel_open(bridge_client* client, const char* name,
                                   const bridge_channel_options* options, bridge_channel** channel) {
+  return bridge_channel_open_with(client, name, options, nullptr, channel);
+}
+
+bridge_status bridge_channel_open_with(bridge_client* client, const char* name,
+                                       const bridge_channel_options* options,
+                                       const bridge_delivery* delivery, bridge_channel** channel) {
   return guard({client, name, channel}, [&] {
     *channel =
-        new bridge_channel(client->connection, name, options ? *options : bridge_channel_options{});
+        new bridge_channel(client->connection, name, options ? *options : bridge_channel_options{},
+                           delivery ? *delivery : bridge_delivery{});
+  });
+}
+
+bridge_status bridge_channel_stats(bridge_channel* channel, bridge_counts* counts) {
+  return guard({channel, counts}, [&] {
+    const wire::ChannelStats stats = channel->ask(wire::GetChannel()).stats;
+    *counts = {stats.queued, stats.claimed, stats.dropped, stats.redelivered, stats.set_aside, {}};
   });
 }
 
@@ -192,6 +209,11 @@ bridge_status bridge_channel_delete(bridge_channel* channel) {
   return status == BRIDGE_CHANNEL_CLOSED ? BRIDGE_OK : status;
 }
 
+bridge_status bridge_channel_delete_group(bridge_channel* channel) {
+  const bridge_status status = guard({channel}, [&] { channel->ask(wire::DeleteGroup()); });
+  return status == BRIDGE_CHANNEL_CLOSED ? BRIDGE_OK : status;
+}
+
 void bridge_channel_close(bridge_channel* channel) { delete channel; }
 
 bridge_status bridge_send(bridge_channel* channel, const bridge_value* value, double timeout_s) {
@@ -203,9 +225,35 @@ bridge_status bridge_send(bridge_channel* channel, const bridge_value* value, do
 
 bridge_status bridge_receive(bridge_channel* channel, int flags, double timeout_s,
                              bridge_view** item) {
-  return guard({channel, item},
-               [&] { *item = channel->receive(false, flags, Deadline(timeout_s)).view.release(); });
+  return guard({channel, item}, [&] {
+    *item = channel->receive(Taking::kItem, flags, Deadline(timeout_s)).view.release();
+  });
 }
+
+bridge_status bridge_receive_many(bridge_channel* channel, int flags, double timeout_s, size_t most,
+                                  bridge_view** items, size_t* count) {
+  return guard({channel, items, count}, [&] {
+    auto batch = channel->receive_many(Taking::kItem, flags, most, Deadline(timeout_s));
+    for (Received& received : batch) *items++ = received.view.release();
+    *count = batch.size();
+  });
+}
+
+bridge_status bridge_claim_item(bridge_channel* channel, int flags, double timeout_s,
+                                bridge_view** item, bridge_claim** claim) {
+  return guard({channel, item, claim}, [&] {
+    Received received = channel->receive(Taking::kClaim, flags, Deadline(timeout_s));
+    *claim =
+        new bridge_claim(channel->connection, channel->member(), received.channel, received.claim);
+    *item = received.view.release();
+  });
+}
+
+bridge_status bridge_acknowledge(bridge_claim* claim) {
+  return guard({claim}, [&] { claim->acknowledge(); });
+}
+
+void bridge_claim_free(bridge_claim* claim) { delete claim; }
 
 bridge_status bridge_request(bridge_channel* channel, const bridge_value* value, int flags,
                              double timeout_s, bridge_view** reply) {
@@ -220,9 +268,21 @@ bridge_status bridge_request(bridge_channel* channel, const bridge_value* value,
 bridge_status bridge_serve(bridge_channel* channel, int flags, double timeout_s, bridge_view** item,
                            bridge_call** call) {
   return guard({channel, item, call}, [&] {
-    Received received = channel->receive(true, flags, Deadline(timeout_s));
+    Received received = channel->receive(Taking::kRequest, flags, Deadline(timeout_s));
     *call = new bridge_call(channel->connection, received.call);
     *item = received.view.release();
+  });
+}
+
+bridge_status bridge_serve_many(bridge_channel* channel, int flags, double timeout_s, size_t most,
+                                bridge_view** items, bridge_call** calls, size_t* count) {
+  return guard({channel, items, calls, count}, [&] {
+    auto batch = channel->receive_many(Taking::kRequest, flags, most, Deadline(timeout_s));
+    for (Received& received : batch) {
+      *calls++ = new bridge_call(channel->connection, received.call);
+      *items++ = received.view.release();
+    }
+    *count = batch.size();
   });
 }
 

@@ -61,12 +61,15 @@ std::unique_ptr<View> take(Connection& connection, Item& item, bool answers, int
 }  // namespace
 
 Channel::Channel(std::shared_ptr<Connection> own, const std::string& name,
-                 const bridge_channel_options& options)
+                 const bridge_channel_options& options, const bridge_delivery& delivery)
     : connection(std::move(own)), name_("channel '" + name + "'") {
   options_.name = name;
   if (options.group) options_.group = options.group;
   if (options.overflow) options_.overflow = options.overflow;
   if (options.depth) options_.depth = options.depth;
+  options_.durable = delivery.durable;
+  if (delivery.senders) options_.senders = delivery.senders;
+  if (delivery.max_tries) options_.max_tries = delivery.max_tries;
   open();
 }
 
@@ -98,11 +101,26 @@ void Channel::send(Progress& progress, bool as_request, const Deadline& deadline
   try {
     deadline.until("room in " + name_,
                    [&](double wait_s) { return try_send(progress, as_request, wait_s); });
-  } catch (const std::exception&) {  // the message may be sent again, and not as a request
+  } catch (const std::exception& cause) {  // the message may be sent again, and not as a request
     if (progress.call)
       connection->session->attachment->channels.hang_up(std::exchange(progress.call, 0), 0);
-    throw;
+    const auto* error = dynamic_cast<const Error*>(&cause);
+    if (!error || error->status != BRIDGE_TIMED_OUT) throw;
+    const std::string full = who_is_full();
+    throw Error(BRIDGE_TIMED_OUT, error->what() + (full.empty() ? "" : ", " + full));
   }
+}
+
+// An attached sender that keeps trying does not need the worker each time.
+std::string Channel::who_is_full() {
+  const auto& session = connection->session;
+  const uint64_t group = session ? session->attachment->channels.full_group(queue_) : 0;
+  if (const std::lock_guard lock(mutex_); session && group == full_.first) return full_.second;
+  std::string full;
+  quietly([&] { full = ask(wire::GetChannel()).full; });
+  const std::lock_guard lock(mutex_);
+  full_ = {group, full};
+  return full;
 }
 
 bool Channel::try_send(Progress& progress, bool as_request, double wait_s) {
@@ -114,17 +132,35 @@ bool Channel::try_send(Progress& progress, bool as_request, double wait_s) {
   return sent.has_value();
 }
 
-Received Channel::receive(bool serve, int flags, const Deadline& deadline) {
+Received Channel::receive(Taking taking, int flags, const Deadline& deadline) {
+  if (const std::lock_guard lock(mutex_); unreported_)
+    std::rethrow_exception(std::exchange(unreported_, nullptr));
   return deadline.until("an item from " + name_,
-                        [&](double wait_s) { return try_receive(serve, flags, wait_s); });
+                        [&](double wait_s) { return try_receive(taking, flags, wait_s); });
 }
 
-Received Channel::receive_by_request(bool serve, double wait_s) {
+std::vector<Received> Channel::receive_many(Taking taking, int flags, size_t most,
+                                            const Deadline& deadline) {
+  if (!most) throw bad_request("most: expected one item or more");
+  std::vector<Received> batch;
+  batch.push_back(receive(taking, flags, deadline));
+  try {
+    for (Received item; batch.size() < most && (item = try_receive(taking, flags, 0));)
+      batch.push_back(std::move(item));
+  } catch (const std::exception&) {
+    const std::lock_guard lock(mutex_);
+    unreported_ = std::current_exception();
+  }
+  return batch;
+}
+
+Received Channel::receive_by_request(Taking taking, double wait_s) {
+  const bool serve = taking == Taking::kRequest;
   wire::Receive request;
-  request.serve = serve;
+  request.serve = serve, request.claim = taking == Taking::kClaim;
   while (true) {
     Received item;
-    if (const std::lock_guard lock(mutex_); !unconfirmed_.empty()) {
+    if (const std::lock_guard lock(mutex_); !unconfirmed_.empty() && !request.claim) {
       item = std::move(unconfirmed_.back());
       unconfirmed_.pop_back();
     }
@@ -143,14 +179,22 @@ Received Channel::receive_by_request(bool serve, double wait_s) {
   }
 }
 
-Received Channel::try_receive(bool serve, int flags, double wait_s) {
-  if (!connection->session) return receive_by_request(serve, wait_s);
+Received Channel::try_receive(Taking taking, int flags, double wait_s) {
+  if (!connection->session) return receive_by_request(taking, wait_s);
+  const bool serve = taking == Taking::kRequest;
   if (!group_) group_ = ask(wire::Join()).group;
   while (auto item = connection->session->peek({queue_, group_}, std::exchange(wait_s, 0))) {
     const uint64_t call = serve || !options_.group ? item->call : 0;
-    if (auto view = take(*connection, *item, call, flags)) {
-      if (!serve) drop(*connection, call);
-      return {std::move(view), serve ? call : 0};
+    item->needs_ack = taking == Taking::kClaim;
+    try {
+      if (auto view = take(*connection, *item, call, flags)) {
+        if (!serve) drop(*connection, call);
+        return {std::move(view), serve ? call : 0, {}, queue_, item->claim_id};
+      }
+    } catch (const std::exception&) {
+      const HeldClaim returned(connection, member_, queue_, item->claim_id);
+      connection->session->attachment->channels.wake_another(item->port);
+      throw;
     }
   }
   return {};

@@ -1,14 +1,16 @@
 // A client's end of a channel, and of a call: in the table if it is attached, or else by requests.
 #pragma once
 
-#include "connection.hpp"
+#include "claim.hpp"
 
 namespace bridge::client {
+
+enum class Taking { kItem, kRequest, kClaim };
 
 class Channel {
  public:
   Channel(std::shared_ptr<Connection> connection, const std::string& name,
-          const bridge_channel_options& options);
+          const bridge_channel_options& options, const bridge_delivery& delivery);
   ~Channel();
 
   // Makes a request about this channel.
@@ -23,7 +25,11 @@ class Channel {
   }
   // Queues the export's handle. A request's call is left in `progress`.
   void send(Progress& progress, bool as_request, const Deadline& deadline);
-  Received receive(bool serve, int flags, const Deadline& deadline);
+  Received receive(Taking taking, int flags, const Deadline& deadline);
+  // An error after the first item ends the batch, and the next call reports it.
+  std::vector<Received> receive_many(Taking taking, int flags, size_t most,
+                                     const Deadline& deadline);
+  uint64_t member() const { return member_; }
 
   const std::shared_ptr<Connection> connection;
 
@@ -45,14 +51,17 @@ class Channel {
     return step(request);
   }
   bool try_send(Progress& progress, bool as_request, double wait_s);
-  Received try_receive(bool serve, int flags, double wait_s);
-  Received receive_by_request(bool serve, double wait_s);
+  std::string who_is_full();
+  Received try_receive(Taking taking, int flags, double wait_s);
+  Received receive_by_request(Taking taking, double wait_s);
 
   const std::string name_;
   wire::Open options_;
   std::atomic<uint64_t> member_, queue_, group_;
   std::mutex mutex_;
   std::vector<Received> unconfirmed_;  // copies whose release got no answer, for the next receive
+  std::exception_ptr unreported_;
+  std::pair<uint64_t, std::string> full_;  // a group, and what the worker said when it was full
 };
 
 // An export that is yet to be sent, or a request that is yet to be answered.

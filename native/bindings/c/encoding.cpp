@@ -171,10 +171,11 @@ ENCODES(Delete); ENCODES(Details); ENCODES(Export); ENCODES(Finish); ENCODES(Hel
 ENCODES(Import); ENCODES(Join); ENCODES(Layout); ENCODES(Leave); ENCODES(Loan); ENCODES(Lookup);
 ENCODES(Open); ENCODES(Ping); ENCODES(Publish); ENCODES(Read); ENCODES(Receive); ENCODES(Ref);
 ENCODES(Release); ENCODES(Reserve); ENCODES(Send); ENCODES(Write);
+ENCODES(Acknowledge); ENCODES(DeleteGroup); ENCODES(GetChannel); ENCODES(Requeue);
 
 DECODES(AttachGrant); DECODES(Closed); DECODES(Details); DECODES(Done); DECODES(Found);
 DECODES(Layout); DECODES(Lent); DECODES(Opened); DECODES(Port); DECODES(Reply); DECODES(Sent);
-DECODES(Welcome); DECODES(Written);
+DECODES(Welcome); DECODES(Written); DECODES(Acknowledged); DECODES(ChannelReport);
 // clang-format on
 
 }  // namespace bridge::client

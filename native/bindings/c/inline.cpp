@@ -75,6 +75,10 @@ Received Inline::download(Request request, const std::string& reason, double wai
         std::make_unique<View>(region, std::make_unique<Ref>(opened.ref), opened.form),
         std::stoull(opened.call.value_or("0"), nullptr, 16)};
     received.view->record_fallback(reason);
+    if (opened.claim) {
+      received.channel = std::stoull(opened.claim->substr(0, 16), nullptr, 16);
+      received.claim = std::stoull(opened.claim->substr(16), nullptr, 16);
+    }
     if (opened.receipt) {
       received.release.emplace().receipt = *opened.receipt;
       received.release->take = true;

@@ -10,6 +10,8 @@ struct Received {
   std::unique_ptr<View> view;
   uint64_t call = 0;                          // that is now this client's to answer
   std::optional<wire::Release> release = {};  // that makes a kept item this client's
+  ChannelId channel = 0;                      // of its claim
+  ClaimId claim = 0;
 
   explicit operator bool() const { return bool(view); }
 };

@@ -1,5 +1,6 @@
 // Attachment, and the steps that only the worker takes on one by themselves.
 #include "bindings.hpp"
+#include "session/poller.hpp"
 #include "session/session.hpp"
 
 namespace bridge::python {
@@ -27,7 +28,10 @@ void bind_items(nb::module_& module) {
       .def_ro("cursor", &Item::cursor)
       .def_ro("call", &Item::call)
       .def_ro("is_failure", &Item::is_failure)
-      .def_ro("is_returned", &Item::is_returned)
+      .def_prop_ro("is_returned", [](const Item& self) { return self.returned_in.has_value(); })
+      .def_rw("needs_ack", &Item::needs_ack)
+      .def_rw("request", &Item::request)
+      .def_ro("claim_id", &Item::claim_id)
       .def_prop_ro("is_claimed", [](const Item& self) { return self.claim != Claim::kLost; });
 }
 
@@ -45,6 +49,19 @@ void bind_attachment(nb::module_& module) {
       .def_ro("start", &DeviceBlock::start)
       .def_ro("size", &DeviceBlock::size);
   bind_items(module);
+
+  nb::class_<Poller> poller(module, "Poller");
+  poller.def(nb::init<std::shared_ptr<Attachment>>())
+      .def_prop_ro("fd", &Poller::fd)
+      .def("wait_for", &Poller::wait_for)
+      .def("add", &Poller::add)
+      .def("remove", &Poller::remove)
+      .def("poll", &Poller::poll)
+      .def("ring", &Poller::ring);
+  module.attr("FOR_ITEM") = static_cast<int>(Poller::kItem);
+  module.attr("FOR_ROOM") = static_cast<int>(Poller::kRoom);
+  module.attr("FOR_REPLY") = static_cast<int>(Poller::kReply);
+  module.attr("FOR_NAME") = static_cast<int>(Poller::kName);
 
   nb::class_<Attachment>(module, "Attachment")
       .def_prop_ro("arena_id", &Attachment::arena_id)
@@ -69,6 +86,10 @@ void bind_attachment(nb::module_& module) {
            })
       .def("keep", [](Attachment& self, HandleId receipt,
                       const Item& item) { self.channels.keep(receipt, item); })
+      .def("wake_another", [](Attachment& self, ChannelId channel,
+                              uint64_t group) { self.channels.wake_another({channel, group}); })
+      .def("full_group",
+           [](Attachment& self, ChannelId channel) { return self.channels.full_group(channel); })
       .def("open_call", [](Attachment& self) { return self.channels.open_call(); })
       .def("hang_up", [](Attachment& self, uint64_t call,
                          HandleId request) { self.channels.hang_up(call, request); })

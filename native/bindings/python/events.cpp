@@ -15,7 +15,7 @@ uint64_t latency_bound(uint64_t ns) {
   return ns | ((uint64_t{1} << std::max(bits - 4, 0)) - 1);
 }
 
-bool is_transfer(const ClientEvent& event) { return event.head.type != EventType::kClosed; }
+bool is_transfer(const ClientEvent& event) { return event.head.type < EventType::kClosed; }
 
 // The area, type, layout, reason and count of each group of like transfers.
 using Group = std::tuple<uint32_t, int, nb::bytes, nb::bytes, uint64_t>;
@@ -52,6 +52,8 @@ EventFields fields_of(const ClientEvent& event) {
 void bind_events(nb::module_& module) {
   module.attr("EXPORTED") = static_cast<int>(EventType::kExported);
   module.attr("IMPORTED") = static_cast<int>(EventType::kImported);
+  module.attr("DROPPED") = static_cast<int>(EventType::kDropped);
+  module.def("group_key", &group_key);
   module.attr("CLOSED") = static_cast<int>(EventType::kClosed);
   module.def("latency_bound", &latency_bound);
   module.def("keep_event_copies", [](bool on) { EventWriter::keeps_copies = on; });

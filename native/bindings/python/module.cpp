@@ -21,7 +21,7 @@ void translate(const std::exception_ptr& thrown, void*) {
     raise(error.status == gpu::kOutOfMemory ? "DeviceMemoryError" : "DeviceError", error);
   } catch (const TableFull& error) {
     raise("CapacityExceeded", error);
-  } catch (const TooManyCalls& error) {
+  } catch (const TooMany& error) {
     raise("CapacityExceeded", error);
   }
 }

@@ -224,6 +224,12 @@ void bind_session(nb::module_& module) {
       .def("withdraw", [](Self& self, PythonProgress& progress) { self.withdraw(progress); })
       .def("peek", [](Self& self, ChannelId channel, uint64_t group,
                       double wait_s) { return self.peek({channel, group}, wait_s); })
+      .def("peek_for", [](Self& self, ChannelId channel, uint64_t group,
+                          uint64_t session) { return self.peek({channel, group, session}, 0); })
+      .def("acknowledge",
+           [](Self& self, ChannelId channel, ClaimId claim, uint64_t session) {
+             return self.acknowledge(channel, claim, session);
+           })
       .def("peek_reply", [](Self& self, const PythonProgress& request,
                             double wait_s) { return self.peek_reply(request, wait_s); })
       .def("accept", &accept)

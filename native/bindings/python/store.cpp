@@ -181,6 +181,18 @@ void bind_handle_index(nb::module_& module) {
 }
 
 void bind_channel_admin(nb::module_& module) {
+  nb::class_<HeldItem>(module, "HeldItem")
+      .def_ro("channel", &HeldItem::channel)
+      .def_ro("group", &HeldItem::group)
+      .def_ro("claim", &HeldItem::claim)
+      .def_ro("handle", &HeldItem::handle)
+      .def_ro("session", &HeldItem::session)
+      .def_ro("request", &HeldItem::request)
+      .def_ro("failures", &HeldItem::failures)
+      .def("is_of", [](const HeldItem& self, uint64_t session) {
+        return self.session == (session & 0xffffff);
+      });
+
   nb::class_<ChannelAdmin>(module, "ChannelAdmin")
       .def(nb::init<TableAdmin&, HandleIndex&>(), nb::keep_alive<1, 3>())
       .def("recover", &ChannelAdmin::recover)
@@ -196,7 +208,18 @@ void bind_channel_admin(nb::module_& module) {
       .def("add_group", &ChannelAdmin::add_group)
       .def("set_limit", &ChannelAdmin::set_limit)
       .def("remove_group", &ChannelAdmin::remove_group)
-      .def("count_queued", &ChannelAdmin::count_queued)
+      .def("queued", &ChannelAdmin::queued)
+      .def("count_dropped", &ChannelAdmin::count_dropped)
+      .def("add_dropped", &ChannelAdmin::add_dropped)
+      .def("held", &ChannelAdmin::held)
+      .def("decide_claims", &ChannelAdmin::decide_claims)
+      .def("worker_holds", &ChannelAdmin::worker_holds)
+      .def("return_claim", &ChannelAdmin::return_claim)
+      .def("duplicate",
+           [](ChannelAdmin& self, HandleId item, const nb::bytes& layout, double now) {
+             return self.duplicate(item, std::string(view_of(layout)), now);
+           })
+      .def("announce_name", &ChannelAdmin::announce_name)
       .def("listen", &ChannelAdmin::listen)
       .def("listen_for_reply", &ChannelAdmin::listen_for_reply)
       .def("after_death", &ChannelAdmin::after_death)
@@ -204,7 +227,7 @@ void bind_channel_admin(nb::module_& module) {
       .def_prop_ro("is_sweeping", &ChannelAdmin::is_sweeping)
       .def("unreachable", &ChannelAdmin::unreachable)
       .def("give_back", &ChannelAdmin::give_back)
-      .def("trim_returns", &ChannelAdmin::trim_returns)
+      .def("is_returned", &ChannelAdmin::is_returned)
       .def("add_name", &ChannelAdmin::add_name)
       .def("remove_name", &ChannelAdmin::remove_name)
       .def("set_name", &ChannelAdmin::set_name)

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from bridge.client.backends import shared_channel
+from bridge.client import table_waits
 
 NO_TIMER_S = 3600
 
@@ -11,14 +11,14 @@ NO_TIMER_S = 3600
 def _no_timer(request, monkeypatch):
     """A sleeper looks again now and then, which would hide a wake-up that never came."""
     if not request.node.get_closest_marker("timer"):
-        monkeypatch.setattr(shared_channel, "RECHECK_S", NO_TIMER_S)
+        monkeypatch.setattr(table_waits, "RECHECK_S", NO_TIMER_S)
 
 
 @pytest.fixture
 def peer(peer):
     def start(*arguments, **settings):
         process = peer(*arguments, **settings)
-        process(f"bridge.client.backends.shared_channel.RECHECK_S = {shared_channel.RECHECK_S}")
+        process(f"bridge.client.table_waits.RECHECK_S = {table_waits.RECHECK_S}")
         return process
 
     return start

@@ -86,7 +86,7 @@ def test_drop_oldest_keeps_the_latest(client, stack, worker):
     for number in range(10):
         channel.send(number, timeout_s=0)
     assert client.stats().handles == 3 and drain(channel) == [7, 8, 9]
-    closes = [e for e in (events.receive(10) for _ in range(23)) if e.name.endswith("close")]
+    closes = [e for e in (events.receive(10) for _ in range(30)) if e.name.endswith("close")]
     assert [event.metadata["reason"] for event in closes] == ["dropped"] * 7 + ["taken"] * 3
 
 

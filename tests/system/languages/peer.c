@@ -17,6 +17,7 @@
 
 static bridge_client* client;
 static bridge_channel* grouped;
+static bridge_claim* held;
 static bridge_view* views[64];
 static DLManagedTensorVersioned* tensors[64];
 static int view_count, tensor_count;
@@ -109,6 +110,59 @@ static bridge_status in_a_group(const char* name) {
   return BRIDGE_OK;
 }
 
+/* Claims an item in a durable group, prints its first byte and overwrites it. Then it acknowledges
+ * the item ('k'), returns it ('n') or keeps it. */
+static bridge_status claim(const char* name, char ending) {
+  const bridge_channel_options options = {.group = "g"};
+  const bridge_delivery delivery = {.durable = 1, .max_tries = 3};
+  bridge_view* item;
+  if (!grouped) TRY(bridge_channel_open_with(client, name, &options, &delivery, &grouped));
+  TRY(bridge_claim_item(grouped, 0, 0.5, &item, &held));
+  printf("%d ", *(const char*)item->data);
+  memset(item->data, 99, item->size);
+  bridge_view_free(item);
+  if (ending == 'k') TRY(bridge_acknowledge(held));
+  if (ending != 'h') bridge_claim_free(held), held = NULL;
+  return BRIDGE_OK;
+}
+
+static bridge_status print_counts(void) {
+  bridge_counts counts;
+  TRY(bridge_channel_stats(grouped, &counts));
+  printf("%d %d %d %d %d ", (int)counts.queued, (int)counts.claimed, (int)counts.dropped,
+         (int)counts.redelivered, (int)counts.set_aside);
+  return BRIDGE_OK;
+}
+
+/* Takes up to three items or requests, prints their first bytes, and replies with each. */
+static bridge_status batch(const char* name, int serves) {
+  const bridge_delivery delivery = {.senders = 2};
+  bridge_channel* channel;
+  bridge_view* items[3];
+  bridge_call* calls[3] = {NULL};
+  size_t taken = 0;
+  TRY(bridge_channel_open_with(client, name, NULL, &delivery, &channel));
+  bridge_status status = serves ? bridge_serve_many(channel, 0, 5, 3, items, calls, &taken)
+                                : bridge_receive_many(channel, 0, 5, 3, items, &taken);
+  for (size_t i = 0; i < taken; ++i) {
+    const bridge_value value = value_of(items[i]);
+    printf("%d ", *(const char*)value.data);
+    if (serves && !status) status = bridge_reply(calls[i], &value, 5);
+    bridge_call_free(calls[i]), bridge_view_free(items[i]);
+  }
+  bridge_channel_close(channel);
+  return status;
+}
+
+static bridge_status send_now(const char* name) {
+  const bridge_value value = {.data = "x", .size = 1};
+  bridge_channel* channel;
+  TRY(bridge_channel_open(client, name, NULL, &channel));
+  const bridge_status status = bridge_send(channel, &value, 0);
+  bridge_channel_close(channel);
+  return status;
+}
+
 /* Imports a handle, leaves it open, and prints its first byte. */
 static bridge_status peek(const char* name) {
   bridge_view* view;
@@ -161,6 +215,15 @@ static bridge_status run(char command, const char* name) {
     case 'b': return reversed(name);
     case 'r': return relay(name);
     case 'g': return in_a_group(name);
+    case 'k':
+    case 'n':
+    case 'h': return claim(name, command);
+    case 'K': return bridge_acknowledge(held);
+    case 's': return print_counts();
+    case 'd': return bridge_channel_delete_group(grouped);
+    case 'm': return batch(name, 0);
+    case 'M': return batch(name, 1);
+    case 'w': return send_now(name);
     case 'l': return look_up(name);
     case 'p': return peek(name);
     case 'x': return refuse(name);
@@ -182,6 +245,7 @@ int main(int count, char** arguments) {
   report(bridge_connect(strcmp(arguments[1], "default") ? arguments[1] : NULL, &settings, &client));
   for (char line[1000]; fgets(line, sizeof line, stdin); report(run(line[0], line + 2)))
     line[strlen(line) - 1] = 0;
+  bridge_claim_free(held);
   bridge_channel_close(grouped);
   bridge_disconnect(client);
   while (view_count--) bridge_view_free(views[view_count]);

@@ -293,3 +293,46 @@ def test_a_receiver_whose_lease_lapsed_is_told_what_it_lost(start, worker, attac
     assert (told := peer("g c")).startswith("channel_closed (lapsed)") and "the 1 items" in told
     sender.send(np.full(1, 2, "u1"))
     assert peer("g c") == "2 ok"
+
+
+@pytest.mark.parametrize("size", [1, 1 << 20])
+def test_a_claim_is_acknowledged_returned_or_ended_by_death(c, attached, worker, size):
+    sender = attached.channel("c")
+    for number in (1, 2, 3):
+        sender.send(np.full(size, number, "u1"))
+    assert [c(f"{ending} c") for ending in "nknnnh"] == [f"{n} ok" for n in (1, 1, 2, 2, 2, 3)]
+    assert c("s ") == "0 1 0 3 1 ok"
+    c.process.kill()
+    with attached.channel("c", group="g").claim(20) as item:
+        assert (item == 3).all()
+
+
+def test_a_claim_that_outlasts_its_lease_cannot_be_acknowledged(start, worker, attached):
+    peer, channel = start(worker.endpoint, "plain"), attached.channel("c", group="g")
+    channel.send(np.ones(1, "u1"))
+    assert peer("h c") == "1 ok"
+    stopped = suspend(peer.process.pid)
+    assert channel.receive(20) == 1
+    stopped.resume()
+    assert peer("K ").startswith("channel_closed (lapsed)")
+
+
+def test_a_full_group_is_named_and_can_be_deleted(c, attached):
+    attached.channel("c", group="g", depth=1, durable=True).close()
+    assert c("k c").startswith("timed_out") and c("w c") == "ok"
+    assert (told := c("w c")).startswith("timed_out") and "group 'g'" in told
+    assert c("d ") == c("d ") == c("w c") == "ok"
+
+
+def test_batches_of_items_and_of_requests(c, attached):
+    channel = attached.channel("c")
+    for number in range(4):
+        channel.send(np.full(1, number, "u1"))
+    assert (c("m c"), c("m c")) == ("0 1 2 ok", "3 ok")
+    channel.finish()  # one of two senders
+    with ThreadPoolExecutor(2) as pool:
+        replies = pool.map(channel.request, [np.full(1, 7, "u1")] * 2)
+        eventually(lambda: channel.stats().queued == 2)
+        assert c("M c") == "7 7 ok" and list(replies) == [7, 7]
+    attached.channel("c").finish()
+    assert c("m c").startswith("channel_closed (finished)")

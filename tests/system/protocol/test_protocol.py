@@ -114,7 +114,7 @@ def test_the_runner_passes_with_keys_and_leaves_nothing(serve, tmp_path):
     public, secret = keys.create(f"{tmp_path}/both")
     worker = serve(listen="tcp://127.0.0.1:0", secret_key=secret, authorized_keys=public)
     result = run_conformance(worker.listen, "--client-key", secret, "--worker-key", public)
-    assert (result.returncode, result.stderr, result.stdout.count("ok  ")) == (0, "", 18)
+    assert (result.returncode, result.stderr, result.stdout.count("ok  ")) == (0, "", 20)
     assert is_empty(bridge.connect(worker.endpoint))
 
 

@@ -11,20 +11,28 @@ defmodule Bridge.Channel do
   defstruct [:name, :native, :client, :timeout]
   @opaque t :: %__MODULE__{}
 
-  @doc "Takes `:depth`, `:overflow` (`:block` or `:drop_oldest`) and `:group`."
+  @most 65_536
+
+  @doc """
+  Takes `:depth`, `:overflow` (`:block` or `:drop_oldest`), `:group`, `:durable`, `:senders` and
+  `:max_tries`.
+  """
   @spec open(Bridge.connection(), String.t(), keyword) :: {:ok, t} | Bridge.error()
   def open(connection, name, options \\ []) do
-    options = Keyword.validate!(options, [:depth, :overflow, :group])
+    options =
+      Keyword.validate!(options, [:depth, :overflow, :group, :durable, :senders, :max_tries])
 
     run(fn ->
       {client, timeout} = client!(connection)
-      depth = options[:depth]
-      if depth && depth not in 1..65_536, do: refuse("depth: expected 1 to 65536 items")
+      depth = count(options, :depth, @most, "items")
+      senders = count(options, :senders, @most, "senders")
+      tries = count(options, :max_tries, 255, "tries")
 
       [name, group, overflow] =
         Enum.map([name, options[:group], options[:overflow]], &Value.text/1)
 
-      native = ok!(Native.open(client, name, group, depth || 0, overflow))
+      durable = !!options[:durable]
+      native = ok!(Native.open(client, name, group, depth, overflow, durable, senders, tries))
       {:ok, %__MODULE__{name: name, native: native, client: client, timeout: timeout}}
     end)
   end
@@ -47,18 +55,69 @@ defmodule Bridge.Channel do
     end)
   end
 
+  @doc """
+  Waits for one item, and also takes those queued behind it, up to `most` in all.
+
+  If one cannot be opened, the error is `{:partial, results}`, with what `recv/2` would have given
+  for each.
+  """
+  @spec recv_many(t, pos_integer, keyword) :: {:ok, [term]} | Bridge.error()
+  def recv_many(channel, most, options \\ []) do
+    run(fn ->
+      results = for {result, nil} <- batch(channel, false, most, options), do: result
+
+      if Enum.all?(results, &match?({:ok, _}, &1)),
+        do: {:ok, Enum.map(results, &elem(&1, 1))},
+        else: {:error, {:partial, results}}
+    end)
+  end
+
+  @doc """
+  Calls `function` with the oldest item, acknowledges that, and gives `{:ok, result}`.
+
+  If the function raises or this process dies, the item goes to the next receiver.
+  """
+  @spec claim(t, (term -> result), keyword) :: {:ok, result} | Bridge.error() when result: term
+  def claim(channel, function, options \\ []) when is_function(function, 1) do
+    run(fn ->
+      started = System.monotonic_time()
+      {found, claim} = wait!(deadline(channel, options), &Native.claim(channel.native, &1))
+
+      try do
+        result = function.(Value.from_native(found, started))
+        ok!(Native.acknowledge(claim))
+        {:ok, result}
+      after
+        Native.end_claim(claim)
+      end
+    end)
+  end
+
   @doc "The oldest item, as a `Bridge.Request` to answer."
   @spec next_request(t, keyword) :: {:ok, Request.t()} | Bridge.error()
   def next_request(channel, options \\ []) do
-    run(fn ->
-      started = System.monotonic_time()
-      {found, call} = wait!(deadline(channel, options), &Native.serve(channel.native, &1))
-      request = %Request{call: call, timeout: channel.timeout}
+    with {:ok, [request]} <- next_requests(channel, 1, options), do: {:ok, request}
+  end
 
-      case run(fn -> {:ok, Value.from_native(found, started)} end) do
-        {:ok, value} -> {:ok, %{request | value: value}}
-        error -> with _ <- Request.fail(request, "the receiver could not open it"), do: error
+  @doc "As `recv_many/3`, with requests. One that cannot be opened fails for its sender."
+  @spec next_requests(t, pos_integer, keyword) :: {:ok, [Request.t()]} | Bridge.error()
+  def next_requests(channel, most, options \\ []) do
+    run(fn ->
+      results = Enum.map(batch(channel, true, most, options), &as_request(channel, &1))
+
+      case for({:ok, request} <- results, do: request) do
+        [] -> hd(results)
+        requests -> {:ok, requests}
       end
+    end)
+  end
+
+  @doc "The counts of its group if it has named one, and otherwise those of the whole channel."
+  @spec stats(t) :: {:ok, %{atom => non_neg_integer}} | Bridge.error()
+  def stats(channel) do
+    run(fn ->
+      counts = Tuple.to_list(ok!(Native.stats(channel.native)))
+      {:ok, Map.new(Enum.zip(~w(queued claimed dropped redelivered set_aside)a, counts))}
     end)
   end
 
@@ -70,7 +129,7 @@ defmodule Bridge.Channel do
   @spec requests(t) :: Enumerable.t()
   def requests(channel), do: until_finished(fn -> next_request(channel, timeout: :infinity) end)
 
-  @doc "Waits until that many groups have a receiver."
+  @doc "Waits until that many groups have a receiver or are durable."
   @spec await_groups(t, 0..64, keyword) :: :ok | Bridge.error()
   def await_groups(channel, count, options \\ []) when count in 0..64 do
     done(fn ->
@@ -78,7 +137,7 @@ defmodule Bridge.Channel do
     end)
   end
 
-  @doc "Refuses further items from every sender."
+  @doc "Refuses further items, once all of its `:senders` have said so."
   @spec finish(t) :: :ok | Bridge.error()
   def finish(channel), do: done(fn -> ok!(Native.finish(channel.native)) end)
 
@@ -86,12 +145,40 @@ defmodule Bridge.Channel do
   @spec delete(t) :: :ok | Bridge.error()
   def delete(channel), do: done(fn -> ok!(Native.delete(channel.native)) end)
 
+  @doc "Discards its group and that group's items, even if it is durable."
+  @spec delete_group(t) :: :ok | Bridge.error()
+  def delete_group(channel), do: done(fn -> ok!(Native.delete_group(channel.native)) end)
+
   @doc "Stops using it. The channel goes on for the others."
   @spec close(t) :: :ok
   def close(channel), do: done(fn -> ok!(Native.leave(channel.native)) end)
 
   defp deadline(channel, options) do
     deadline(Keyword.validate!(options, timeout: channel.timeout)[:timeout])
+  end
+
+  defp count(options, key, most, unit) do
+    count = options[key]
+    if count && count not in 1..most, do: refuse("#{key}: expected 1 to #{most} #{unit}")
+    count || 0
+  end
+
+  defp batch(channel, serves, most, options) do
+    unless is_integer(most) and most > 0, do: refuse("most: expected one item or more")
+    started = System.monotonic_time()
+    take = &Native.batch(channel.native, serves, min(most, @most), &1)
+
+    for {found, call} <- wait!(deadline(channel, options), take),
+        do: {run(fn -> {:ok, Value.from_native(found, started)} end), call}
+  end
+
+  defp as_request(channel, {result, call}) do
+    request = %Request{call: call, timeout: channel.timeout}
+
+    case result do
+      {:ok, value} -> {:ok, %{request | value: value}}
+      error -> with _ <- Request.fail(request, "the receiver could not open it"), do: error
+    end
   end
 
   defp enqueue(channel, value, options, as_request) do

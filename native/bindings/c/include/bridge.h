@@ -3,8 +3,8 @@
  * - A call that can fail returns a `bridge_status`, and sets its last argument only on success.
  * - Whatever a call gives through a `**` is the caller's, to free once with the function that its
  *   type names. Each of those takes NULL. Nothing that is passed in is kept.
- * - Any thread may make any call, except that a `bridge_message` or a `bridge_call` serves one
- *   thread at a time, and nothing may be freed while it is in use.
+ * - Any thread may make any call, except that a `bridge_message`, a `bridge_call` or a
+ *   `bridge_claim` serves one thread at a time, and nothing may be freed while it is in use.
  * - A `timeout_s` of zero tries once, and BRIDGE_FOREVER has no limit.
  * - A forked child must connect for itself, and must not read its parent's views.
  */
@@ -207,6 +207,7 @@ void bridge_ref_free(bridge_ref* ref);
 typedef struct bridge_channel bridge_channel;
 typedef struct bridge_message bridge_message;
 typedef struct bridge_call bridge_call;
+typedef struct bridge_claim bridge_claim;
 
 /* Zeros adopt the existing channel's. */
 typedef struct {
@@ -216,14 +217,33 @@ typedef struct {
   uint64_t reserved[4];
 } bridge_channel_options;
 
+/* The same holds for these. */
+typedef struct {
+  int durable;        /* the group keeps its items while it has no receiver */
+  uint32_t senders;   /* that must finish before the channel ends */
+  uint32_t max_tries; /* of a claimed item, after which it is set aside */
+  uint64_t reserved[4];
+} bridge_delivery;
+
+/* Of the group that the channel was opened with, or else of all its groups. */
+typedef struct {
+  uint64_t queued, claimed, dropped, redelivered, set_aside;
+  uint64_t reserved[4];
+} bridge_counts;
+
 /* `options` may be NULL. Free it with `bridge_channel_close`; the channel goes on for the others.
  */
 bridge_status bridge_channel_open(bridge_client* client, const char* name,
                                   const bridge_channel_options* options, bridge_channel** channel);
+bridge_status bridge_channel_open_with(bridge_client* client, const char* name,
+                                       const bridge_channel_options* options,
+                                       const bridge_delivery* delivery, bridge_channel** channel);
+bridge_status bridge_channel_stats(bridge_channel* channel, bridge_counts* counts);
 bridge_status bridge_channel_await_groups(bridge_channel* channel, uint32_t count,
                                           double timeout_s);
 bridge_status bridge_channel_finish(bridge_channel* channel);
 bridge_status bridge_channel_delete(bridge_channel* channel);
+bridge_status bridge_channel_delete_group(bridge_channel* channel);
 void bridge_channel_close(bridge_channel* channel);
 
 bridge_status bridge_send(bridge_channel* channel, const bridge_value* value, double timeout_s);
@@ -234,12 +254,26 @@ bridge_status bridge_send(bridge_channel* channel, const bridge_value* value, do
 bridge_status bridge_receive(bridge_channel* channel, int flags, double timeout_s,
                              bridge_view** item);
 
+/* Waits for one item, and also takes those queued behind it. `items` has room for `most`. */
+bridge_status bridge_receive_many(bridge_channel* channel, int flags, double timeout_s, size_t most,
+                                  bridge_view** items, size_t* count);
+
+/* Receives an item with its claim. If that is freed unacknowledged, or if this process dies, the
+ * item goes to the next receiver, without anything that this one wrote to it. */
+bridge_status bridge_claim_item(bridge_channel* channel, int flags, double timeout_s,
+                                bridge_view** item, bridge_claim** claim);
+/* Fails with the reason "lapsed" if this client's lease has lapsed, and the item has gone on. */
+bridge_status bridge_acknowledge(bridge_claim* claim);
+void bridge_claim_free(bridge_claim* claim);
+
 bridge_status bridge_request(bridge_channel* channel, const bridge_value* value, int flags,
                              double timeout_s, bridge_view** reply);
 
 /* Receives an item with its call. A call that is freed unanswered fails for its sender. */
 bridge_status bridge_serve(bridge_channel* channel, int flags, double timeout_s, bridge_view** item,
                            bridge_call** call);
+bridge_status bridge_serve_many(bridge_channel* channel, int flags, double timeout_s, size_t most,
+                                bridge_view** items, bridge_call** calls, size_t* count);
 bridge_status bridge_reply(bridge_call* call, const bridge_value* value, double timeout_s);
 bridge_status bridge_fail(bridge_call* call, const char* text);
 void bridge_call_free(bridge_call* call);
