@@ -4,10 +4,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any
 
+from bridge.aio.in_place import NOT_DONE, attempt
 from bridge.aio.opening import Opening
 from bridge.aio.scheduler import run
 from bridge.client import channel as blocking
-from bridge.client.channel import Framework, next_request, until_finished
+from bridge.client.channel import Framework, is_ready, next_request, until_finished
 from bridge.common.waiting import DEFAULT
 from bridge.wire.messages import ChannelStats
 
@@ -28,16 +29,18 @@ class Channel(Opening[blocking.Channel]):
         return self._blocking.overflow
 
     async def send(self, value: Any, *, timeout_s: float | None = DEFAULT) -> None:
-        send = (self._opened or await self._open()).send
-        await run(send if timeout_s is DEFAULT else partial(send, timeout_s=timeout_s), value)
+        channel = self._opened or await self._open()
+        if not is_ready(channel, True, timeout_s) or attempt(channel.send, value) is NOT_DONE:
+            await run(partial(channel.send, timeout_s=timeout_s), value)
 
     async def receive(
         self, timeout_s: float | None = DEFAULT, *, framework: Framework = None
     ) -> Any:
-        receive = (self._opened or await self._open()).receive
-        return await run(
-            receive if framework is None else partial(receive, framework=framework), timeout_s
-        )
+        channel = self._opened or await self._open()
+        is_plain = framework is None and is_ready(channel, False, timeout_s)
+        if is_plain and (item := attempt(channel.receive)) is not NOT_DONE:
+            return item
+        return await run(partial(channel.receive, framework=framework), timeout_s)
 
     async def receive_many(
         self, most: int, timeout_s: float | None = DEFAULT, *, framework: Framework = None

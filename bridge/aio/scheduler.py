@@ -74,7 +74,7 @@ class _Latest(threading.local):
     scheduler: _Asyncio | None = None
 
 
-_latest = _Latest()
+latest = _Latest()
 
 
 def wait_for(awaitable: Awaitable[T]) -> T:
@@ -100,9 +100,9 @@ _FAILED = object()
 
 async def run(call: Callable[..., T], *arguments: Any, completes: bool = False) -> T:
     """Cancelling it acts as Ctrl-C does, at a wait. If it `completes`, that comes at its end."""
-    loop, scheduler = asyncio.get_running_loop(), _latest.scheduler
+    loop, scheduler = asyncio.get_running_loop(), latest.scheduler
     if scheduler is None or scheduler.loop is not loop:
-        scheduler = _latest.scheduler = _Asyncio(loop)
+        scheduler = latest.scheduler = _Asyncio(loop)
     if not completes and time.monotonic() - scheduler.yielded_at > RUN_S:
         await asyncio.sleep(0)  # or a channel that is never empty would starve the other tasks
         scheduler.yielded_at = time.monotonic()

@@ -389,6 +389,13 @@ class Request:
             raise BadRequest("this request has been answered already") from None
 
 
+def is_ready(channel: Channel, to_send: bool, timeout_s: float | None) -> bool:
+    """Whether a send or a receive is likely to need neither the worker nor a wait."""
+    if timeout_s is not DEFAULT:
+        channel._connection.limit_of(timeout_s)  # which refuses a bad one
+    return channel._end.is_ready(to_send)
+
+
 def next_request(channel: Channel) -> Request:
     request: Request = channel._receive(True, math.inf, None)
     return request

@@ -111,7 +111,8 @@ bool ChannelOps::send(ChannelId channel, HandleId handle, uint64_t call) {
     std::atomic_thread_fence(std::memory_order_seq_cst);  // a new group sees the item, or is seen
     queue.each_group([&](Queue::Group& group, uint64_t) {
       has_group = true;
-      attachment_.events.notify(group.arrivals, true);
+      attachment_.events.notify(group.arrivals,
+                                group.is_polled.exchange(0) ? Wake::kNone : Wake::kOne);
     });
     if (!has_group) {
       ++queue.dropped;
@@ -293,7 +294,7 @@ Claim ChannelOps::claim(Item& item, bool answers, uint64_t session, const Trace*
 
 void ChannelOps::wake_another(Port port) {
   if (has_item(port))
-    attachment_.events.notify(table_.queue(port.channel).group(port.group).arrivals, true);
+    attachment_.events.notify(table_.queue(port.channel).group(port.group).arrivals, Wake::kOne);
 }
 
 uint64_t ChannelOps::full_group(ChannelId channel) const {
@@ -389,15 +390,23 @@ void ChannelOps::hang_up(uint64_t call, HandleId request) {
 // Waiting
 
 template <typename Ready>
-void ChannelOps::await(EventCount& count, uint64_t timeout_ns, Ready ready) {
+void ChannelOps::await(EventCount& count, uint64_t timeout_ns, Ready ready, Queue::Group* group) {
+  static thread_local bool spins = false;
   const uint64_t started_ns = now_ns();
-  while (spins_.load(std::memory_order_relaxed) && now_ns() - started_ns < kSpinNs) {
+  if (spins) {
+    if (group) group->is_polled.store(1);
+    while (!ready() && now_ns() - started_ns < kSpinNs)
+      std::this_thread::yield();              // the other side may need this very core
+    if (group) group->is_polled.exchange(0);  // after this it sees any item that it was left
     if (ready()) return;
-    std::this_thread::yield();  // the other side may need this very core
   }
   const uint64_t seen = count.listen(EventCount::kSleeper);
   if (!ready()) futex_wait(count.state, seen, timeout_ns);
-  spins_.store(now_ns() - started_ns < 2 * kSpinNs, std::memory_order_relaxed);
+  const uint64_t ended_ns = now_ns();
+  spins = ended_ns - started_ns < 2 * kSpinNs;
+  // Sleepers are woken in turn, so each one's wait is long even if their items come close together.
+  if (const uint64_t last_ns = group && ready() ? group->woken_ns.exchange(ended_ns) : 0)
+    spins |= last_ns > started_ns && ended_ns - last_ns < 4 * kSpinNs;
 }
 
 bool ChannelOps::has_room(ChannelId channel) const {
@@ -428,8 +437,8 @@ void ChannelOps::await_room(ChannelId channel, uint64_t timeout_ns) {
 }
 
 void ChannelOps::await_item(Port port, uint64_t timeout_ns) {
-  await(table_.queue(port.channel).group(port.group).arrivals, timeout_ns,
-        [&] { return has_item(port); });
+  Queue::Group& group = table_.queue(port.channel).group(port.group);
+  await(group.arrivals, timeout_ns, [&] { return has_item(port); }, &group);
 }
 
 void ChannelOps::await_reply(uint64_t call, HandleId request, uint64_t timeout_ns) {

@@ -113,11 +113,10 @@ class ChannelOps {
   std::optional<Item> peek_returned(Port port, uint64_t cursor);
 
   template <typename Ready>
-  void await(EventCount& count, uint64_t timeout_ns, Ready ready);
+  void await(EventCount& count, uint64_t timeout_ns, Ready ready, Queue::Group* group = nullptr);
 
   Attachment& attachment_;
   const Table& table_;
-  std::atomic<bool> spins_{false};
 };
 
 }  // namespace bridge

@@ -59,8 +59,8 @@ void EventWriter::wake_worker_if_asleep() const {
   if (attachment_.grant().socket && asleep.load() && asleep.exchange(0)) wake_worker();
 }
 
-void EventWriter::notify(EventCount& count, bool only_one) const {
-  if (attachment_.table.notify(count, only_one)) wake_worker();
+void EventWriter::notify(EventCount& count, Wake wake) const {
+  if (attachment_.table.notify(count, wake)) wake_worker();
 }
 
 void EventWriter::after_fork() {

@@ -38,7 +38,7 @@ class EventWriter {
 
   void signal(ClientArea::Signal signal) const;
   void wake_worker() const;  // even if it is only waiting for its next tick
-  void notify(EventCount& count, bool only_one = false) const;
+  void notify(EventCount& count, Wake wake = Wake::kAll) const;
   void after_fork();
 
   // While `keeps_copies` is set, each thread keeps the events that it writes, with their arena's

@@ -18,6 +18,9 @@
 
 namespace bridge {
 
+// How many sleepers a change needs.
+enum class Wake { kAll, kOne, kNone };
+
 // Lets processes sleep until something changes: listen, look again, and then sleep on the state.
 struct EventCount {
   static constexpr uint64_t kSleeper = uint64_t{1} << 32, kWorker = 2 * kSleeper;
@@ -35,16 +38,16 @@ struct EventCount {
   }
 
   // After the change. It wakes the sleepers, and gives the bits of those whom the caller must wake.
-  // With `only_one`, the other sleepers go on listening.
-  uint64_t notify(bool only_one = false) {
+  // Sleepers that it does not wake go on listening.
+  uint64_t notify(Wake wake = Wake::kAll) {
     std::atomic_thread_fence(std::memory_order_seq_cst);  // it sees the bit, or they see the change
-    const uint64_t cleared = only_one ? kListeners & ~kSleeper : kListeners;
+    const uint64_t cleared = wake == Wake::kAll ? kListeners : kListeners & ~kSleeper;
     uint64_t seen = state.load();
     do {
       if (!(seen & kListeners)) return 0;
     } while (!state.compare_exchange_weak(seen, (seen & ~cleared) + kStep));
-    if (seen & kSleeper && !only_one) futex_wake(state);
-    if (seen & kSleeper && only_one && !futex_wake_one(state)) seen |= notify();
+    if (seen & kSleeper && wake == Wake::kAll) futex_wake(state);
+    if (seen & kSleeper && wake == Wake::kOne && !futex_wake_one(state)) seen |= notify();
     return seen & (kPollers | kWorker);
   }
 };
@@ -109,6 +112,8 @@ struct Queue {
     Atomic returns, returns_seen;  // they differ while a claim may be waiting for a receiver
     Atomic dropped;
     alignas(64) EventCount arrivals;
+    Atomic is_polled;  // a receiver is awake and waiting, so the send that clears this wakes nobody
+    Atomic woken_ns;   // when a sleeper last woke to an item
   };
   // Who has won a turn. The rest are the entries of `claims`.
   static constexpr uint32_t kAnyone = 0, kTheWorker = 1, kFirstClaim = 2;

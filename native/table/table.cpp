@@ -114,8 +114,8 @@ Atomic& Table::name_bucket(uint64_t hash) const {
 
 EventCount& Table::namings() const { return header_of(mapping_).namings; }
 
-bool Table::notify(EventCount& count, bool only_one) const {
-  const uint64_t listeners = count.notify(only_one);
+bool Table::notify(EventCount& count, Wake wake) const {
+  const uint64_t listeners = count.notify(wake);
   for (uint64_t bits = listeners & EventCount::kPollers; bits; bits &= bits - 1) {
     const uint64_t areas = std::min(areas_used().load(), geometry_.areas);
     for (auto index = static_cast<uint32_t>(__builtin_ctzll(bits)); index < areas; index += 32)

@@ -330,7 +330,7 @@ class Table {
   EventCount& namings() const;
 
   // Wakes whoever listens. True if that includes the worker, which must be woken by its socket.
-  bool notify(EventCount& count, bool only_one = false) const;
+  bool notify(EventCount& count, Wake wake = Wake::kAll) const;
 
   CacheCounts& cache(uint32_t index) const { return caches_[index % kCaches]; }
   Atomic* cache_cells() const { return reinterpret_cast<Atomic*>(caches_ + kCaches); }

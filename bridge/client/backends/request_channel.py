@@ -198,6 +198,9 @@ class RequestChannel:
         if incoming.claim:
             self._transport.notify(m.Requeue(incoming.claim))
 
+    def is_ready(self, to_send: bool) -> bool:
+        return False
+
     def wake_another(self) -> None:
         """For a receiver that has failed, and that may have been the one woken for an item."""
 

@@ -109,6 +109,12 @@ class SharedMemoryChannel(RequestChannel):
         if (item := incoming.item) and (claim := item.claim_id):
             self._transport.notify(m.Requeue(format_claim(self.port.queue, claim)))
 
+    def is_ready(self, to_send: bool) -> bool:
+        port = self.port
+        if self.forks != self._connection.forks:
+            return False
+        return not self._session.attachment.full_group(port.queue) if to_send else port.group != 0
+
     def wake_another(self) -> None:
         if self.port.group:
             self._session.attachment.wake_another(self.port.queue, self.port.group)

@@ -59,6 +59,22 @@ def test_cancelling_one_consumer_leaves_the_item_to_the_other(play, module_worke
     play(story)
 
 
+def test_a_long_stream_of_mixed_sizes_arrives_once_and_in_order(play):
+    """Now and then a call that began in place needs the worker, and starts again."""
+
+    async def story(_, channel):
+        async def send():
+            for number in range(1500):
+                await channel.send(np.full(1 << number % 19, number, "i4"))
+            await channel.finish()
+
+        sending = asyncio.create_task(send())
+        assert [x[-1] async for x in channel] == [*range(1500)]
+        await sending
+
+    play(story)
+
+
 def test_a_cancelled_claim_returns_its_item(play):
     async def story(_, channel):
         async def hold():
