@@ -20,7 +20,7 @@ class _NoWaits(Scheduler):
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise _WouldWait
 
-    gate = watch = later = offload = turn = _refuse  # type: ignore[assignment]
+    gate = watch = later = offload = turn = _refuse
 
     def spawn(self, call: Callable[[], None]) -> None:
         if latest.scheduler:

@@ -52,8 +52,7 @@ class Steps:
         if (number := (yield load("cursor"))) > self.items:
             return "empty"
         if won := (yield from self.advance(number)):
-            yield from self.note("got", number)
-            yield from self.note("done", number)
+            yield from self.note(number)
         yield from self.retire(number)
         return number if won else "lost"
 
@@ -82,15 +81,14 @@ class Steps:
 
     def use(self, entry, number):
         assert (yield load(("open", number))), "a claimed item was closed"
-        yield from self.note("got", number)
-        yield from self.note("done", number)
+        yield from self.note(number)
         held = HELD, self.name, number
         assert (yield cas(("claim", entry), held, None)) == held, "a claim was not held"
         yield from self.retire(number)
         return number
 
-    def note(self, what, number):
-        yield update((what, self.name), lambda seen: (*seen, number), relaxed=True)
+    def note(self, number):
+        yield update(("got", self.name), lambda seen: (*seen, number), relaxed=True)
 
     def after_death(self, name):
         if self.without != "deciding the turn":
@@ -118,13 +116,18 @@ def explorer_of(story, without=None):
     steps = partial(Steps, items=items, without=without)
     memory = {"cursor": 1, "turn": (0, None)} | {("claim", entry): None for entry in ENTRIES}
     memory |= {("open", number): True for number in numbers}
-    memory |= {(what, name): () for what in ("got", "done") for name in (*programs, "audit")}
+    memory |= {("got", name): () for name in (*programs, "audit")}
 
     def worker(repaired):
         name = yield choose(*programs)
         if not repaired and (yield load(("dead", name))):
             yield from steps("worker").after_death(name)
             return Again(True)
+        return Again(repaired)
+
+    def idle(repaired):
+        """The repair is left to the audit, which takes far fewer states."""
+        yield choose(None)
         return Again(repaired)
 
     def audit(repaired, results):
@@ -137,14 +140,16 @@ def explorer_of(story, without=None):
         got, done = [], set()
         for name in (*programs, "audit"):
             got += (yield load(("got", name))) if name != dead else ()
-            done |= {*(yield load(("done", name)))}
+            done |= {*(yield load(("got", name)))}
         assert len(set(got)) == len(got), "an item was repeated, though its receiver lives"
         assert len(done) >= items - (programs.get(dead) is Steps.receive), "an item was lost"
         for number in numbers:
             assert not (yield load(("open", number))), "an item has leaked"
 
     clients = {name: partial(does, steps(name)) for name, does in programs.items()}
-    return Explorer(memory, [], clients, worker, False, audit)
+    return Explorer(
+        memory, [], clients, worker if story == "a returned item" else idle, False, audit
+    )
 
 
 @pytest.mark.parametrize("story", STORIES)

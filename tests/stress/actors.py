@@ -1,4 +1,4 @@
-"""The clients of the chaos test. Each repeats one step, and logs what it has sent and received."""
+"""The clients of the chaos tests. Each repeats one step, and logs what it has sent and received."""
 
 import itertools
 import os
@@ -110,6 +110,29 @@ def watch(client, chance, log):
         assert number == last[0] + 1 or number >> 20 != last[0] >> 20, "a gap with no error"
         last[0] = number
         return log("watched", 0)
+
+    return step
+
+
+def send_jobs(client, chance, log):
+    jobs, numbers = client.channel("jobs"), itertools.count(chance.getrandbits(40) << 20)
+
+    def step():
+        jobs.send(make(client, chance, number := next(numbers)), timeout_s=None)
+        log("sent", "-", number)
+
+    return step
+
+
+def claim_jobs(group, client, chance, log):
+    jobs = client.channel("jobs", group=group)
+
+    def step():
+        with jobs.claim(None) as x:
+            log("began", group, number := check(x))
+            x[-1] += 1
+            time.sleep(chance.choice((0, 0, 0.005)))
+            log("done", group, number)
 
     return step
 

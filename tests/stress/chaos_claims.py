@@ -18,42 +18,21 @@ from functools import partial
 import psutil
 
 import bridge
-from tests.stress.actors import act, check, make
+from tests.stress.actors import act, claim_jobs, send_jobs
 from tests.support.common import eventually
 from tests.support.observe import is_empty
 
 GROUPS = ("store", "log")
 
 
-def send(client, chance, log):
-    jobs, numbers = client.channel("jobs"), itertools.count(chance.getrandbits(40) << 20)
-
-    def step():
-        jobs.send(make(client, chance, number := next(numbers)), timeout_s=None)
-        log("sent", "-", number)
-
-    return step
-
-
-def work(group, client, chance, log):
-    jobs = client.channel("jobs", group=group)
-
-    def step():
-        with jobs.claim(None) as x:
-            log("began", group, number := check(x))
-            x[-1] += 1
-            time.sleep(chance.choice((0, 0, 0.005)))
-            log("done", group, number)
-
-    return step
-
-
 def _cause_faults(worker, path, kills, chance):
     """Gives the actors that are left, the processes that were killed, and counts."""
     spawner = multiprocessing.get_context("forkserver")
-    spawner.set_forkserver_preload(["tests.stress.chaos_claims", "bridge.client.client"])
+    spawner.set_forkserver_preload(
+        ["tests.support.observe", "tests.stress.actors", "bridge.client.client"]
+    )
     supervisor, killed, counts = psutil.Process(worker.pid).parent(), set(), Counter()
-    roles = [send, *(partial(work, group) for group in GROUPS)]
+    roles = [send_jobs, *(partial(claim_jobs, group) for group in GROUPS)]
     parts = list(itertools.product(roles, ("attached", "plain")))
 
     def start(place):
@@ -68,13 +47,14 @@ def _cause_faults(worker, path, kills, chance):
 
     actors = [*map(start, range(len(parts)))]
     for _ in range(kills):
-        time.sleep(chance.uniform(0, 0.12))
+        time.sleep(chance.uniform(0, 0.2))
         if (place := chance.randrange(-1, len(parts))) < 0:
-            counts["the worker killed"] += 1
-            with suppress(psutil.NoSuchProcess):
-                eventually(supervisor.children), supervisor.children()[0].kill()
+            for child in supervisor.children():
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
+                    counts["the worker killed"] += 1
         else:
-            counts["senders killed" if parts[place][0] is send else "receivers killed"] += 1
+            counts["senders killed" if parts[place][0] is send_jobs else "receivers killed"] += 1
             kill(actors[place])
             actors[place] = start(place)
     for sender in actors[:2]:
@@ -84,7 +64,7 @@ def _cause_faults(worker, path, kills, chance):
 
 def run(kills, seed):
     with (
-        bridge.serve(capacity="1GiB", lease_s=600, max_restarts=2 * kills) as worker,
+        bridge.serve(capacity="1GiB", lease_s=12, max_restarts=2 * kills) as worker,
         bridge.connect(worker.endpoint, timeout_s=120) as client,
         tempfile.NamedTemporaryFile("r") as log,
     ):
@@ -97,7 +77,7 @@ def run(kills, seed):
             process.join(120)
             assert process.exitcode == 0
         stats = jobs.stats()
-        eventually(lambda: is_empty(client), 40)
+        eventually(lambda: is_empty(client), 40)  # a dead sender's transfer lasts for its lease
         pids = defaultdict(list)
         for pid, *what in map(str.split, log):
             pids[tuple(what)].append(int(pid))

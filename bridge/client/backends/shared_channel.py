@@ -1,7 +1,7 @@
 """An attached client's end of a channel, whose items it sends and receives in the table."""
 
 import math
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import cast
 
 from bridge import _native
@@ -11,6 +11,7 @@ from bridge.client.backends.request_channel import Incoming, Received, RequestCh
 from bridge.client.connection import Connection
 from bridge.client.decoder import Decoder
 from bridge.common import cooperative, interrupt
+from bridge.common.waiting import DEFAULT
 from bridge.errors import BadRequest, BridgeError, HandleNotFound, channel_closed, request_failed
 from bridge.ref import format_claim
 from bridge.wire import messages as m
@@ -54,7 +55,7 @@ class SharedMemoryChannel(RequestChannel):
         if incoming.item:  # it was claimed by a call that was interrupted
             return self._take(incoming.item, incoming, decoder)
         if not self.port.group:
-            self.port = self.ask(m.Join, m.Port)
+            self._join()
         port, answers = self.port, serve or not self._is_grouped
         wait_s = wait_s and self._wait_on_loop(wait_s, FOR_ITEM, port.queue, port.group)
         try:
@@ -71,6 +72,13 @@ class SharedMemoryChannel(RequestChannel):
         finally:
             item = None  # an error's traceback must not keep it pinned
         return None
+
+    def _join(self) -> None:
+        """Of an event loop's tasks, one asks for them all."""
+        scheduler, limit_s = cooperative.current(), self._connection.limit_of(DEFAULT)
+        with scheduler.turn(self, limit_s) if scheduler else nullcontext():
+            if not self.port.group:
+                self.port = self.ask(m.Join, m.Port)
 
     def await_reply(self, request: Progress, decoder: Decoder, wait_s: float) -> Received:
         wait_s = wait_s and self._wait_on_loop(wait_s, FOR_REPLY, request.call, request.handle)
