@@ -6,7 +6,7 @@ from bridge.gpu.exports import empty, export
 from bridge.gpu.imports import Importer, upload_leaf
 from bridge.gpu.source import DeviceSource, Downloads
 from bridge.gpu.streams import carry as carry_streams
-from bridge.gpu.tensor import check_dtype, on_gpu, to_capsule
+from bridge.gpu.tensor import check_dtype, on_gpu, to_capsule, unshared
 
 __all__ = [
     "DeviceSource",
@@ -20,5 +20,6 @@ __all__ = [
     "on_gpu",
     "parse_device",
     "to_capsule",
+    "unshared",
     "upload_leaf",
 ]

@@ -122,6 +122,14 @@ def on_gpu(tensor: Tensor) -> Tensor:
         return upload(tensor, gpu, trace)
 
 
+def unshared(data: object) -> object:
+    """Itself, or a copy if it is on a GPU, which has no copy-on-write mappings."""
+    if not isinstance(data, DeviceTensor):
+        return data
+    with data.copying(REQUESTED) as trace:
+        return data._duplicate(trace)
+
+
 def to_capsule(
     tensor: Tensor,
     *,

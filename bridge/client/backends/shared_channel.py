@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import cast
 
 from bridge import _native
@@ -13,6 +14,7 @@ from bridge.client.decoder import Decoder
 from bridge.common import cooperative, interrupt
 from bridge.common.waiting import DEFAULT
 from bridge.errors import BadRequest, BridgeError, HandleNotFound, channel_closed, request_failed
+from bridge.gpu import api as gpu_api
 from bridge.ref import format_claim
 from bridge.wire import messages as m
 
@@ -107,7 +109,11 @@ class SharedMemoryChannel(RequestChannel):
         except BadRequest:  # nobody could open it, so it must not stay first in line
             session.claim(item, answers)
             raise
-        return (decoder.convert(incoming.copy),) if session.claim(item, answers) else None
+        if not session.claim(item, answers):
+            return None
+        if incoming.needs_ack:
+            incoming.copy = cooperative.offloaded(partial(gpu_api.unshared, incoming.copy))
+        return (decoder.convert(incoming.copy),)
 
     def acknowledge(self, incoming: Incoming) -> None:
         if (item := incoming.item) and (claim := item.claim_id):

@@ -18,6 +18,22 @@ def test_an_item_is_queued_once_it_is_written_and_stays_on_a_gpu(cupy_rig, enabl
     becomes_empty(cupy_rig.connect(worker))
 
 
+def test_a_write_to_a_claimed_item_does_not_reach_the_next_receiver(cupy_rig):
+    receiver = cupy_rig.peer(cupy_rig.serve())
+    receiver("""
+        c = client.channel('c')
+        c.send(kit.array(np.ones(9, 'u1')))
+        def spoil():
+            with c.claim() as x:
+                kit.fill(x, 7)
+                assert kit.read(x).sum() == 63
+                raise KeyError
+        try: spoil()
+        except KeyError: pass
+    """)
+    assert receiver("int(kit.read(c.receive()).sum())") == 9
+
+
 def test_a_name_keeps_its_old_version_until_the_new_one_is_written(cupy_rig):
     worker = cupy_rig.serve()
     producer, reader = cupy_rig.peer(worker), cupy_rig.peer(worker)
