@@ -130,7 +130,7 @@ def test_ls_shows_names_and_channels(worker, attached):
         ["we\\x1bights", "-"],
         ["-", "we\\x1bights"],
     )
-    assert ["camera", "log", "1/3", "block", "1", "open", "-"] in rows
-    assert ["done", "-", "0/8", "block", "0", "finished", "-"] in rows
+    assert ["camera", "log", "1/3", "block", "1", "open", "-", *"0000"] in rows
+    assert ["done", "-", "0/8", "block", "0", "finished", "-", *"0000"] in rows
     assert {entry["name"] for entry in json.loads(ls("--json"))} == {"we\x1bights", None}
     assert [c["groups"][0]["queued"] for c in json.loads(ls("--json", "--channels"))] == [1, 0]

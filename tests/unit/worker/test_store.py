@@ -11,7 +11,6 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 import bridge
 from bridge import _native
-from bridge.client.backends.link import WouldWait
 from bridge.wire.descriptor import Layout, encode
 from bridge.wire.export_options import make_options
 from bridge.worker.store.store import Store
@@ -26,6 +25,10 @@ def new_store(memory=None, entries=16384, areas=8):
     store = Store(memory, 1 << 20, ORPHAN_TTL_S, lambda: 1 << 40)
     store.memory = memory
     return store
+
+
+class WouldWait(Exception):
+    pass
 
 
 class Link:
