@@ -1,5 +1,6 @@
 """An attached client's waits on the table under one scheduler, which all share one descriptor."""
 
+import weakref
 from collections import OrderedDict
 
 from bridge._native import Attachment, Poller
@@ -45,8 +46,17 @@ class TableWaits:
         if self._poller is None:
             self._poller = Poller(self._attachment)
             self._stop_watching = self._scheduler.watch(self._poller.fd, self._wake)
-            self._stop_timer = self._scheduler.later(RECHECK_S, self._tick)
+            self._tick_later()
         return self._poller
+
+    def _tick_later(self) -> None:
+        tick = weakref.WeakMethod(self._tick)  # a cycle would keep the thread after its loop's end
+
+        def call() -> None:
+            if method := tick():
+                method()
+
+        self._stop_timer = self._scheduler.later(RECHECK_S, call)
 
     def _wake(self) -> None:
         for wait in self._poller.poll() if self._poller else ():
@@ -55,7 +65,8 @@ class TableWaits:
     def _tick(self) -> None:
         self._stop_timer()
         if self._waiters or self._was_used:
-            self._was_used, self._stop_timer = False, self._scheduler.later(RECHECK_S, self._tick)
+            self._was_used = False
+            self._tick_later()
             self._wake()
         else:
             self._stop_watching()

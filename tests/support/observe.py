@@ -40,11 +40,15 @@ def _asleep_on_a_table(pid):
     return count
 
 
+def waiting_in(worker):
+    return ask_worker(worker, messages.GetActivity(0), messages.Activity).waiting
+
+
 def await_waiters(worker, count=1, *peers):
     """Until that many calls wait: in the worker, or on the table in this process or the peers."""
 
     def waiting():
-        in_worker = ask_worker(worker, messages.GetActivity(0), messages.Activity).waiting
+        in_worker = waiting_in(worker)
         return in_worker + sum(map(_asleep_on_a_table, [peer.pid for peer in peers] or ["self"]))
 
     eventually(lambda: waiting() == count, 60)

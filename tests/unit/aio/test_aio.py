@@ -10,7 +10,7 @@ import pytest
 import bridge
 from tests.conftest import MODES
 from tests.support.common import MiB, eventually
-from tests.support.observe import await_waiters, is_empty
+from tests.support.observe import is_empty, waiting_in
 from tests.support.processes import python, suspend
 
 
@@ -177,7 +177,7 @@ def test_locks_caches_and_values_that_are_built_once(worker):
             assert (await client.names(), (await cache.stats()).entries) == (["x"], 1)
             async with client.lock("l"):
                 waiter = asyncio.create_task(use(client))
-                await asyncio.to_thread(await_waiters, worker)
+                await asyncio.to_thread(eventually, lambda: waiting_in(worker) == 1)
                 waiter.cancel()
                 await asyncio.wait([waiter])
             assert await use(client) == (1, 2)

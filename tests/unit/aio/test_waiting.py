@@ -109,6 +109,26 @@ def test_requests_are_batched_across_a_crash(play, worker):
     play(story, worker)
 
 
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+def test_a_loop_that_has_ended_leaves_no_thread(module_worker, loop):
+    script = f"""
+import contextlib, gc, psutil, bridge, {loop}
+
+async def main():
+    async with bridge.aio.connect({module_worker.endpoint!r}) as client:
+        with contextlib.suppress(TimeoutError):
+            await client.channel("empty").receive(0.01)
+
+gc.disable()
+{loop}.run(main())
+before = psutil.Process().num_threads()
+for _ in range(10):
+    {loop}.run(main())
+print(psutil.Process().num_threads() - before)
+"""
+    assert int(python(script).stdout) < 5  # each would leave one; a pool may add one of its own
+
+
 def test_under_gevent_every_wait_yields(module_worker, mode):
     script = f"""
 from gevent import monkey
