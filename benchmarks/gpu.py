@@ -2,7 +2,8 @@
 
 The producer stamps a tensor on its stream and tells a consumer over a pipe. The consumer opens it
 on the GPU, reads the stamp back, lets go and acknowledges. It uses PyTorch if that has a GPU, and
-otherwise CuPy, which leaves `torch.multiprocessing` out.
+otherwise CuPy, which leaves `torch.multiprocessing` out. It also times a new process as it attaches
+to a model's weights, and the recorder's marks.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
@@ -21,7 +23,9 @@ from benchmarks.tables import markdown
 SIZES = {"4 KiB": 4 << 10, "1 MiB": 1 << 20, "64 MiB": 64 << 20}
 SHARED, STAGED, MARKED = "Bridge, shared", "Bridge, staged", "Bridge, shared, with marks"
 TORCH, HOST = "torch.multiprocessing", "Host round trip"
-TARGET = 5.0
+TARGET, ATTACH_TARGET_MS, MARK_TARGET_US = 5.0, 50.0, 10.0
+_MODEL_TENSORS = 256
+_MARKS = 200  # at a time, which a stream's queue has room for
 _LEAST_ROUNDS = 15
 
 
@@ -41,6 +45,9 @@ class Torch:
 
     def stamp(self, x: Any, value: int) -> None:
         x[:1].fill_(value)
+
+    def new_stream(self) -> Any:
+        return self.torch.cuda.Stream()
 
     def to_host(self, x: Any, out: Any) -> None:
         self.torch.from_numpy(out).copy_(x)
@@ -64,6 +71,9 @@ class Cupy:
 
     def stamp(self, x: Any, value: int) -> None:
         x.data.memset_async(value, 1)
+
+    def new_stream(self) -> Any:
+        return self.cupy.cuda.Stream(non_blocking=True)
 
     def to_host(self, x: Any, out: Any) -> None:
         x.get(out=out)
@@ -143,11 +153,59 @@ def _median_us(
     return statistics.median(times[len(times) // 3 :]) / 1000  # the first third warms up
 
 
+def _attach_ms(endpoint: str) -> float:
+    """In a process that has a GPU context already, as one that is about to run a model has."""
+    arrays = _framework()
+    arrays.new(1).tolist()
+    with bridge.connect(endpoint) as client:
+        started = time.perf_counter()
+        weights = client.get("model")
+        took_ms = (time.perf_counter() - started) * 1000
+        if [x[:1].tolist() for x in weights.values()] != [[n] for n in range(_MODEL_TENSORS)]:
+            raise RuntimeError("the model's weights are not those that were put")
+    return took_ms
+
+
+def _model_ms(arrays: Torch | Cupy, size_bytes: int, rounds: int) -> float:
+    weights = {f"w{n}": arrays.new(size_bytes // _MODEL_TENSORS) for n in range(_MODEL_TENSORS)}
+    for n, x in enumerate(weights.values()):
+        arrays.stamp(x, n)
+    spawn = multiprocessing.get_context("spawn")
+    with (
+        bridge.serve(device_capacity=size_bytes + (1 << 30), allow_fallback=False) as worker,
+        bridge.connect(worker.endpoint) as client,
+        ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as fresh,
+    ):
+        client.put(weights, name="model")
+        return statistics.median(fresh.map(_attach_ms, [worker.endpoint] * rounds))
+
+
+def _mark_us(arrays: Torch | Cupy, rounds: int) -> float:
+    stream, times = arrays.new_stream(), []
+    for _ in range(10 * rounds):
+        started = time.perf_counter_ns()
+        for _ in range(_MARKS):
+            bridge.recorder.record_event_on_stream(stream, "copy.start", "request-17")
+        times.append((time.perf_counter_ns() - started) / _MARKS / 1000)
+        stream.synchronize()
+        if len(bridge.recorder.drain_recorded_events()) < _MARKS:
+            raise RuntimeError("the recorder dropped marks")
+    return statistics.median(times)
+
+
+def _print_against(what: str, took: float, target: float, unit: str) -> None:
+    verdict = "met" if took < target else "missed"
+    print(f"{what} takes {took:.1f} {unit}: the target of {target:g} {unit} is {verdict}.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="times that each system is run")
     parser.add_argument("--seconds", type=float, default=1.0, help="for each case in each round")
+    parser.add_argument("--quick", action="store_true", help="only check that it all runs")
     options = parser.parse_args()
+    if options.quick:
+        options.rounds, options.seconds = 1, 0.01
 
     arrays, spawn = _framework(), multiprocessing.get_context("spawn")
     samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
@@ -181,6 +239,10 @@ def main() -> None:
         print(f"It is {ratio:.1f}x as fast as {TORCH}: the target of {TARGET:g}x is {verdict}.")
     else:
         print(f"PyTorch has no GPU here, so the target against {TORCH} is not measured.")
+    model_mib = 16 if options.quick else 2048
+    attach_ms = _model_ms(arrays, model_mib << 20, options.rounds)
+    _print_against(f"Attaching to a model of {model_mib:,} MiB", attach_ms, ATTACH_TARGET_MS, "ms")
+    _print_against("A recorded mark", _mark_us(arrays, options.rounds), MARK_TARGET_US, "µs")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import os
 import shutil
+import subprocess
 import tempfile
 from contextlib import ExitStack
 
@@ -9,7 +10,8 @@ from hypothesis import settings
 import bridge
 from tests.support.clock import Clock
 from tests.support.common import ROOT
-from tests.support.processes import Peer
+from tests.support.find_gpu import why_none_has_one
+from tests.support.processes import BRIDGE, Peer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -35,6 +37,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    is_first = not hasattr(config, "workerinput")
+    if config.option.markexpr == "gpu" and is_first and (reason := why_none_has_one()):
+        raise pytest.UsageError(reason)
     if config.option.everyday:
         config.option.markexpr = f"not slow and ({config.option.markexpr or 'not slow'})"
         config.option.ignore = [ROOT / "tests" / name for name in NOT_EVERYDAY] + (
@@ -58,7 +63,7 @@ def _isolated_environment():
         for name in [name for name in os.environ if name.startswith("BRIDGE_")]:
             patch.delenv(name)
         patch.setenv("XDG_RUNTIME_DIR", directory)
-        patch.setenv("PYTHONPATH", str(ROOT))
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
         yield
     shutil.rmtree(directory)
 
@@ -118,6 +123,21 @@ def peer(stack):
     def start(worker, mode="attached", **settings):
         process = stack.enter_context(Peer())
         process(f"client = bridge.connect({worker.endpoint!r}, **{MODES[mode] | settings})")
+        return process
+
+    return start
+
+
+@pytest.fixture
+def command(stack):
+    """Starts one, and waits for its first line."""
+
+    def start(*arguments, **options):
+        process = stack.enter_context(
+            subprocess.Popen([*BRIDGE, *arguments], stderr=subprocess.PIPE, text=True, **options)
+        )
+        stack.callback(process.kill)
+        process.greeting = process.stderr.readline()
         return process
 
     return start

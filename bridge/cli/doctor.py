@@ -72,7 +72,7 @@ def _hardware() -> dict[str, Any]:
                 "name": gpu.native.name.decode(errors="replace"),
                 "uuid": gpu.uuid,
                 "memory_bytes": gpu.native.total_bytes,
-                "ipc": gpu.native.supports_ipc,
+                "ipc": not gpu.why_not_shared,
             }
             for gpu in gpus
         ],

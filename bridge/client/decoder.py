@@ -1,7 +1,7 @@
 """One way of importing: which handles it takes, where their data goes, and what it becomes."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -37,16 +37,29 @@ class Decoder(Readers):
         kind: Kind | None = None,
         device: Any = None,
         choice: Choice | None = None,
+        for_host: bool = False,
     ) -> None:
-        """`choice` says that `convert` is the registry's `decode` with that choice."""
+        """`choice` says that `convert` is the registry's `decode` with that choice.
+
+        `for_host` says that it has no use for data on a GPU.
+        """
         self.context, self.convert, self.kind, self._device = context, convert, kind, device
         if device is not None:
             gpu_api.parse_device(device)  # before anything is opened or taken
-        super().__init__(partial(_compile, context, convert, kind, device, choice))
+        self._for_host, self._importer = (
+            for_host,
+            partial(gpu_api.Importer, context, device, for_host),
+        )
+        super().__init__(partial(_compile, context, convert, kind, device, self._importer, choice))
 
     @classmethod
     def for_values(cls, context: Context, choice: Choice) -> "Decoder":
-        return cls(context, partial(registry.decode, choice=choice), choice=choice)
+        convert = partial(registry.decode, choice=choice)
+        return cls(context, convert, choice=choice, for_host=choice.tensors == "numpy")
+
+    def unconverted(self) -> "Decoder":
+        """One that gives what this would give to `convert`."""
+        return Decoder(self.context, lambda data: data, for_host=self._for_host)
 
     def read_copy(self, copy: "Copy", is_taken: bool) -> Any:
         """An item that is taken already is the caller's own to write to."""
@@ -54,8 +67,7 @@ class Decoder(Readers):
         details, context = encode(copy.details), self.context
         data = _data_of(context, copy.layout, False, copy.ref_id, [region], details, copy.progress)
         if isinstance(data, HostTensor) and (self._device is not None or copy.layout.uuid):
-            importer = gpu_api.Importer(context, self._device, copy.progress)
-            data = offloaded(partial(importer.from_copy, data, is_taken))
+            data = offloaded(partial(self._importer(copy.progress).from_copy, data, is_taken))
         return self.convert(data)
 
 
@@ -77,11 +89,12 @@ def _data_of(
     buffers: list[Region],
     details: bytes,
     progress: Progress,
+    on_gpus: Sequence[gpu_api.DeviceTensor] = (),
 ) -> Data:
     if layout.kind != "dlpack":
         if layout.mutable:
             buffers = [region.as_writable() for region in buffers]
-        return Stored(layout, details, buffers, context, progress, ref_id)
+        return Stored(layout, details, buffers, context, progress, ref_id, on_gpus)
     region = buffers[0]
     exposed = region.as_writable() if layout.mutable else region
     return HostTensor(ref_id, layout, details, context, is_reported, exposed, region.writable)
@@ -92,6 +105,7 @@ def _compile(
     convert: Convert,
     kind: Kind | None,
     device: Any,
+    importer_for: Callable[[Progress], gpu_api.Importer],
     choice: Choice | None,
     encoded_layout: bytes,
 ) -> Reader:
@@ -104,8 +118,11 @@ def _compile(
         raise NeedsRequests(layout.kind)
 
     def read_on_gpu(ref_id: str, buffers: Any, details: bytes, progress: Progress) -> Data:
-        importer = gpu_api.Importer(context, device, progress)
-        return offloaded(partial(importer.from_table, ref_id, buffers[0], layout, details))
+        importer = importer_for(progress)
+        if layout.kind == "dlpack":
+            return offloaded(partial(importer.from_table, ref_id, buffers[0], layout, details))
+        on_gpus, on_host = offloaded(partial(importer.tree_from_table, ref_id, buffers, layout))
+        return _data_of(context, layout, True, ref_id, on_host, details, progress, on_gpus)
 
     if kind not in (None, layout.kind) or context.policy.fallback_reasons[layout.kind]:
         return Reader(partial(_read, refuse, convert), 0, is_direct=False)
@@ -143,6 +160,17 @@ def _read(find: Callable[..., Data], convert: Convert, *arguments: Any) -> Any:
         traceback.clear_frames(error.__traceback__)
         raise
     return value
+
+
+def as_received(data: Data, may_come_again: bool) -> Data:
+    """An item of a channel that has data on a GPU, with what its receiver may write to."""
+    if not isinstance(data, Stored):
+        return offloaded(partial(gpu_api.unshared, data)) if may_come_again else data
+    if data.layout.uuid and not data.layout.mutable:
+        data.buffers = [data.context.private(region) for region in data.buffers]
+    if data.on_gpus and may_come_again:
+        data.on_gpus = offloaded(lambda: [*map(gpu_api.unshared, data.on_gpus)])
+    return data
 
 
 def array_reader(layout: Layout, choice: Choice | None) -> Reader | None:

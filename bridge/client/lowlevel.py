@@ -1,6 +1,6 @@
 """What integrations, commands and the asyncio client may do beyond the public `Client`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,8 +13,9 @@ from bridge.client.decoder import Convert, Decoder
 from bridge.codecs import registry
 from bridge.codecs.registry import Encode
 from bridge.common.waiting import DEFAULT
-from bridge.errors import UnsupportedType, WorkerUnavailable
+from bridge.errors import HandleNotFound, UnsupportedType, WorkerUnavailable
 from bridge.frameworks.known import PLAIN
+from bridge.gpu import api as gpu_api
 from bridge.ref import Ref, RefLike
 from bridge.tensors.payload import Payload
 from bridge.tensors.sources import Array
@@ -94,14 +95,25 @@ class LowLevel:
         ref: Ref = self._connection.export(lambda *_: payload, None, options)
         return ref
 
-    def load(self, ref: RefLike, convert: Convert) -> Any:
-        return self._connection.backend.load(ref, False, Decoder(self._context, convert))
+    def load(self, ref: RefLike, convert: Convert, for_host: bool = False) -> Any:
+        decoder = Decoder(self._context, convert, for_host=for_host)
+        return self._connection.backend.load(ref, False, decoder)
 
     def take_private(self, ref_id: str) -> Array:
         """Takes a tensor on the host, as an array whose writes reach nobody else."""
 
         def convert(host: Any) -> Any:
             return replace(host, region=self._context.private(host.region)).numpy()
+
+        array: Array = self._connection.backend.load(ref_id, True, Decoder(self._context, convert))
+        return array
+
+    def take_page_locked(self, ref_id: str, is_capturing: Callable[[], bool]) -> Array:
+        """Takes a mutable tensor of bytes, in page-locked memory if that can be had."""
+
+        def convert(host: Any) -> Any:
+            array = gpu_api.page_locked(host.region, is_capturing)
+            return host.numpy() if array is None else array
 
         array: Array = self._connection.backend.load(ref_id, True, Decoder(self._context, convert))
         return array
@@ -117,6 +129,11 @@ class LowLevel:
         """A new handle on the blocks of a tree. None if that has closed."""
         if (opened := self._session().open(self._context.ids.parse(ref_id))) is None:
             return None
+        if isinstance(opened.buffers[0], DeviceBlock):
+            try:
+                gpu_api.await_written(self._context, ref_id, self._context.copy_timeout_s)
+            except HandleNotFound:
+                return None
         return self._seal(
             opened.buffers, replace(decode_layout(opened.layout), route="shared"), options
         )

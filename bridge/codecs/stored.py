@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from bridge._native import Progress, Region
+from bridge.gpu.api import DeviceTensor
 from bridge.tensors.context import Context
 from bridge.tensors.tensor import Tensor
 from bridge.wire.descriptor import Layout
@@ -19,6 +20,7 @@ class Stored(msgspec.Struct, eq=False):
     context: Context
     progress: Progress
     ref_id: str
+    on_gpus: Sequence[DeviceTensor] = ()  # a tree's buffers that come before the others
 
 
 Data = Tensor | Stored

@@ -3,9 +3,12 @@
 The native `TreeDecoder` makes the containers and NumPy's arrays, by a plan that it gets from here.
 """
 
+import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -25,6 +28,7 @@ from bridge.tensors.context import Context
 from bridge.tensors.host import HostTensor
 from bridge.tensors.sources import Array, array_over
 from bridge.tensors.tensor import Tensor
+from bridge.wire import dtypes
 from bridge.wire.buffers import Buffers
 from bridge.wire.descriptor import Details, Layout, encode, extent
 
@@ -58,13 +62,20 @@ class Reading:
     def unpack(self, region: Region) -> Any:
         return self.decode([region])
 
-    def decode(self, buffers: Sequence[Region], is_mutable: bool = False) -> Any:
+    def decode(
+        self,
+        buffers: Sequence[Region],
+        is_mutable: bool = False,
+        on_gpus: Sequence[gpu_api.DeviceTensor] = (),
+    ) -> Any:
         def finish(index: Index, arrays: list[Any]) -> tuple[list[Any], list[Any], Any]:
             if not (arrays or index.tables):
                 return arrays, arrays, self._rebuild
-            return *_Leaves(self, buffers, is_mutable).convert(index, arrays), self._rebuild
+            leaves = _Leaves(self, buffers, is_mutable, on_gpus)
+            return *leaves.convert(index, arrays), self._rebuild
 
-        return decoder_for(self.choice).decode(buffers, finish)
+        start = sum(buffer.memory.size for buffer in on_gpus) if on_gpus else 0
+        return decoder_for(self.choice).decode(buffers, finish, start)
 
     def _rebuild(self, name: str, plain: Any, detail: Any) -> Any:
         if self.choice.is_plain:
@@ -80,7 +91,7 @@ class Reading:
 
 
 def decode(stored: Stored, choice: Choice) -> Any:
-    value = Reading.of(stored, choice).decode(stored.buffers, stored.layout.mutable)
+    value = Reading.of(stored, choice).decode(stored.buffers, stored.layout.mutable, stored.on_gpus)
     records.record_handle(value, stored.ref_id)
     return value
 
@@ -98,7 +109,9 @@ def _plan(choice: Choice, encoded: bytes) -> tuple[TreePlan, msgspec.Raw]:
         types = [
             (numpy_types.resolve(t.dtype, t.fields), t.framework == SCALAR) for t in index.types
         ]
-        is_plain = not index.tables and all(_is_numpy(kind, choice) for kind in index.types)
+        is_plain = not index.tables and all(
+            _is_numpy(kind, choice) and not kind.uuid for kind in index.types
+        )
         rest = None if is_plain and not annotations else index
         tensors = index.type_of, index.shapes, index.offsets, index.strides
         return plan_tree(types, *tensors, annotations, rest), root
@@ -125,11 +138,21 @@ def _is_numpy(kind: TensorType, choice: Choice) -> bool:
 class _Leaves:
     """Opens one tree's tables, and its tensors other than plain NumPy arrays."""
 
-    def __init__(self, reading: Reading, buffers: Sequence[Region], is_mutable: bool) -> None:
+    def __init__(
+        self,
+        reading: Reading,
+        buffers: Sequence[Region],
+        is_mutable: bool,
+        on_gpus: Sequence[gpu_api.DeviceTensor],
+    ) -> None:
+        self._on_gpus = on_gpus
+        self._gpu_starts = [0, *accumulate(buffer.memory.size for buffer in on_gpus)]
         self._reading, self._choice, self._is_mutable = reading, reading.choice, is_mutable
         # Empty leaves go in one more buffer, so that keeping one pins nothing.
         nothing, is_own = Region.allocate(0), buffers[0].writable
-        self._buffers = Buffers([*buffers, nothing if is_own else nothing.as_read_only()])
+        self._buffers = Buffers(
+            [*buffers, nothing if is_own else nothing.as_read_only()], self._gpu_starts[-1]
+        )
         self._private: dict[int, Region] = {}  # by the buffer's number
         self._uploads: dict[object, Tensor | None] = {}
 
@@ -137,10 +160,32 @@ class _Leaves:
         end, kinds = self._buffers.size_bytes, index.types
         openers = [self._opener(kind) for kind in kinds]
         leaves = [
-            opener(array, offset if array.nbytes else end) if (opener := openers[n]) else array
+            opener(array, offset if array.nbytes else end)
+            if (opener := openers[n]) and array is not None
+            else array
             for array, offset, n in zip(arrays, index.offsets, index.type_of, strict=True)
         ]
+        if self._on_gpus:
+            leaves = [self._on_gpu(index, n) if x is None else x for n, x in enumerate(leaves)]
         return leaves, [self._table(entry) for entry in index.tables]
+
+    def _on_gpu(self, index: Index, number: int) -> Any:
+        """Such a leaf is always dense."""
+        kind, offset = index.types[index.type_of[number]], index.offsets[number]
+        shape, place = index.shapes[number], bisect_right(self._gpu_starts, offset) - 1
+        size_bytes, buffer = math.prod(shape) * dtypes.item_bytes(kind.dtype), self._on_gpus[place]
+        layout = Layout(
+            "dlpack",
+            kind.dtype,
+            shape,
+            size_bytes,
+            strides=index.strides.get(number),
+            mutable=self._is_mutable,
+            framework=kind.framework,
+        )
+        memory = buffer.memory.slice(offset - self._gpu_starts[place], size_bytes)
+        leaf = msgspec.structs.replace(buffer, layout=layout, memory=memory)
+        return tensor.decode(leaf, _choice_for(kind.framework, self._choice))
 
     def _opener(self, kind: TensorType) -> Any:
         if kind.framework == f"numpy.{PART}" and not self._choice.is_plain:

@@ -5,7 +5,7 @@ The native `TreeEncoder` walks the tree. This file tells it what the less plain 
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ from bridge.wire.descriptor import Layout
 
 REFUSALS = (UnsupportedType, BadRequest)  # of a value that may still be stored in another way
 
+_NO_ARRAY = np.empty(0, np.uint8)
 _CHUNK_TYPE = descriptor.encode(TensorType("uint8", framework=f"numpy.{CHUNK}"))
 
 
@@ -51,7 +52,7 @@ class Others:
         self._admit = partial(context.admit_copy, "tree")
         self._tables: dict[object, tuple[int, Any, BasePayload, str | None]] = {}
         self.placed_tables: list[tuple[int, BasePayload]] = []  # with their offsets
-        self._has_downloads = False
+        self.on_gpus: gpu_api.DeviceLeaves | None = None
 
     # For the converters
 
@@ -86,6 +87,7 @@ class Others:
         - "annotated" and the fields of an `Annotated`
         - "node" and its encoded node
         - "tensor", an array, its encoded type, whether it is a scalar, and whether it may be shared
+        - "on_gpu", and the same with an empty array in place of the tensor
         - "ordered", its keys, its values, and its `_metadata`, which has PyTorch modules' versions
         """
         kind = type(x)
@@ -122,6 +124,17 @@ class Others:
         # Others were promised that read-only bytes do not change.
         return region if region and (region.writable or not self._mutable) else None
 
+    def place_on_gpus(self) -> tuple[int, int, list[gpu_api.Placed]]:
+        """The bytes and the buffers that its tensors on GPUs take, and where each one goes."""
+        assert self.on_gpus
+        session = self.context.sharing("tree") if self.shares else None
+        placed = self.on_gpus.place(session.attachment if session else None, self._mutable)
+        return self.on_gpus.size_bytes, self.on_gpus.buffer_count, placed
+
+    @property
+    def _gpu_bytes(self) -> int:
+        return self.on_gpus.size_bytes if self.on_gpus else 0
+
     def tables(self) -> list[tuple[int, Region | None]]:
         """Each one's size, and where it is if it is to be shared."""
         found = []
@@ -136,7 +149,8 @@ class Others:
         for (_, _, payload, origin), offset, is_shared in zip(
             self._tables.values(), offsets, are_shared, strict=True
         ):
-            entries.append(Table(offset, payload.layout.size_bytes, payload.layout.form, origin))
+            layout = payload.layout
+            entries.append(Table(self._gpu_bytes + offset, layout.size_bytes, layout.form, origin))
             if not is_shared:
                 self.placed_tables.append((offset, payload))
         return descriptor.encode(entries)
@@ -144,8 +158,8 @@ class Others:
     def describe(self, leaves: int, size_bytes: int, is_shared: bool) -> Description:
         is_trusted = self._is_trusted and bool(self.context.sharing("tree"))
         described = _describe(leaves, size_bytes, is_shared, self._mutable, is_trusted)
-        self.context.policy.check_size(size_bytes)
-        if self._has_downloads and not self.context.fallback_reason("tree"):
+        self.context.policy.check_size(size_bytes - self._gpu_bytes)
+        if self._is_inner and self._gpu_bytes and not self.context.fallback_reason("tree"):
             self.context.fall_back_for_export(described.layout, self.progress, "tree")
         return described
 
@@ -153,11 +167,6 @@ class Others:
         buffers = Buffers(blocks)
         for offset, payload in self.placed_tables:
             payload.stage(list(buffers.slices(offset, payload.layout.size_bytes)))
-
-    @cached_property
-    def _download(self) -> gpu_api.Downloads:
-        self._has_downloads = True
-        return gpu_api.Downloads(self.context, self.progress)
 
     def _part(self, x: Any) -> tuple[Any, ...]:
         if type(x) is np.ndarray and not numpy_types.is_plain(x.dtype):
@@ -176,11 +185,19 @@ class Others:
         try:
             array, name = framework.as_array(x, self._admit)
         except OnDevice as found:
-            array, name, uuid = self._download(found.tensor)
+            self.on_gpus = self.on_gpus or gpu_api.DeviceLeaves(self.context, self.progress)
+            source = self.on_gpus.add(found.tensor)
+            array, name, uuid = _NO_ARRAY, source.layout.dtype, source.gpu.uuid
         name, fields = (name, None) if name else numpy_types.describe(array.dtype)
         origin = f"{framework.name}.{form}" if form else known.origin_of(framework, x)
         kind = TensorType(name, fields, SCALAR if is_scalar else origin, uuid)
-        return "tensor", array, descriptor.encode(kind), is_scalar, self.shares
+        return (
+            "on_gpu" if uuid else "tensor",
+            array,
+            descriptor.encode(kind),
+            is_scalar,
+            self.shares,
+        )
 
 
 def add_path(error: BridgeError, keys: list[Any]) -> None:
@@ -192,6 +209,8 @@ def write_pieces(
     pieces: Pieces, arrays: list[Any], others: Others | None, sizes: list[int], index: bytes
 ) -> None:
     """The flat bytes. `arrays` has each run of the arrays' bytes, after its offset."""
+    if others and others.on_gpus:
+        others.on_gpus.write_to(pieces)
     start = pieces.written
     parts = arrays + (others.placed_tables if others else [])
     for offset, part in sorted(parts, key=lambda placed: placed[0]):

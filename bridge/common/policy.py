@@ -15,10 +15,11 @@ REASONS = {
     "no_device": "this process does not see the GPU that the tensor is on",
     "worker_no_device": "the worker does not see the GPU that the tensor is on",
     "ipc": "the driver could not share GPU memory between processes",
+    "device_full": "the worker has no room on the GPU for the tree's tensors",
     "via_host": "the tensor's producer had to send it through host memory",
     "to_host": "the consumer needs on the host a tensor that is on a GPU",
     "to_device": "the consumer needs on a GPU a tensor that is on the host",
-    "tree": "a tree's GPU tensors travel through host memory",
+    "tree": "a GPU tensor inside a frame or Records is stored in host memory",
     "requested": "the import names another device than the tensor's",
 }
 REQUESTED = "requested"  # a copy that was asked for: only `strict` refuses it

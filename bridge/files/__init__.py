@@ -86,7 +86,7 @@ def get(client: Client, id_or_name: str, path: Path, on_progress: OnProgress) ->
             )
         return registry.decode(data, PLAIN), origin, layout.size_bytes
 
-    value, origin, size_bytes = LowLevel(client).load(id_or_name, convert)
+    value, origin, size_bytes = LowLevel(client).load(id_or_name, convert, for_host=True)
     try:
         with _replacing(Path(os.path.realpath(path))) as file:
             write(out := CountingWriter(file, size_bytes, on_progress), value, origin)

@@ -36,6 +36,8 @@ class Framework:
 
 class TensorFramework(Framework):
     needs_gpu: ClassVar[bool] = False
+    # While a capsule of one of its tensors is held, it cannot do all that it could with the tensor.
+    needs_capsules_back: ClassVar[bool] = False
 
     def __init__(self) -> None:
         # By dtype, once it has been loaded. Each makes a tensor over an aligned, row-major array
@@ -57,10 +59,29 @@ class TensorFramework(Framework):
         """Unless `is_as_put`, the caller has named this framework, and gets a plain tensor."""
         return x
 
-    # For one of its own tensors that is on a GPU
+    # The calling thread's state
 
-    def current_stream(self, x: Any, ordinal: int) -> object:
+    def uses_gpus(self) -> bool:
+        """Whether it has a current GPU and streams. Asking creates no context."""
+        return False
+
+    def count_gpus(self) -> int:
+        raise NotImplementedError
+
+    def current_gpu(self) -> int:
+        raise NotImplementedError
+
+    def select_gpu(self, ordinal: int) -> None:
+        raise NotImplementedError
+
+    def current_stream(self, ordinal: int) -> object:
         return None
+
+    def select_stream(self, stream: Any) -> None:
+        """On the current GPU."""
+        raise NotImplementedError
+
+    # For one of its own tensors that is on a GPU
 
     def selected(self, x: Any) -> AbstractContextManager[object]:
         """Makes the tensor's device the current one, if the framework exports it only then."""

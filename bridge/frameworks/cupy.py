@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from bridge._native import Driver
 from bridge.errors import UnsupportedType
 from bridge.frameworks.base import TensorFramework
 from bridge.tensors.sources import is_a
@@ -27,8 +28,28 @@ class CuPy(TensorFramework):
             raise UnsupportedType(f"CuPy has no {tensor.dtype} arrays")
         return module.from_dlpack(tensor)
 
-    def current_stream(self, x: Any, ordinal: int) -> object:
+    def uses_gpus(self) -> bool:
+        try:
+            if sys.modules["cupy"].cuda.runtime.is_hip:
+                return self.count_gpus() > 0
+        except (KeyError, AttributeError, RuntimeError):  # not imported, half so, or with no GPU
+            return False
+        return Driver.thread_has_cuda_context()
+
+    def count_gpus(self) -> int:
+        return int(sys.modules["cupy"].cuda.runtime.getDeviceCount())
+
+    def current_gpu(self) -> int:
+        return int(sys.modules["cupy"].cuda.runtime.getDevice())
+
+    def select_gpu(self, ordinal: int) -> None:
+        sys.modules["cupy"].cuda.Device(ordinal).use()
+
+    def current_stream(self, ordinal: int) -> object:
         return sys.modules["cupy"].cuda.get_current_stream(ordinal)
+
+    def select_stream(self, stream: Any) -> None:
+        stream.use()
 
     def selected(self, x: Any) -> Any:
         return x.device

@@ -1,5 +1,7 @@
 """JAX's arrays."""
 
+import sys
+import traceback
 from functools import partial
 from typing import Any
 
@@ -20,6 +22,7 @@ _WITH_ANY_ORDER = (0, 10)  # 0.7 silently reads a transposed capsule as row-majo
 
 class Jax(TensorFramework):
     name = "jax"
+    needs_capsules_back = True  # or else it refuses to donate the array
 
     def owns(self, x: Any) -> bool:
         return is_a(x, "jax", "Array")
@@ -56,6 +59,22 @@ class Jax(TensorFramework):
         dtype = numpy_types.resolve(tensor.dtype)
         copy = array_over(tensor.layout.shape, dtype, tensor.reported_copy("layout"))
         return module.numpy.asarray(copy)  # which packs it
+
+    def is_importing(self) -> bool:
+        """Whether JAX is what asks for a capsule. The protocol does not say who does."""
+        return self.name in sys.modules and any(
+            frame.f_code.co_name == "from_dlpack"
+            and frame.f_globals.get("__name__", "").partition(".")[0] == self.name
+            for frame, _ in traceback.walk_stack(sys._getframe())
+        )
+
+    def await_kernels(self, ordinal: int, platform: str = "gpu") -> None:
+        """A device runs computations in order, so it waits for one more."""
+        jax = sys.modules["jax"]
+        devices = jax.local_devices(backend=platform)
+        (device,) = (own for own in devices if own.local_hardware_id == ordinal)
+        x = jax.device_put(np.zeros((), np.int8), device)
+        (x + x).block_until_ready()
 
 
 def _check_dtype(jax: Any, name: str) -> None:

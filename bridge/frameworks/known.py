@@ -12,8 +12,8 @@ from bridge.frameworks.polars import Polars
 from bridge.frameworks.pyarrow import PyArrow
 from bridge.frameworks.torch import Torch
 
-NUMPY, PYARROW = NumPy(), PyArrow()
-FOR_TENSORS: dict[str, TensorFramework] = {f.name: f for f in (NUMPY, Torch(), Jax(), CuPy())}
+NUMPY, JAX, PYARROW = NumPy(), Jax(), PyArrow()
+FOR_TENSORS: dict[str, TensorFramework] = {f.name: f for f in (NUMPY, Torch(), JAX, CuPy())}
 FOR_TABLES: dict[str, TableFramework] = {f.name: f for f in (PYARROW, Pandas(), Polars())}
 
 _OTHER = TensorFramework()

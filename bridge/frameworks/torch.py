@@ -93,8 +93,26 @@ class Torch(TensorFramework):
             return module.nn.Parameter(x, needs_grad)
         return x.requires_grad_() if needs_grad else x
 
-    def current_stream(self, x: Any, ordinal: int) -> object:
-        return sys.modules["torch"].cuda.current_stream(x.device)
+    def uses_gpus(self) -> bool:
+        try:
+            return bool(sys.modules["torch"].cuda.is_initialized())
+        except (KeyError, AttributeError):  # it has not been imported, or is half so
+            return False
+
+    def count_gpus(self) -> int:
+        return int(sys.modules["torch"].cuda.device_count())
+
+    def current_gpu(self) -> int:
+        return int(sys.modules["torch"].cuda.current_device())
+
+    def select_gpu(self, ordinal: int) -> None:
+        sys.modules["torch"].cuda.set_device(ordinal)
+
+    def current_stream(self, ordinal: int) -> object:
+        return sys.modules["torch"].cuda.current_stream(ordinal)
+
+    def select_stream(self, stream: Any) -> None:
+        sys.modules["torch"].cuda.set_stream(stream)
 
     def selected(self, x: Any) -> Any:
         return sys.modules["torch"].cuda.device(x.device)

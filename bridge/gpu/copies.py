@@ -3,7 +3,8 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 
 from bridge import _native
 from bridge._native import DeviceRegion, Fence, Region
@@ -14,10 +15,13 @@ from bridge.telemetry.trace import Trace
 from bridge.wire.descriptor import Strides, row_major
 
 Run = tuple[int, int, int]  # to, from, size
+Source = tuple[Gpu, int, int]  # with an address and a size
 
+ZEROS = 0
 MAX_RUNS = 256  # each is a driver call
 SLICE_S = 0.05  # how often a wait lets signal handlers run
 _LOCK_FROM_BYTES = 64 << 10
+_PIECE_BYTES = 16 << 20
 
 
 def _release() -> bool:
@@ -61,12 +65,9 @@ def _queue(
     gpu: Gpu,
     stream: int,
     runs: Sequence[Run],
-    ends: tuple[int, int],
     owners: object,
     trace: Trace,
 ) -> Fence:
-    to, source = ends
-    runs = [(to + at, source + offset, size) for at, offset, size in runs]
     try:
         with trace.span(sum(size for _, _, size in runs), gpu, stream):
             return copy(stream, runs, owners)
@@ -74,45 +75,54 @@ def _queue(
         releaser.wake()
 
 
-def _locked(gpu: Gpu, region: Region) -> Region:
-    if region.in_arena and region.size >= _LOCK_FROM_BYTES:
-        return gpu.native.lock_pages(region) or region
-    return region
+def moved(runs: Sequence[Run], to: int, source: int) -> list[Run]:
+    return [(to + at, source + offset, size) for at, offset, size in runs]
 
 
-# These return at once. `owner` keeps the source valid, and is held until the copy has run.
+def locked(gpu: Gpu, region: Region) -> Region | None:
+    return gpu.native.lock_pages(region) if region.size >= _LOCK_FROM_BYTES else None
 
 
-def on_device(
-    gpu: Gpu,
-    stream: int,
-    to: DeviceRegion,
-    source: int,
-    runs: Sequence[Run],
-    owner: object,
-    trace: Trace,
-) -> Fence:
-    return _queue(gpu.native.copy, gpu, stream, runs, (to.address, source), (to, owner), trace)
+# `owner` keeps the memory valid, and is held until the copy has run, even if the wait for it ends.
+
+
+def on_device(gpu: Gpu, stream: int, runs: Sequence[Run], owner: object, trace: Trace) -> Fence:
+    """Returns at once. The runs have addresses, and one from `ZEROS` fills its target with them."""
+    return _queue(gpu.native.copy, gpu, stream, runs, owner, trace)
 
 
 def download(
-    gpu: Gpu, stream: int, to: Region, source: int, runs: Sequence[Run], owner: object, trace: Trace
-) -> Fence:
-    locked = _locked(gpu, to)
-    owners = (to, locked, owner)
-    return _queue(gpu.native.download, gpu, stream, runs, (locked.address, source), owners, trace)
+    gpu: Gpu,
+    stream: int,
+    to: Region,
+    runs: Sequence[Run],
+    owner: object,
+    trace: Trace,
+    timeout_s: float | None,
+) -> None:
+    """The runs go from addresses on the GPU to offsets in the region."""
+    if (target := locked(gpu, to)) is None:
+        # The driver would itself wait for the stream, and nothing could interrupt that.
+        if stream != (own := gpu.native.own_stream()):
+            wait_for_stream(gpu, stream, timeout_s)
+        target, stream = to, own
+    runs, owners = moved(runs, target.address, 0), (to, target, owner)
+    wait(_queue(gpu.native.download, gpu, stream, runs, owners, trace), timeout_s)
 
 
-def upload(gpu: Gpu, to: DeviceRegion, source: int, owner: object, trace: Trace) -> Fence:
-    """On Bridge's own stream."""
-    locked = _locked(gpu, owner) if isinstance(owner, Region) else None
-    stream, ends = gpu.native.own_stream(), (to.address, locked.address if locked else source)
-    runs = [(0, 0, to.size)]
-    return _queue(gpu.native.upload, gpu, stream, runs, ends, (to, locked, owner), trace)
+def upload(
+    gpu: Gpu, to: DeviceRegion, source: int, owner: object, trace: Trace, timeout_s: float | None
+) -> None:
+    """On Bridge's own stream. If the owner is a region, the source is its start."""
+    pages = locked(gpu, owner.slice(0, to.size)) if isinstance(owner, Region) else None
+    runs, stream = (
+        [(to.address, pages.address if pages else source, to.size)],
+        gpu.native.own_stream(),
+    )
+    wait(_queue(gpu.native.upload, gpu, stream, runs, (to, pages, owner), trace), timeout_s)
 
 
 def wait(fence: Fence, timeout_s: float | None) -> None:
-    """Even if this raises, the copy's two sides stay valid until it has run."""
     deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
     while not fence.wait(SLICE_S):
         if time.monotonic() > deadline:
@@ -120,8 +130,27 @@ def wait(fence: Fence, timeout_s: float | None) -> None:
     _native.release_kept()
 
 
-def download_now(gpu: Gpu, source: int, owner: object, to: Region, trace: Trace) -> Region:
-    """Fills the region on Bridge's own stream, and waits for that."""
+def wait_for_stream(gpu: Gpu, stream: int, timeout_s: float | None) -> None:
+    wait(gpu.native.copy(stream, [], ()), timeout_s)
+
+
+def download_now(sources: Sequence[Source], owner: object, to: Region, trace: Trace) -> Region:
+    """Fills the region with these, one after another, on Bridge's own streams."""
     to.populate()
-    wait(download(gpu, gpu.native.own_stream(), to, source, [(0, 0, to.size)], owner, trace), None)
+    runs, offset = defaultdict[Gpu, list[Run]](list), 0
+    for gpu, address, size_bytes in sources:
+        runs[gpu].append((offset, address, size_bytes))
+        offset += size_bytes
+    for gpu, own in runs.items():
+        download(gpu, gpu.native.own_stream(), to, own, owner, trace, None)
     return to
+
+
+def download_in_pieces(source: Source, owner: object) -> Iterator[memoryview]:
+    """Each is valid until the next."""
+    gpu, address, size_bytes = source
+    buffer = Region.allocate(min(size_bytes, _PIECE_BYTES))
+    for start in range(0, size_bytes, _PIECE_BYTES):
+        piece = buffer.slice(0, min(size_bytes - start, _PIECE_BYTES))
+        part = gpu, address + start, piece.size
+        yield memoryview(download_now([part], owner, piece, Trace("import", None)))

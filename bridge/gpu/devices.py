@@ -1,14 +1,21 @@
 """The GPUs that this process sees. Other processes number them differently, so UUIDs travel."""
 
+import ctypes
 import re
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from pathlib import Path
 
 from bridge._native import Device, Driver
 from bridge.errors import DeviceError
 
 DL_CUDA, DL_ROCM, DL_MANAGED = 2, 10, 13
 DL_GPUS = (DL_CUDA, DL_ROCM, DL_MANAGED)
+
+# Where the wheels of PyTorch, and of the ROCm that it depends on, have their own HIP
+_BUNDLED_HIP = ("torch/lib/libamdhip64.so", "_rocm_sdk_core/lib/libamdhip64.so.7")
 
 # Also as PyTorch, JAX and CuPy print their devices.
 _NAME = re.compile(r"(cuda|rocm|gpu)(?::([0-9]{1,6}))?|<(CUDA) Device ([0-9]{1,6})>")
@@ -29,6 +36,15 @@ class Gpu:
     def dl_device(self) -> tuple[int, int]:
         return DL_CUDA if self.is_cuda else DL_ROCM, self.ordinal
 
+    @cached_property
+    def why_not_shared(self) -> str:
+        """Empty if the worker can keep memory on it for other processes."""
+        if self.native.is_exclusive:
+            return f"{self.name} is in exclusive-process mode, so only one process may use it"
+        if sum(gpu.uuid == self.uuid for gpu in visible()) > 1:
+            return f"{self.name} cannot be told from another GPU, which has the same UUID"
+        return "" if self.native.supports_ipc else f"the driver has no IPC for {self.name}"
+
 
 @cache
 def _gpus_of(driver: Driver) -> tuple[Gpu, ...]:
@@ -38,6 +54,15 @@ def _gpus_of(driver: Driver) -> tuple[Gpu, ...]:
 def visible() -> tuple[Gpu, ...]:
     """At least one, or else raises `DeviceError` saying why there is none."""
     return _gpus_of(Driver.get())
+
+
+def visible_without_framework() -> tuple[Gpu, ...]:
+    """As `visible`, but it first loads any HIP that PyTorch would, as its clients have done."""
+    for path in (Path(folder, name) for folder in sys.path for name in _BUNDLED_HIP):
+        with suppress(OSError):
+            ctypes.CDLL(str(path.absolute()))
+            break
+    return visible()
 
 
 def numbered(ordinal: int) -> Gpu:

@@ -8,14 +8,14 @@ from bridge import _native
 from bridge._native import Foreign, Progress, Region, Strided
 from bridge.errors import BadRequest, UnsupportedType
 from bridge.frameworks import known
-from bridge.gpu import copies, devices, streams
+from bridge.gpu import caller, copies, devices, streams
+from bridge.gpu.arena import Mapped
 from bridge.gpu.devices import Gpu
 from bridge.tensors import numpy_types, sources
 from bridge.tensors.context import Context
 from bridge.tensors.payload import BasePayload
 from bridge.tensors.pieces import Pieces
 from bridge.tensors.shapes import fit_shape, parse_shape
-from bridge.tensors.sources import Array, array_over
 from bridge.wire import dtypes
 from bridge.wire.descriptor import Layout, Strides, extent, row_major
 
@@ -31,12 +31,14 @@ class DeviceSource(BasePayload):
         self._trace, self._timeout_s = context.trace("export", progress), context.copy_timeout_s
         self._x, self._framework = x, known.of_tensor(x)
         self.gpu = _gpu_of(x)
-        own = self._framework.current_stream(x, self.gpu.ordinal)
-        current = None if own is None else streams.parse(own)
-        self.stream = (current or 0) if stream is None else streams.check(streams.parse(stream))
-        self.gpu.native.refuse_capture(self.stream)
+        self.must_be_returned = self._framework.needs_capsules_back
+        own = self._framework.current_stream(self.gpu.ordinal)
+        self._current = current = None if own is None else streams.parse(own)
+        meant = (current or 0) if stream is None else streams.check(streams.parse(stream))
+        self.gpu.native.refuse_capture(meant)
+        self.stream = caller.own_stream(self.gpu, meant)
         # On the framework's current stream, order needs no event.
-        self._consumer = -1 if self.stream == current else streams.to_dlpack(self.gpu, self.stream)
+        self._consumer = -1 if meant == current else streams.to_dlpack(self.gpu, self.stream)
         self._read()
         if dtype is not None and (wanted := numpy_types.parse(dtype)[0]) != self._dtype:
             raise BadRequest(f"dtype: the data is {self._dtype}, not {wanted}; convert it first")
@@ -78,6 +80,10 @@ class DeviceSource(BasePayload):
         """The same for tensors that are the same memory."""
         return self.address, self._dtype, self._shape, self._strides
 
+    @property
+    def is_read_only(self) -> bool:
+        return bool(self.owner.flags & _native.READ_ONLY)
+
     def _is_row_major(self) -> bool:
         dense = row_major(self._shape, self._item_bytes)
         axes = zip(self._shape, self._strides, dense, strict=True)
@@ -90,9 +96,9 @@ class DeviceSource(BasePayload):
                 raise BadRequest("shape: only a contiguous GPU tensor can be reshaped as it goes")
             self._shape, self._strides = shape, row_major(shape, self._item_bytes)
 
-    def locate(self, attachment: _native.Attachment) -> tuple[_native.DeviceBlock, Strides] | None:
+    def locate(self, attachment: _native.Attachment) -> tuple[Mapped, Strides] | None:
         """Its block and strides, if it can be shared from where it lies."""
-        if self._below or (self.layout.mutable and self.owner.flags & _native.READ_ONLY):
+        if self._below or (self.layout.mutable and self.is_read_only):
             return None
         block = _native.locate_on_device(attachment, self.address, self._span)
         return (block, None if self._is_row_major() else self._strides) if block else None
@@ -101,6 +107,8 @@ class DeviceSource(BasePayload):
         """How to pack it. Where that takes too many runs, has its framework copy it first."""
         if planned := copies.plan(self._shape, self._strides, self._item_bytes):
             return planned
+        if self._current is not None:  # which its copy runs on
+            self.gpu.native.order(self._current, after=self.stream)
         with self._framework.selected(self._x):
             compact = self._framework.compact(self._x)
         if compact is None:
@@ -116,36 +124,15 @@ class DeviceSource(BasePayload):
         (block,), (runs, self.strides) = blocks, self.runs()
         if block.is_cold:
             block.populate()
-        fence = copies.download(
-            self.gpu, self.stream, block, self.address, runs, self.owner, self._trace
+        runs = copies.moved(runs, 0, self.address)
+        copies.download(
+            self.gpu, self.stream, block, runs, self.owner, self._trace, self._timeout_s
         )
-        copies.wait(fence, self._timeout_s)
 
     def write_to(self, pieces: Pieces) -> None:
         self.stage([region := Region.allocate(self.layout.size_bytes)])
         strides = self.strides or row_major(self._shape, self._item_bytes)
         pieces.add(Strided.of_region(region, self._shape, strides, self._item_bytes))
-
-
-class Downloads:
-    """Copies a tree's GPU tensors to the host, and tied ones only once."""
-
-    def __init__(self, context: Context, progress: Progress) -> None:
-        self._context, self._progress = context, progress
-        self.done: dict[object, tuple[Array, object]] = {}
-
-    def __call__(self, x: Any) -> tuple[Array, str, str]:
-        """Gives the array, its dtype's name and its GPU's UUID."""
-        policy = self._context.policy
-        policy.check_fallback("tree")
-        source = DeviceSource(x, None, None, None, self._context, self._progress)
-        layout, key, owner = source.layout, source.identity, source.owner
-        if key not in self.done:
-            policy.check_size(layout.size_bytes, exact=False)
-            source.stage([region := Region.allocate(layout.size_bytes)])
-            dtype = numpy_types.resolve(layout.dtype)
-            self.done[key] = array_over(layout.shape, dtype, region, 0, source.strides), owner
-        return self.done[key][0], layout.dtype or "", source.gpu.uuid
 
 
 def _gpu_of(x: Any) -> Gpu:

@@ -2,15 +2,14 @@
 
 import operator
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 from bridge.errors import BadRequest, UnsupportedType
 from bridge.gpu import devices
 from bridge.gpu.devices import Gpu
+from bridge.tensors.sources import is_a
 
-_LEGACY, _PER_THREAD = 1, 2
+_LEGACY, PER_THREAD = 1, 2
 _LOWEST_ADDRESS = 4096
 
 
@@ -23,6 +22,9 @@ def parse(stream: Any, field: str = "stream") -> int:
         value = stream.ptr
     elif hasattr(stream, "__cuda_stream__"):
         _, value = stream.__cuda_stream__()
+    elif is_a(stream, "torch", "Stream") and stream.device.type == "cuda":  # `torch.accelerator`'s
+        fields = {key: getattr(stream, key) for key in ("stream_id", "device_index", "device_type")}
+        value = sys.modules["torch"].cuda.Stream(**fields).cuda_stream
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise UnsupportedType(
             f"{field}: expected a stream or its handle, got {type(stream).__name__}"
@@ -33,7 +35,7 @@ def parse(stream: Any, field: str = "stream") -> int:
 
 def check(handle: int, field: str = "stream") -> int:
     """The driver would follow any other number as a pointer."""
-    if handle not in (0, _PER_THREAD) and not _LOWEST_ADDRESS <= handle < 1 << 63:
+    if handle not in (0, PER_THREAD) and not _LOWEST_ADDRESS <= handle < 1 << 63:
         raise BadRequest(f"{field}: expected 0, 1, 2 or a stream's address, got {handle}")
     return handle
 
@@ -58,35 +60,15 @@ def from_dlpack(gpu: Gpu, stream: Any) -> int:
     if isinstance(stream, int):
         if stream == -1:
             return 0
-        if stream in ((0,) if gpu.is_cuda else (_LEGACY, _PER_THREAD)):
+        if stream in ((0,) if gpu.is_cuda else (_LEGACY, PER_THREAD)):
             raise BadRequest(f"stream: DLPack gives {stream} no meaning on {gpu.name}")
     return check(parse(stream))
 
 
 def owner_of(gpu: Gpu, handle: int) -> object:
-    """The object to keep so that the stream is not destroyed. PyTorch and JAX never destroy one."""
+    """The object to keep so that the stream is not destroyed. PyTorch never destroys one."""
     current_stream = getattr(sys.modules.get("cupy.cuda"), "get_current_stream", None)
-    if handle > _PER_THREAD and current_stream:
+    if handle > PER_THREAD and current_stream:
         current = current_stream(gpu.ordinal)
         return current if current.ptr == handle else None
     return None
-
-
-def carry() -> AbstractContextManager[None]:
-    """This thread's current GPU and streams, for another thread to enter."""
-    current: list[Any] = []
-    with suppress(AttributeError, KeyError):
-        if (cuda := sys.modules["torch"].cuda).is_initialized():
-            current += [cuda.device(cuda.current_device()), cuda.stream(cuda.current_stream())]
-    with suppress(AttributeError, KeyError, RuntimeError):  # CuPy's errors with no GPU are that
-        cuda = sys.modules["cupy"].cuda
-        current += [cuda.Device(), cuda.get_current_stream()]
-    return _entered(current)
-
-
-@contextmanager
-def _entered(contexts: list[Any]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for context in contexts:
-            stack.enter_context(context)
-        yield

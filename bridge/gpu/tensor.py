@@ -1,7 +1,7 @@
 """An imported tensor on a GPU, and moving a tensor between the host and a GPU."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from msgspec.structs import replace
 
@@ -9,13 +9,16 @@ from bridge import _native
 from bridge._native import DeviceRegion, Region
 from bridge.common.policy import REQUESTED
 from bridge.errors import DeviceError, UnsupportedType
-from bridge.gpu import copies, devices, streams
+from bridge.frameworks.known import JAX
+from bridge.gpu import caller, copies, devices, jax_memory, streams
 from bridge.gpu.devices import Gpu
 from bridge.telemetry.trace import Trace
 from bridge.tensors.host import CPU, HostTensor
 from bridge.tensors.sources import Array
 from bridge.tensors.tensor import NoCapsule, Tensor
 from bridge.wire import dtypes
+
+T = TypeVar("T")
 
 
 def check_dtype(dtype: str | None) -> None:
@@ -24,7 +27,7 @@ def check_dtype(dtype: str | None) -> None:
 
 
 class DeviceTensor(Tensor, eq=False):
-    """Its data is ready on every stream, so no consumer's stream has to wait."""
+    """Its data is ready on every stream, unless it is mutable and this process has written it."""
 
     gpu: Gpu
     memory: DeviceRegion
@@ -71,17 +74,28 @@ class DeviceTensor(Tensor, eq=False):
     def capsule_on(self, stream: Any, flags: int | None) -> object:
         handle = streams.from_dlpack(self.gpu, stream)
         self.gpu.native.refuse_capture(handle)
+        if stream != -1:
+            self._follow_writes(handle)
+        if JAX.is_importing():
+            return self.wrap(jax_memory.lend(self.memory), self.layout.strides, flags)
         capsule = self.wrap(self.memory, self.layout.strides, flags)
         self.memory.use_on(handle, streams.owner_of(self.gpu, handle))
         _native.release_kept()
         return capsule
 
+    def _follow_writes(self, stream: int) -> None:
+        """Has the stream wait for those that this was opened on, and for the current ones."""
+        if self.layout.mutable:
+            self.memory.order_after_uses(stream)
+            for current in caller.current_streams(self.gpu):
+                self.gpu.native.order(stream, after=current)
+
     def download(self, trace: Trace) -> HostTensor:
         """On the default stream, behind what most callers will have queued on this memory."""
         memory, region = self.memory, Region.allocate(self.memory.size)
-        runs = [(0, 0, memory.size)]
-        fence = copies.download(self.gpu, 0, region, memory.address, runs, memory, trace)
-        copies.wait(fence, self.context.copy_timeout_s)
+        self._follow_writes(0)
+        runs = [(0, memory.address, memory.size)]
+        copies.download(self.gpu, 0, region, runs, memory, trace, self.context.copy_timeout_s)
         layout = replace(self.layout, mutable=False)
         return HostTensor(
             self.ref_id, layout, self.details, self.context, False, region.as_read_only()
@@ -91,11 +105,13 @@ class DeviceTensor(Tensor, eq=False):
         """A dense, aligned copy in private memory on the same GPU."""
         if not self.is_dense(dtypes.item_bytes(self.dtype)):
             return upload(self.download(trace), self.gpu, trace)
-        gpu, source = self.gpu, self.memory
-        copy, runs = gpu.native.allocate(source.size), [(0, 0, source.size)]
-        stream = gpu.native.own_stream()
-        fence = copies.on_device(gpu, stream, copy, source.address, runs, source, trace)
-        copies.wait(fence, self.context.copy_timeout_s)
+        gpu, source, timeout_s = self.gpu, self.memory, self.context.copy_timeout_s
+        if self.layout.mutable:  # nothing may hold up Bridge's own stream
+            self._follow_writes(0)
+            copies.wait_for_stream(gpu, 0, timeout_s)
+        copy = gpu.native.allocate(source.size)
+        runs, stream = [(copy.address, source.address, source.size)], gpu.native.own_stream()
+        copies.wait(copies.on_device(gpu, stream, runs, (copy, source), trace), timeout_s)
         return replace(self, memory=copy)
 
 
@@ -106,8 +122,7 @@ def upload(tensor: HostTensor, gpu: Gpu, trace: Trace) -> DeviceTensor:
     if not tensor.is_dense(dtypes.item_bytes(tensor.dtype)):
         region, layout = tensor.copy(), replace(layout, strides=None)
     memory = gpu.native.allocate(layout.size_bytes)
-    fence = copies.upload(gpu, memory, region.address, region, trace)
-    copies.wait(fence, tensor.context.copy_timeout_s)
+    copies.upload(gpu, memory, region.address, region, trace, tensor.context.copy_timeout_s)
     return DeviceTensor(
         tensor.ref_id, layout, tensor.details, tensor.context, tensor.is_reported, gpu, memory
     )
@@ -122,7 +137,7 @@ def on_gpu(tensor: Tensor) -> Tensor:
         return upload(tensor, gpu, trace)
 
 
-def unshared(data: object) -> object:
+def unshared(data: T) -> T | DeviceTensor:
     """Itself, or a copy if it is on a GPU, which has no copy-on-write mappings."""
     if not isinstance(data, DeviceTensor):
         return data

@@ -104,7 +104,9 @@ class Pickler:
     def has_room(self, size_bytes: int) -> bool:
         return True
 
-    def export(self, x: Array, may_share: bool = False) -> Deferred | None:
+    def export(
+        self, x: Array, may_share: bool = False, take: Callable[[str, str], Array] | None = None
+    ) -> Deferred | None:
         """Stands for an array with the same elements that is the receiver's own to write to."""
         try:
             client = LowLevel(client_at(self.endpoint))
@@ -126,7 +128,8 @@ class Pickler:
             warnings.warn(message, FallbackWarning, stacklevel=1)
             return None
         self.sent.append((ref_id, x.nbytes if copy is None else 0))
-        return Deferred(_take_private if self.is_task else _take, self.endpoint, ref_id)
+        take = take or (_take_private if self.is_task else _take)
+        return Deferred(take, self.endpoint, ref_id)
 
 
 def _take(endpoint: str, ref_id: str) -> Array:

@@ -48,17 +48,18 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):  # type: ignore[misc]
             LowLevel(client).fall_back(reason)
             return super()._get_iterator()
         loader = copy.copy(self)
-        loader.collate_fn = partial(_collate, client.endpoint, self.collate_fn)
+        pins = bool(self.pin_memory and torch.cuda.is_available())
+        loader.collate_fn = partial(_collate, client.endpoint, pins, self.collate_fn)
         return torch.utils.data.DataLoader._get_iterator(loader)
 
 
-def _collate(endpoint: str, collate_fn: Callable[[Any], Any], samples: Any) -> Deferred:
+def _collate(endpoint: str, pins: bool, collate_fn: Callable[[Any], Any], samples: Any) -> Deferred:
     """In a loader's worker. Its handles end with it, so an abandoned epoch leaves none."""
     _end_with_the_trainer(endpoint, os.getpid())
     by_type = collate.default_collate_fn_map  # so a `collate_fn` that calls the default gains too
     if by_type[torch.Tensor] is collate.collate_tensor_fn:
         by_type[torch.Tensor] = partial(_stack, endpoint)
-    pickler = Pickler(endpoint, _LEAST_BYTES, more={torch.Tensor: _reduce})
+    pickler = Pickler(endpoint, _LEAST_BYTES, more={torch.Tensor: partial(_reduce, pins)})
     return Deferred(pickle.loads, bytes(pickler.pack(collate_fn(samples))))
 
 
@@ -114,7 +115,13 @@ def _bits(x: Any) -> Any:
     return x.view(torch.int16 if x.element_size() == 2 else torch.uint8) if is_simple else x
 
 
-def _reduce(pickler: Pickler, x: Any) -> Any:
+def _take_pinned(endpoint: str, ref_id: str) -> Any:
+    """PyTorch finds that it is pinned already, and so does not copy it."""
+    client = LowLevel(client_at(endpoint))
+    return client.take_page_locked(ref_id, torch.cuda.is_current_stream_capturing)
+
+
+def _reduce(pins: bool, pickler: Pickler, x: Any) -> Any:
     """As PyTorch does, it sends the storage, so strides stay and views of it go on sharing it.
 
     It never goes through /dev/shm, unless the tensor is there already.
@@ -130,9 +137,8 @@ def _reduce(pickler: Pickler, x: Any) -> Any:
         start, end = 0, storage.nbytes()
     if (key := (storage.data_ptr(), start, end)) not in pickler.shared:
         data = torch.empty(0, dtype=torch.uint8).set_(storage)[start:end].numpy()
-        exported = (
-            pickler.export(data, may_share=True) if len(data) >= pickler.least_bytes else None
-        )
+        is_large, take = len(data) >= pickler.least_bytes, _take_pinned if pins else None
+        exported = pickler.export(data, may_share=True, take=take) if is_large else None
         call = (
             Deferred(_storage_over, exported) if exported else Deferred(_storage_of, data.tobytes())
         )

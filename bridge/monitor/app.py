@@ -117,7 +117,8 @@ class Top(App[None]):
         heading, *rows = text.table(snapshot.processes, self._order, self._reverse, match)
         with self.batch_update():
             self._show("summary", lines)
-            self._show("devices", self._devices(snapshot) or [Content("No accelerator found")])
+            none = Content(text.why_no_devices(snapshot).capitalize())
+            self._show("devices", self._devices(snapshot) or [none])
             self._show("heading", [Content(heading)])
             self._show("rows", [Content(row) for row in rows])
 

@@ -44,9 +44,10 @@ class HostSource:
         known, self._known = self._known, {}
         for pid in by_pid.keys() | held.keys():
             about = attempt(self._about, pid, known.get(pid))
-            if about is None and not held.get(pid):
+            if about is None and not (held.get(pid) or pid in by_pid):
                 continue
-            # A client in another container cannot be looked at, but what it holds still counts.
+            # In a container, a driver gives the host's pids, and a client may be in another one.
+            # Such a process cannot be looked at, but what it holds still counts.
             about = about or {"command": "(not visible)"}
             on_devices = _on_devices(by_pid.get(pid, []))
             rows.append(Process(pid, **about, **on_devices, **_in_bridge(held.get(pid))))

@@ -10,7 +10,7 @@ from typing import Any, Self
 from bridge.common.endpoint import Address
 from bridge.monitor.host import HostSource
 from bridge.monitor.model import Device, Snapshot, Use
-from bridge.monitor.probes.base import Probe, attempt
+from bridge.monitor.probes.base import Absent, Probe, cause_of
 from bridge.monitor.worker import WorkerSource
 
 ONCE_GAP_S = 0.5
@@ -36,12 +36,18 @@ class _Poller:
             self._asked.set()
 
     def _run(self, open_source: Callable[[], Probe | WorkerSource]) -> None:
-        self._source = source = attempt(open_source)
+        source = None
+        try:
+            self._source = source = open_source()
+        except Absent:
+            pass
+        except Exception as error:
+            self.latest = time.monotonic(), None, cause_of(error)
         while source and not self._closed:
             try:
-                value, problem = source.read(), ""
+                value, problem = source.read(), getattr(source, "problem", "")
             except Exception as error:
-                value, problem = None, str(error) or type(error).__name__
+                value, problem = None, cause_of(error)
             self.latest = time.monotonic(), value, problem
             self.answered.set()
             self._asked.wait()

@@ -158,5 +158,10 @@ def page(snapshot: Snapshot) -> str:
     for device in snapshot.devices:
         lines.append(printable(f"{device.id:<9} {'   '.join(readings(device))}   {device.name}"))
     if not snapshot.devices:
-        lines.append("Devices   no accelerator found")
+        lines.append(f"Devices   {why_no_devices(snapshot)}")
     return "\n".join([*lines, "", *table(snapshot.processes)])
+
+
+def why_no_devices(snapshot: Snapshot) -> str:
+    has_failed = snapshot.problems.keys() - {"bridge"}
+    return "no accelerator could be read" if has_failed else "no accelerator found"

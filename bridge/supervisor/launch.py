@@ -84,8 +84,12 @@ def ensure_default(endpoint: Endpoint, config_path: object) -> None:
     if endpoint.is_live():
         return
     # It serves all this user's programs, so the first one's switches and choice of GPUs must not
-    # become its own.
-    environ = {name: value for name, value in os.environ.items() if name not in _GPU_FILTERS}
+    # become its own. But a process sees only one MIG instance, and that had better be this one.
+    environ = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in _GPU_FILTERS or value.startswith("MIG-")
+    }
     loaded = config.load("worker", {"config": config_path})
     settings = msgspec.structs.replace(
         loaded,

@@ -1,5 +1,6 @@
 """Events as the rows of sysTrace's MSPTI activity files. The numbers are from MSPTI's header."""
 
+import random
 import socket
 import time
 from collections import OrderedDict, defaultdict
@@ -22,17 +23,23 @@ HEADERS = {
 }
 _MARKER, _KERNEL, _API = 1, 2, 3
 _HOST, _DEVICE = 0, 1
-_FLAGS, _STREAM_FLAGS = (2, 4), (16, 32)  # start and end
+_START, _END = 16, 32  # the only flags that the analyser reads
+_NO_RANK = (1 << 31) - 1  # it reads the digits after the last hyphen, and so -1 as 1
 
+# Fallbacks that do, though their handle is the host's
 _MAY_USE_A_STREAM = {
     "to_device",
     "requested",
     "via_host",
     "tree",
-}  # though the handle is the host's
+    "device_full",
+    "ipc",
+    "worker_no_device",
+}
 _JOIN_S = 30.0  # how long a call and the marks on its streams wait for each other
 _MOST_JOINING = 1 << 16
 _NEXT_PAIR = 1 << 53  # past any correlation id of our clients'
+_NUMBERED_PAIRS = 512  # later ones of a transfer get random ids above theirs, which fit 63 bits
 
 
 @dataclass(slots=True)
@@ -42,7 +49,7 @@ class _Transfer:
     due: float
     call: Event | None = None
     marks: list[Event] = field(default_factory=list)
-    pairs: int = 0  # written so far
+    has_marks: bool = False  # that have been written
 
 
 class Activities:
@@ -50,6 +57,7 @@ class Activities:
         self._directory, self._address = directory, _host_address()
         self._rows: dict[tuple[str, int], list[str]] = defaultdict(list)
         self._joining: OrderedDict[int, _Transfer] = OrderedDict()
+        self._pairs: OrderedDict[int, int] = OrderedDict()  # written so far, by correlation id
 
     def lines(self, batch: list[Event], is_last: bool = False) -> Lines:
         now = time.monotonic()
@@ -66,7 +74,7 @@ class Activities:
         ):
             transfer = joining.popitem(last=False)[1]
             self._join(transfer)
-            if (call := transfer.call) and not transfer.pairs:
+            if (call := transfer.call) and not transfer.has_marks:
                 self._copy(call, _name(call), call)
         rows, self._rows = self._rows, defaultdict(list)
         return {
@@ -76,7 +84,7 @@ class Activities:
 
     def _add_call(self, call: Event, now: float) -> None:
         about, (start, end), name = call.metadata, _times(call), _name(call)
-        self._rows["api", about.get("rank", -1)].append(
+        self._rows["api", _rank(call)].append(
             f"{_API},{start},{end},{about['pid'] or 0},{about.get('thread', 0)},"
             f"{about.get('correlation_id', 0)},{name}\n"
         )
@@ -86,7 +94,7 @@ class Activities:
             self._copy(call, name, call)
         else:
             transfer = self._joining.setdefault(about["correlation_id"], _Transfer(now + _JOIN_S))
-            if transfer.call and not transfer.pairs:  # a peer has used the id twice
+            if transfer.call and not transfer.has_marks:  # a peer has used the id twice
                 self._copy(transfer.call, _name(transfer.call), transfer.call)
             transfer.call = call
             self._join(transfer)
@@ -94,7 +102,7 @@ class Activities:
     def _add_mark(self, mark: Event, now: float) -> None:
         about = mark.metadata
         if about["stream"] is None:
-            self._pair(mark, about["correlation_id"], _FLAGS, _HOST, mark)
+            self._write_marks(mark, mark)
         else:
             transfer = self._joining.setdefault(about["correlation_id"], _Transfer(now + _JOIN_S))
             transfer.marks.append(mark)
@@ -102,30 +110,41 @@ class Activities:
                 self._join(transfer)
 
     def _join(self, transfer: _Transfer) -> None:
-        """The analyser wants four times for each id: the call's two, and the stream's."""
         for mark in transfer.marks:
-            marker_id = mark.metadata["correlation_id"] + transfer.pairs * _NEXT_PAIR
-            self._pair(mark, marker_id, _STREAM_FLAGS, _HOST, transfer.call or mark)
-            self._pair(mark, marker_id, _STREAM_FLAGS, _DEVICE, mark)
+            self._write_marks(mark, transfer.call or mark)
             if transfer.call:
                 self._copy(transfer.call, _name(transfer.call), mark)
-            transfer.pairs += 1
+            transfer.has_marks = True
         transfer.marks.clear()
 
-    def _pair(
-        self, mark: Event, marker_id: int, flags: tuple[int, int], source: int, timed: Event
-    ) -> None:
-        about, (start, end) = mark.metadata, _times(timed)
-        if source == _HOST:
-            ids = f"{about['pid'] or 0},{about['thread']}"
-        else:
-            ids = f"{_ordinal(about['device'])},{about['stream']}"
+    def _write_marks(self, mark: Event, call: Event) -> None:
+        """The analyser wants four times for each id: those of the launch, and those of the work.
+
+        It takes the time between the two for the launch's delay. A call often lasts until its work
+        is done, so the launch ends where the work starts, if not before.
+        """
+        about, work = mark.metadata, _times(mark)
+        launch = [min(time_ns, work[0]) for time_ns in _times(call)]
+        stream = -1 if about["stream"] is None else about["stream"]
         name = _marker_name(mark.name, about["device"], mark.measurements["bytes"])
-        middle = f"{marker_id},{_MARKER},{name},{source}"
-        self._rows["marker", about.get("rank", -1)] += (
-            f"{flags[0]},{middle},{start},{ids},{ids}\n",
-            f"{flags[1]},{middle},{end},{ids},{ids}\n",
-        )
+        middle = f"{self._marker_id(about['correlation_id'])},{_MARKER},{name}"
+        for source, (start, end), ids in (
+            (_HOST, launch, f"{about['pid'] or 0},{about['thread']}"),
+            (_DEVICE, work, f"{_ordinal(about['device'])},{stream}"),
+        ):
+            self._rows["marker", _rank(mark)] += (
+                f"{_START},{middle},{source},{start},{ids},{ids}\n",
+                f"{_END},{middle},{source},{end},{ids},{ids}\n",
+            )
+
+    def _marker_id(self, correlation_id: int) -> int:
+        """The analyser would mix up the times of pairs that had the same one."""
+        self._pairs[correlation_id] = (earlier := self._pairs.pop(correlation_id, 0)) + 1
+        if len(self._pairs) > _MOST_JOINING:
+            self._pairs.popitem(last=False)
+        if earlier < _NUMBERED_PAIRS:
+            return correlation_id + earlier * _NEXT_PAIR
+        return random.randrange(_NUMBERED_PAIRS * _NEXT_PAIR, 1 << 63)
 
     def _copy(self, call: Event, name: str, timed: Event) -> None:
         if not events.is_copy(call):
@@ -133,9 +152,14 @@ class Activities:
         about, (start, end) = call.metadata, _times(timed)
         where = f"{_ordinal(timed.metadata['device'])},{timed.metadata.get('stream', -1)}"
         kind = known_reason(about["reason"]) if "reason" in about else about["route"]
-        self._rows["kernel", about.get("rank", -1)].append(
+        self._rows["kernel", _rank(call)].append(
             f"{_KERNEL},{start},{end},{where},{about['correlation_id']},{kind},{name}\n"
         )
+
+
+def _rank(event: Event) -> int:
+    rank: int = event.metadata.get("rank", -1)
+    return _NO_RANK if rank < 0 else rank
 
 
 def _times(event: Event) -> tuple[int, int]:

@@ -15,8 +15,10 @@ from bridge.errors import DeviceError, DeviceMemoryError
 from bridge.wire.messages import Direction, Span
 
 _MAX_UNPAIRED = 1 << 16
+# A stream's queue holds about a thousand calls, and the next one blocks. Marks are dropped first.
+_MAX_PENDING = 256
 
-recorder = Recorder.create()
+recorder = Recorder.create(_MAX_PENDING)
 
 
 class Gpu(Protocol):

@@ -9,9 +9,9 @@ from bridge.errors import BadRequest
 
 
 class Buffers:
-    def __init__(self, regions: Sequence[Region]) -> None:
+    def __init__(self, regions: Sequence[Region], start: int = 0) -> None:
         self.regions = regions
-        self.starts = [0, *accumulate(region.size for region in regions)]
+        self.starts = [*accumulate((region.size for region in regions), initial=start)]
         self.size_bytes = self.starts.pop()
 
     def locate(self, offset: int) -> tuple[int, int]:

@@ -112,7 +112,7 @@ class GetSegment(Request, tag="segment"):
 
 
 class Download(Request):
-    """Borrows a host block with a copy of a GPU handle."""
+    """Borrows a host block with a copy of the bytes that a handle has on GPUs."""
 
     ref: str
     reason: Name
@@ -579,6 +579,7 @@ class Lent(msgspec.Struct, omit_defaults=True):
 class Segment(msgspec.Struct):
     ipc_handle: bytes
     size_bytes: int
+    gpu: str = ""  # its UUID
 
 
 class Written(msgspec.Struct, omit_defaults=True):

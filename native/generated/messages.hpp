@@ -379,10 +379,12 @@ struct Reserve : Request {
 struct Segment {
   Encoded ipc_handle{};
   uint64_t size_bytes{};
+  std::string gpu{""};
   template <typename Self, typename Visit>
   static void each_field(Self& self, Visit visit) {
     visit("ipc_handle", self.ipc_handle, false);
     visit("size_bytes", self.size_bytes, false);
+    visit("gpu", self.gpu, self.gpu == "");
   }
 };
 

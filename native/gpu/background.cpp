@@ -92,11 +92,15 @@ class Loop {
 
 std::atomic<uint64_t> pending{0};
 
-Event record_event(const Scope& scope, Stream stream) {
+// Stands for all of a context's streams. Its events too are passed in order.
+const Stream kAllStreams = &pending;
+
+Event record_event(const Scope& scope, Device& device, Stream stream) {
   Event event = nullptr;
   scope.driver.call(&Calls::event_create, &event, kEventDisableTiming);
   try {
-    scope.driver.call(&Calls::event_record, event, stream);
+    stream == kAllStreams ? scope.driver.call(&Calls::context_record, device.context(), event)
+                          : scope.driver.call(&Calls::event_record, event, stream);
   } catch (...) {
     scope.driver.attempt(&Calls::event_destroy, event);
     throw;
@@ -147,7 +151,7 @@ class Watcher {
     try {
       const Scope scope(*item.device);
       if (scope.is_capturing(item.stream)) return false;
-      item.event = record_event(scope, item.stream);
+      item.event = record_event(scope, *item.device, item.stream);
       if (!scope.is_capturing(item.stream)) return true;
       scope.driver.attempt(&Calls::event_destroy, std::exchange(item.event, nullptr));
       return false;
@@ -199,7 +203,9 @@ class Cleanup {
 }  // namespace
 
 Checkpoint::Checkpoint(Device& device, Stream stream)
-    : device_(device), stream_(stream), event_(record_event(Scope(device), stream)) {}
+    : device_(device), stream_(stream), event_(record_event(Scope(device), device, stream)) {}
+
+Checkpoint::Checkpoint(Device& device) : Checkpoint(device, kAllStreams) {}
 
 Checkpoint::~Checkpoint() {
   if (event_) device_.driver.attempt(&Calls::event_destroy, event_);
@@ -211,14 +217,29 @@ void Checkpoint::then(Action action) {
 }
 
 void after_stream(Device& device, Stream stream, Action action) {
-  // Another thread cannot name this one's default stream, but the legacy stream waits for it.
-  if (stream == as_stream(kPerThreadStream)) stream = nullptr;
   ++pending;
-  Loop<Watcher>::submit({&device, stream, nullptr, std::move(action)});
+  Loop<Watcher>::submit({&device, for_any_thread(stream), nullptr, std::move(action)});
+}
+
+void after_all_work(const Hold& hold) {
+  for (Device& device : Driver::get().devices()) {
+    if (device.has_context()) Checkpoint(device).then([hold](const std::string&) { return true; });
+  }
+}
+
+Hold count_as_pending(Hold hold) {
+  ++pending;
+  return {&pending, [hold = std::move(hold)](void*) mutable { hold.reset(), --pending; }};
 }
 
 uint64_t actions_pending() { return Driver::forked() ? 0 : pending.load(); }
 
 void defer(std::function<bool()> task) { Loop<Cleanup>::submit(std::move(task)); }
+
+Hold release_later(Device& device, std::function<void(const Scope&)> release) {
+  return {&device, [release = std::move(release)](Device* owner) {
+            defer([owner, release] { return release(Scope(*owner)), true; });
+          }};
+}
 
 }  // namespace bridge::gpu

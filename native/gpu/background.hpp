@@ -9,11 +9,14 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 
 #include "gpu/driver.hpp"
 
 namespace bridge::gpu {
+
+using Hold = std::shared_ptr<void>;  // keeps something alive; may be dropped on any thread
 
 // Runs on the watcher and must not block. `error` is empty unless the context has failed, in which
 // case nothing runs on it any more. Returns false to be called again later. What it has captured is
@@ -24,6 +27,7 @@ using Action = std::function<bool(const std::string& error)>;
 class Checkpoint {
  public:
   Checkpoint(Device& device, Stream stream);  // throws DriverError
+  explicit Checkpoint(Device& device);        // on all of its streams, as `after_all_work` says
   Checkpoint(const Checkpoint&) = delete;
   Checkpoint& operator=(const Checkpoint&) = delete;
   ~Checkpoint();
@@ -41,10 +45,19 @@ class Checkpoint {
 // this is safe in a deleter, even with the GIL held or inside a host callback.
 void after_stream(Device& device, Stream stream, Action action);
 
+// Keeps `hold` until every stream of every GPU has passed the work that is queued now. This breaks
+// any capture of a graph that is under way. Throws DriverError.
+void after_all_work(const Hold& hold);
+
 // The actions that have yet to be run and released.
 uint64_t actions_pending();
+Hold count_as_pending(Hold hold);  // for as long as the result is kept
 
 // Has the cleanup thread run `task` at once, and then ten times a second until it returns true.
 void defer(std::function<bool()> task);
+
+// Has the cleanup thread call `release` in the device's context, once the last copy of the result
+// is gone.
+Hold release_later(Device& device, std::function<void(const Scope&)> release);
 
 }  // namespace bridge::gpu

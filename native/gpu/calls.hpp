@@ -27,7 +27,7 @@ constexpr unsigned kStreamNonBlocking = 1, kEventDisableTiming = 2;
 constexpr unsigned kIpcLazyEnablePeerAccess = 1, kHostRegisterPortable = 1;
 constexpr uintptr_t kLegacyStream = 1, kPerThreadStream = 2;
 
-constexpr int kCudaAttributeIpc = 125;
+constexpr int kCudaAttributeIpc = 125, kCudaAttributeComputeMode = 20, kCudaExclusiveProcess = 3;
 
 // clang-format off
 // Each row is a member, its names and its parameters. All return a status, zero for success.
@@ -45,6 +45,7 @@ constexpr int kCudaAttributeIpc = 125;
   X(stream_create, cuStreamCreate, hipStreamCreateWithFlags, Stream*, unsigned) \
   X(stream_query, cuStreamQuery, hipStreamQuery, Stream) \
   X(stream_is_capturing, cuStreamIsCapturing, hipStreamIsCapturing, Stream, int*) \
+  X(stream_wait, cuStreamWaitEvent, hipStreamWaitEvent, Stream, Event, unsigned) \
   X(launch, cuLaunchHostFunc, hipLaunchHostFunc, Stream, HostFunction, void*) \
   X(event_create, cuEventCreate, hipEventCreateWithFlags, Event*, unsigned) \
   X(event_record, cuEventRecord, hipEventRecord, Event, Stream) \
@@ -61,6 +62,7 @@ constexpr int kCudaAttributeIpc = 125;
   X(upload, cuMemcpyHtoDAsync_v2, hipMemcpyHtoDAsync, Address, const void*, size_t, Stream) \
   X(download, cuMemcpyDtoHAsync_v2, hipMemcpyDtoHAsync, void*, Address, size_t, Stream) \
   X(copy, cuMemcpyDtoDAsync_v2, hipMemcpyDtoDAsync, Address, Address, size_t, Stream) \
+  X(fill, cuMemsetD8Async, hipMemsetD8Async, Address, unsigned char, size_t, Stream) \
   X(host_register, cuMemHostRegister_v2, hipHostRegister, void*, size_t, unsigned) \
   X(host_unregister, cuMemHostUnregister, hipHostUnregister, void*)
 
@@ -68,6 +70,8 @@ constexpr int kCudaAttributeIpc = 125;
 #define BRIDGE_CUDA_CALLS(X) \
   X(device_attribute, cuDeviceGetAttribute, int*, int, int) \
   X(context_retain, cuDevicePrimaryCtxRetain, Context*, int) \
+  X(context_state, cuDevicePrimaryCtxGetState, int, unsigned*, int*) \
+  X(context_record, cuCtxRecordEvent, Context, Event) \
   X(context_push, cuCtxPushCurrent_v2, Context) \
   X(context_pop, cuCtxPopCurrent_v2, Context*) \
   X(context_device, cuCtxGetDevice, int*) \
@@ -75,6 +79,7 @@ constexpr int kCudaAttributeIpc = 125;
 
 // HIP has a current device, and a last error that the application's next check would find.
 #define BRIDGE_HIP_CALLS(X) \
+  X(pci_bus_id, hipDeviceGetPCIBusId, char*, int, int) \
   X(get_device, hipGetDevice, int*) \
   X(set_device, hipSetDevice, int) \
   X(stream_device, hipStreamGetDevice, Stream, int*) \

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
+#include <algorithm>
 #include <atomic>
 #include <memory>
 
@@ -53,6 +54,17 @@ Driver& Driver::get() {
 }
 
 bool Driver::forked() { return is_forked.load(std::memory_order_relaxed); }
+
+bool Driver::thread_has_cuda_context() {
+  void* library = forked() ? nullptr : dlopen(kLibraries[0].second, RTLD_LAZY | RTLD_NOLOAD);
+  if (!library) return false;
+  decltype(Calls::context_device) call;
+  resolve(call, library, "cuCtxGetDevice");
+  int device = 0;
+  const bool has_context = call.function && call.function(&device) == 0;
+  dlclose(library);
+  return has_context;
+}
 
 Driver::Driver(Platform platform, void* handle, const char* library)
     : platform_(platform), library_(library) {
@@ -115,6 +127,12 @@ Device::Device(Driver& owner, int index) : driver(owner), ordinal(index) {
   driver.call(&Calls::device_uuid, &id, handle);
   driver.call(&Calls::device_memory, &total_bytes, handle);
   name = text;
+  // All of AMD's GPUs that lack a unique id have the same one. Their places on the bus differ.
+  const std::string_view bytes(id.bytes, sizeof id.bytes);
+  if (bytes.substr(0, 2) == "XX" || bytes.find_first_not_of('\0') == bytes.npos) {
+    if (char place[64] = {}; driver.attempt(&Calls::pci_bus_id, place, 63, ordinal) == 0)
+      std::copy_n(place, sizeof id.bytes, id.bytes);
+  }
   for (const char byte : id.bytes) {
     for (const int shift : {4, 0}) uuid += "0123456789abcdef"[(byte >> shift) & 15];
   }
@@ -122,6 +140,16 @@ Device::Device(Driver& owner, int index) : driver(owner), ordinal(index) {
   if (int yes = 0; driver.attempt(&Calls::device_attribute, &yes, kCudaAttributeIpc, handle) == 0) {
     supports_ipc = yes != 0;
   }
+  int mode = 0;
+  driver.attempt(&Calls::device_attribute, &mode, kCudaAttributeComputeMode, handle);
+  is_exclusive = mode == kCudaExclusiveProcess;
+}
+
+bool Device::has_context() const {
+  unsigned flags = 0;
+  int active = 0;
+  driver.call(&Calls::context_state, handle, &flags, &active);
+  return active != 0;
 }
 
 Context Device::context() {
@@ -176,6 +204,17 @@ bool Scope::is_capturing(Stream stream) const {
   if (status == kCaptureImplicit) return true;
   if (status) throw DriverError("the stream is unusable: " + driver.describe(status), status);
   return capture != 0;
+}
+
+void Scope::order(Stream stream, Stream earlier) const {
+  if (stream == earlier) return;
+  refuse_capture(earlier);
+  Event event = nullptr;
+  driver.call(&Calls::event_create, &event, kEventDisableTiming);
+  const std::shared_ptr<void> owner(event,
+                                    [&](Event own) { driver.attempt(&Calls::event_destroy, own); });
+  driver.call(&Calls::event_record, event, earlier);
+  driver.call(&Calls::stream_wait, stream, event, 0u);
 }
 
 void Scope::refuse_capture(Stream stream) const {

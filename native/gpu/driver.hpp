@@ -35,6 +35,12 @@ class Driver {
   // True in such a child, where the driver and all that was built on it are dead.
   static bool forked();
 
+  // Whether the calling thread has a CUDA context. It neither loads the driver nor starts it.
+  static bool thread_has_cuda_context();
+
+  // Whether `after_all_work` is possible, as it is from CUDA 12.5.
+  bool can_watch_contexts() const { return calls_.context_record.function; }
+
   Platform platform() const { return platform_; }
   const std::string& library() const { return library_; }
   int version() const { return version_; }
@@ -82,6 +88,7 @@ class Device {
   std::string uuid;  // 32 hex digits
   size_t total_bytes = 0;
   bool supports_ipc = true;
+  bool is_exclusive = false;  // only one process may have a context on it
 
   // A stream of Bridge's own, which is ordered with no other.
   Stream own_stream();
@@ -90,9 +97,12 @@ class Device {
   // Leaves alone a device that Bridge has not used.
   bool has_failed();
 
+  // Its primary context, which this creates if need be. Only CUDA has these.
+  Context context();
+  bool has_context() const;  // whoever in this process has made it
+
  private:
   friend class Scope;
-  Context context();
 
   std::mutex mutex_;
   Context context_ = nullptr;
@@ -111,6 +121,8 @@ class Scope {
 
   bool is_capturing(Stream stream) const;
   void refuse_capture(Stream stream) const;
+  // Has `stream` wait for the work that is queued on `earlier` now.
+  void order(Stream stream, Stream earlier) const;
 
   const Driver& driver;
 
@@ -121,6 +133,11 @@ class Scope {
 
 inline Stream as_stream(uintptr_t handle) {
   return reinterpret_cast<Stream>(handle == kLegacyStream ? 0 : handle);
+}
+
+// One thread cannot name another's default stream, but the legacy stream waits for them all.
+inline Stream for_any_thread(Stream stream) {
+  return stream == as_stream(kPerThreadStream) ? nullptr : stream;
 }
 
 }  // namespace bridge::gpu

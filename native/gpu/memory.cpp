@@ -1,25 +1,11 @@
 #include "gpu/memory.hpp"
 
 #include <algorithm>
-#include <system_error>
+#include <condition_variable>
 #include <vector>
-
-#include "gpu/background.hpp"
 
 namespace bridge::gpu {
 namespace {
-
-// Has the cleanup thread call `release` in the device's context, once the last copy of the result
-// is gone.
-template <typename Release>
-Hold release_later(Device& device, Release release) {
-  return {&device, [release](Device* owner) {
-            defer([owner, release] {
-              release(Scope(*owner));
-              return true;
-            });
-          }};
-}
 
 // One of the worker's segments, open in this process. The worker frees none that an area shows.
 class OpenSegment {
@@ -87,6 +73,23 @@ DeviceMemoryPtr memory_in(const std::shared_ptr<OpenSegment>& segment, const Dev
       std::make_shared<std::pair<Hold, Hold>>(segment, block.pin));
 }
 
+struct Dropped {
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::vector<DeviceMemoryPtr> memory;
+};
+
+// Never destroyed, and never locked in a forked child.
+Dropped& dropped() {
+  static auto* const instance = new Dropped;
+  return *instance;
+}
+
+DeviceMemoryPtr alias_of(const DeviceMemory& memory, Hold hold) {
+  return std::make_shared<DeviceMemory>(memory.device, memory.address, memory.size,
+                                        std::move(hold));
+}
+
 }  // namespace
 
 DeviceMemory::~DeviceMemory() {
@@ -100,13 +103,43 @@ void DeviceMemory::use_on(Stream stream, Hold keep) {
   if (Hold& kept = streams_[stream]; !kept) kept = std::move(keep);
 }
 
+void DeviceMemory::order_after_uses(Stream stream) {
+  const auto uses = (std::lock_guard(mutex_), streams_);
+  const Scope scope(device);
+  for (const auto& use : uses) {
+    const Stream named = for_any_thread(use.first);
+    scope.order(named, use.first);  // the legacy stream waits only once it has work of its own
+    scope.order(stream, named);
+  }
+}
+
+DeviceMemoryPtr report_when_dropped(DeviceMemoryPtr memory) {
+  const auto report = [memory](void*) mutable {
+    if (Driver::forked()) return;
+    const DeviceMemory& same = *memory;
+    DeviceMemoryPtr counted = alias_of(same, count_as_pending(std::move(memory)));
+    const std::lock_guard lock(dropped().mutex);
+    dropped().memory.push_back(std::move(counted));
+    dropped().changed.notify_one();
+  };
+  return alias_of(*memory, Hold(memory.get(), report));
+}
+
+std::vector<DeviceMemoryPtr> await_dropped() {
+  std::unique_lock lock(dropped().mutex);
+  dropped().changed.wait(lock, [] { return !dropped().memory.empty(); });
+  return std::exchange(dropped().memory, {});
+}
+
 DeviceMemoryPtr allocate(Device& device, uint64_t size) {
   const Scope scope(device);
   const Stream stream = device.own_stream();
   const size_t bytes = std::max<uint64_t>(size, 1);
   Address address = 0;
-  // Freeing a plain allocation may wait for the whole device, so that is the second choice.
-  const bool pooled = scope.driver.attempt(&Calls::alloc_async, &address, bytes, stream) == 0;
+  // Freeing a plain allocation may wait for the whole device, so that is the second choice. But the
+  // frameworks' copies between GPUs cannot reach a pool's memory.
+  const bool pooled = device.driver.devices().size() == 1 &&
+                      scope.driver.attempt(&Calls::alloc_async, &address, bytes, stream) == 0;
   if (!pooled) scope.driver.call(&Calls::alloc, &address, bytes);
   return std::make_shared<DeviceMemory>(
       device, address, size, release_later(device, [=](const Scope& current) {
@@ -152,13 +185,15 @@ std::optional<DeviceBlock> renew(Attachment& attachment, Device& device, uint64_
   return attachment.loans.renew_on_device(size, block_size, staging, indexes);
 }
 
-std::optional<DeviceBlock> locate(Attachment& attachment, Address address, uint64_t size) {
+std::optional<Located> locate(Attachment& attachment, Address address, uint64_t size) {
   if (Driver::forked()) return std::nullopt;
   const std::lock_guard lock(segments().mutex);
   for (const auto& segment : segments().open) {
     const uint64_t offset = address - segment->address;
     if (offset < segment->size && segment->attachment->arena_id() == attachment.arena_id()) {
-      return attachment.pins.locate_on_device(segment_start(segment->index) + offset, size);
+      const auto block =
+          attachment.pins.locate_on_device(segment_start(segment->index) + offset, size);
+      return block ? std::optional(Located(*block, memory_in(segment, *block))) : std::nullopt;
     }
   }
   return std::nullopt;
@@ -186,27 +221,6 @@ bool is_allocated(Device& device, Address address) {
   Address base = 0;
   size_t size = 0;
   return Scope(device).driver.attempt(&Calls::address_range, &base, &size, address) == 0;
-}
-
-std::optional<Region> lock_pages(Device& device, const Region& region) {
-  // Through a mapping of its own, since two registrations may not share a page. None is kept: the
-  // worker may give the block's pages back, and the device would go on using the old ones.
-  Region locked;
-  try {
-    locked = remap(region);
-  } catch (const std::system_error&) {
-    return std::nullopt;
-  }
-  const auto mapping = std::static_pointer_cast<Mapping>(locked.owner);
-  if (Scope(device).driver.attempt(&Calls::host_register, static_cast<void*>(mapping->data()),
-                                   mapping->size(), kHostRegisterPortable) != 0) {
-    return std::nullopt;
-  }
-  locked.pin = nullptr;
-  locked.owner = release_later(device, [mapping](const Scope& scope) {
-    scope.driver.call(&Calls::host_unregister, static_cast<void*>(mapping->data()));
-  });
-  return locked;
 }
 
 }  // namespace bridge::gpu

@@ -7,14 +7,12 @@
 #include <memory>
 #include <optional>
 
-#include "gpu/driver.hpp"
+#include "gpu/background.hpp"
 #include "session/attachment.hpp"
 
 namespace bridge::gpu {
 
 constexpr uint64_t kAlignment = 256;  // what the driver's own allocations have, and kernels assume
-
-using Hold = std::shared_ptr<void>;  // keeps something alive; may be dropped on any thread
 
 // Bytes on a device. Once the last owner has dropped it, the memory is held until every stream that
 // it was used on has passed the work queued so far.
@@ -28,6 +26,8 @@ class DeviceMemory {
 
   // The stream must exist until then. `keep`, if set, sees to that. Makes no driver call.
   void use_on(Stream stream, Hold keep);
+  // Has a stream wait for the work that is queued on each of those. Calls the driver.
+  void order_after_uses(Stream stream);
 
   Device& device;
   const Address address;
@@ -44,6 +44,11 @@ using DeviceMemoryPtr = std::shared_ptr<DeviceMemory>;
 // Uninitialised, and usable on the device's own stream, or on any other once that has passed here.
 DeviceMemoryPtr allocate(Device& device, uint64_t size);
 
+// For a user whose stream is not known: the same bytes, but once the result has been dropped,
+// `await_dropped` gives them back, for its caller to keep until that user's work is done.
+DeviceMemoryPtr report_when_dropped(DeviceMemoryPtr memory);
+std::vector<DeviceMemoryPtr> await_dropped();
+
 // The block, if its segment is open in this process.
 DeviceMemoryPtr map_block(const DeviceBlock& block);
 
@@ -57,16 +62,13 @@ std::optional<DeviceBlock> renew(Attachment& attachment, Device& device, uint64_
                                  bool staging);
 
 // Pins the block that holds these bytes, if this process holds it in that attachment's arena.
-std::optional<DeviceBlock> locate(Attachment& attachment, Address address, uint64_t size);
+using Located = std::pair<DeviceBlock, DeviceMemoryPtr>;
+std::optional<Located> locate(Attachment& attachment, Address address, uint64_t size);
 
 // The worker's side: an allocation that other processes can open. Free it once none has it open.
 std::pair<Address, IpcHandle> create_segment(Device& device, uint64_t size);
 void free_segment(Device& device, Address address);
 
 bool is_allocated(Device& device, Address address);
-
-// The same arena bytes in page-locked memory, which a device copies at full speed. Nothing if the
-// system refuses. The result does not pin the block.
-std::optional<Region> lock_pages(Device& device, const Region& region);
 
 }  // namespace bridge::gpu

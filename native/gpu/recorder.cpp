@@ -62,11 +62,11 @@ Marks::~Marks() {
   while (first_) std::free(std::exchange(first_, first_->next));
 }
 
-Recorder::Recorder(uint64_t max_marks, uint64_t max_bytes)
-    : max_marks_(max_marks), max_bytes_(std::min(max_bytes, kMaxBytes)) {}
+Recorder::Recorder(uint64_t max_marks, uint64_t max_pending)
+    : max_marks_(max_marks), max_pending_(max_pending) {}
 
-Recorder& Recorder::create(uint64_t max_marks, uint64_t max_bytes) {
-  auto* recorder = new Recorder(max_marks, max_bytes);
+Recorder& Recorder::create(uint64_t max_marks, uint64_t max_pending) {
+  auto* recorder = new Recorder(max_marks, max_pending);
   while (!newest_recorder.compare_exchange_weak(recorder->older_, recorder)) {
   }
   if (!recorder->older_) pthread_atfork(nullptr, nullptr, after_fork_in_child);
@@ -85,8 +85,7 @@ void Recorder::after_fork_in_child() {
 Mark* Recorder::admit(std::string_view bytes) {
   uint64_t held = held_.load();
   do {
-    if (held >> 32 >= max_marks_ ||
-        (held & 0xffffffff) + sizeof(Mark) + bytes.size() > max_bytes_) {
+    if (held >> 32 >= max_marks_ || (held & 0xffffffff) + sizeof(Mark) + bytes.size() > kMaxBytes) {
       ++dropped_;
       return nullptr;
     }
@@ -123,7 +122,7 @@ void Recorder::record(Device& device, Stream stream, std::string_view bytes) {
   scope.refuse_capture(stream);
   Mark* mark = admit(bytes);
   if (!mark) return;
-  Cell* cell = take_cell();
+  Cell* cell = pending_.load() < max_pending_ ? take_cell() : nullptr;
   if (!cell) {
     discard(mark);
     ++dropped_;

@@ -50,12 +50,12 @@ class Recorder {
 
   // A recorder is never destroyed, since a callback may come at any time, even during exit.
   // A forked child finds it empty.
-  static Recorder& create(uint64_t max_marks = kMaxMarks, uint64_t max_bytes = kMaxBytes);
+  static Recorder& create(uint64_t max_marks = kMaxMarks, uint64_t max_pending = kMaxPending);
 
   // Stamps at once. Makes no driver call.
   void record(std::string_view bytes);
 
-  // Throws DriverError, and then has changed nothing.
+  // Throws DriverError, and then has changed nothing. It waits while the stream's queue is full.
   void record(Device& device, Stream stream, std::string_view bytes);
 
   // Each stream's marks are in its order. Makes no driver call.
@@ -68,14 +68,14 @@ class Recorder {
   Counts counts() const;
 
  private:
-  Recorder(uint64_t max_marks, uint64_t max_bytes);
+  Recorder(uint64_t max_marks, uint64_t max_pending);
   Mark* admit(std::string_view bytes);
   void discard(Mark* mark);
   void stamp(Mark* mark);
   static void on_stream(void* token);
   static void after_fork_in_child();
 
-  const uint64_t max_marks_, max_bytes_;
+  const uint64_t max_marks_, max_pending_;
   std::atomic<Mark*> newest_{nullptr};
   std::atomic<uint64_t> held_{0};  // marks, pending or buffered, in the high half; bytes in the low
   std::atomic<uint64_t> pending_{0}, dropped_{0}, lost_{0};

@@ -14,6 +14,8 @@ void queue(const Driver& driver, Stream stream, Direction direction, const Run& 
     driver.call(&Calls::upload, run.to, reinterpret_cast<const void*>(run.from), run.size, stream);
   } else if (direction == Direction::kDownload) {
     driver.call(&Calls::download, reinterpret_cast<void*>(run.to), run.from, run.size, stream);
+  } else if (!run.from) {
+    driver.call(&Calls::fill, run.to, uint8_t{0}, run.size, stream);
   } else {
     driver.call(&Calls::copy, run.to, run.from, run.size, stream);
   }
@@ -56,28 +58,29 @@ std::shared_ptr<Fence> copy(Device& device, Stream stream, Direction direction,
   return fence;
 }
 
-HandleId seal_after(Device& device, Stream stream, const DeviceBlock& block,
+HandleId seal_after(const std::vector<Writer>& writers, const std::vector<Buffer>& buffers,
                     const Descriptor& descriptor, const Lifetime& lifetime, const Trace& trace,
                     Hold hold) {
-  const Scope scope(device);
-  scope.refuse_capture(stream);
-  Handles& handles = block.pin->attachment->handles;
-  if (scope.driver.attempt(&Calls::stream_query, stream) == 0)
-    return handles.seal({block}, descriptor, lifetime, trace);
-  Checkpoint checkpoint(device, stream);
-  const HandleId handle = handles.seal({block}, descriptor, lifetime, trace, Status::kPending);
+  Handles& handles = std::get<DeviceBlock>(buffers.at(0)).pin->attachment->handles;
+  std::deque<Checkpoint> checkpoints;
+  for (const auto& [device, stream] : writers) {
+    const Scope scope(*device);
+    scope.refuse_capture(stream);
+    if (scope.driver.attempt(&Calls::stream_query, stream) != 0)
+      checkpoints.emplace_back(*device, stream);
+  }
+  if (checkpoints.empty()) return handles.seal(buffers, descriptor, lifetime, trace);
+  const HandleId handle = handles.seal(buffers, descriptor, lifetime, trace, Status::kPending);
   ++pending_seals;
-  // The pin outlasts a close, since the stream may still be writing.
-  checkpoint.then([block, hold, handle](const std::string& error) {
-    Handles& own = block.pin->attachment->handles;
-    if (error.empty()) {
-      own.make_ready(handle);
-    } else {
-      own.close_regardless(handle, "abandoned");
-    }
-    --pending_seals;
+  // The pins outlast a close, since a stream may still be writing. Only the watcher counts `left`.
+  const Action on_passed = [&handles, pins = std::make_shared<std::vector<Buffer>>(buffers), hold,
+                            left = std::make_shared<size_t>(checkpoints.size()),
+                            handle](const std::string& error) {
+    if (!error.empty()) handles.close_regardless(handle, "abandoned");
+    if (--*left == 0) handles.make_ready(handle), --pending_seals;
     return true;
-  });
+  };
+  for (Checkpoint& checkpoint : checkpoints) checkpoint.then(on_passed);
   return handle;
 }
 

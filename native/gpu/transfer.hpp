@@ -1,5 +1,6 @@
 // Copies on a stream, and handles that turn ready when a stream has passed their last write.
-// All of these call the driver, and throw DriverError. None waits for the stream.
+// All of these call the driver, and throw DriverError. Only a copy of pageable memory, or one that
+// finds the stream's queue full, waits for the stream.
 #pragma once
 
 #include <chrono>
@@ -23,6 +24,7 @@ class Fence {
   std::optional<std::string> error_;
 };
 
+// On a device, a run from the address zero is filled with zeros.
 enum class Direction { kUpload, kDownload, kOnDevice };
 
 struct Run {
@@ -34,9 +36,12 @@ struct Run {
 std::shared_ptr<Fence> copy(Device& device, Stream stream, Direction direction,
                             const std::vector<Run>& runs, Hold hold);
 
-// Seals the block as a handle that imports wait for until the stream has passed its queued work.
-// If the context fails first, the handle is closed. `hold` keeps the block mapped until then.
-HandleId seal_after(Device& device, Stream stream, const DeviceBlock& block,
+using Writer = std::pair<Device*, Stream>;
+
+// Seals the buffers, of which the first is on a device, as a handle that imports wait for until all
+// the writers have passed their queued work. If a context fails first, the handle is closed. `hold`
+// keeps the buffers mapped until then.
+HandleId seal_after(const std::vector<Writer>& writers, const std::vector<Buffer>& buffers,
                     const Descriptor& descriptor, const Lifetime& lifetime, const Trace& trace,
                     Hold hold);
 

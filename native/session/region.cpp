@@ -76,15 +76,6 @@ Region as_private(const Region& region) {
   return copy;
 }
 
-Region remap(const Region& region) {
-  allow_writes(region);
-  const Attachment& attachment = attachment_of(region);
-  const uint64_t start = attachment.offset_of(region.data), lead = start % page_size();
-  const Range range{start - lead, std::max<uint64_t>(lead + region.size, 1)};
-  const auto mapping = map_ranges(attachment.arena_fd(), {range}, Access::kWrite);
-  return {mapping->data() + lead, region.size, true, region.pin, mapping};
-}
-
 bool can_join(const std::vector<Region>& regions) {
   return std::all_of(regions.begin(), regions.end(), [&](const Region& region) {
     return region.size && attachment_of(region).offset_of(region.data) % page_size() == 0 &&

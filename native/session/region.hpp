@@ -50,8 +50,6 @@ Region as_writable(const Region& region);
 Region copy_on_write(const Region& region);
 // The same, but it copies a few bytes, which is quicker, or any that cannot be mapped.
 Region as_private(const Region& region);
-// The same bytes through a new writable mapping, which is their `owner`.
-Region remap(const Region& region);
 // The regions one after another in a new mapping. They must meet at page boundaries.
 bool can_join(const std::vector<Region>& regions);
 Region join(const std::vector<Region>& regions);

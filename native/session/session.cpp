@@ -96,13 +96,18 @@ bool Session::export_value(Payload& payload, const ExportOptions& options, Progr
     buffers.emplace_back(std::move(*found));
   } else {
     is_shared = payload.shares_all_data();
-    std::vector<Region> blocks = allocate(payload.kind(), sizes, !is_shared, progress);
-    payload.stage(blocks);
-    buffers.assign(std::move_iterator(blocks.begin()), std::move_iterator(blocks.end()));
-    payload.add_shared(buffers);
+    buffers = stage(payload, progress);
   }
   seal(buffers, payload.describe(is_shared), options, progress);
   return is_shared;
+}
+
+std::vector<Buffer> Session::stage(Payload& payload, Progress& progress) {
+  auto blocks = allocate(payload.kind(), payload.sizes(), !payload.shares_all_data(), progress);
+  payload.stage(blocks);
+  std::vector<Buffer> buffers(std::move_iterator(blocks.begin()), std::move_iterator(blocks.end()));
+  payload.add_shared(buffers);
+  return buffers;
 }
 
 Descriptor Session::with_options(const Descriptor& descriptor, const ExportOptions& options) {
@@ -124,7 +129,11 @@ void Session::seal(const std::vector<Buffer>& buffers, const Descriptor& descrip
     }
     return progress.handle = handles.seal(buffers, whole, options.lifetime, progress.trace);
   });
-  if (!whole.key.empty()) attachment->caches.insert(progress.handle), report_events();
+  finish_seal(options, progress);
+}
+
+void Session::finish_seal(const ExportOptions& options, const Progress& progress) {
+  if (!options.entries.key.empty()) attachment->caches.insert(progress.handle), report_events();
 }
 
 // Imports

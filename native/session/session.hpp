@@ -112,10 +112,14 @@ class Session {
   // Shares the payload if it is in the arena, and otherwise copies it there. True if it was shared.
   // Like `seal`, it leaves the handle in `progress`.
   bool export_value(Payload& payload, const ExportOptions& options, Progress& progress);
+  // Its buffers in the arena. It copies those that are not there yet.
+  std::vector<Buffer> stage(Payload& payload, Progress& progress);
   // `before` is told the handle just before it exists. It is only for a single-threaded caller.
   void seal(const std::vector<Buffer>& buffers, const Descriptor& descriptor,
             const ExportOptions& options, Progress& progress,
             const std::function<void(HandleId)>& before = {});
+  // Follows any other way of sealing: makes a handle that has a key its cache's entry.
+  void finish_seal(const ExportOptions& options, const Progress& progress);
   static Descriptor with_options(const Descriptor& descriptor, const ExportOptions& options);
 
   // Imports

@@ -26,6 +26,7 @@ void TableAdmin::recover(const std::vector<uint32_t>& areas) {
       }
     }
   }
+  table_.count_page_release(0, segment_start(1));  // the last worker may have died before it could
   want_room(false);
   want_marks(false);
 }

@@ -58,6 +58,12 @@ class TableAdmin {
   bool maps_any(uint32_t area) const;
   void want_back(uint32_t segment, bool wanted);
 
+  // Gives free pages of the arena back to the system.
+  void release_arena_pages(uint64_t offset, uint64_t size) {
+    release_pages(arena_fd(), offset, size);
+    table_.count_page_release(offset, size);
+  }
+
   void want_marks(bool wanted) { table_.marks_wanted().store(wanted); }
 
   void want_room(bool wanted) { table_.room_wanted().store(wanted); }

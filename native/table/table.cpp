@@ -12,6 +12,8 @@ namespace {
 constexpr uint64_t kLayout = BRIDGE_LAYOUT;       // from `layout.cmake`
 constexpr uint64_t kSectionAlignment = 64 << 10;  // whole pages at any page size in use
 
+constexpr uint64_t kReleaseCounts = 4096, kReleaseBytes = 2 << 20;  // each counts for such pieces
+
 struct Header {
   uint64_t layout;  // first in every build
   Geometry geometry;
@@ -24,6 +26,7 @@ struct Header {
   alignas(64) Atomic last_generation;
   alignas(64) EventCount namings;
   Atomic name_buckets[kNameBuckets];
+  Atomic page_releases[kReleaseCounts];
 };
 
 constexpr uint64_t section(uint64_t bytes) {
@@ -45,6 +48,13 @@ struct Offsets {
 };
 
 Header& header_of(const Mapping& mapping) { return *reinterpret_cast<Header*>(mapping.data()); }
+
+template <typename Visit>
+void each_release_count(Header& header, uint64_t offset, uint64_t size, Visit visit) {
+  const uint64_t first = offset / kReleaseBytes, last = (offset + size - 1) / kReleaseBytes;
+  for (uint64_t piece = first; piece <= last && piece < first + kReleaseCounts; ++piece)
+    visit(header.page_releases[piece % kReleaseCounts]);
+}
 
 }  // namespace
 
@@ -110,6 +120,16 @@ Atomic& Table::last_generation() const { return header_of(mapping_).last_generat
 
 Atomic& Table::name_bucket(uint64_t hash) const {
   return header_of(mapping_).name_buckets[hash % kNameBuckets];
+}
+
+uint64_t Table::page_releases(uint64_t offset, uint64_t size) const {
+  uint64_t sum = 0;
+  each_release_count(header_of(mapping_), offset, size, [&](Atomic& count) { sum += count; });
+  return sum;
+}
+
+void Table::count_page_release(uint64_t offset, uint64_t size) const {
+  each_release_count(header_of(mapping_), offset, size, [](Atomic& count) { ++count; });
 }
 
 EventCount& Table::namings() const { return header_of(mapping_).namings; }

@@ -325,6 +325,11 @@ class Table {
   Atomic& call(uint64_t id) const { return caller(id).calls[where_of(id) % kCallsEach]; }
   EventCount& replies(uint64_t id) const { return caller(id).replies; }
 
+  // A number that rises once the worker has given back any page of that range of the arena, and
+  // before it lends that page again. It may rise for other pages too.
+  uint64_t page_releases(uint64_t offset, uint64_t size) const;
+  void count_page_release(uint64_t offset, uint64_t size) const;
+
   // The worker raises a name's bucket whenever it gives that name to a handle.
   Atomic& name_bucket(uint64_t hash) const;
   EventCount& namings() const;

@@ -8,6 +8,7 @@ import ctypes
 import threading
 from contextlib import contextmanager
 from ctypes import byref, c_size_t, c_void_p
+from importlib import import_module
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,6 +17,10 @@ _LIBC = ctypes.CDLL(None)
 _HOLD_AT_MOST_S = 60
 _CALLS = {
     "create": ("cuStreamCreate", "hipStreamCreateWithFlags"),
+    "destroy": ("cuStreamDestroy_v2", "hipStreamDestroy"),
+    "event": ("cuEventCreate", "hipEventCreateWithFlags"),
+    "record": ("cuEventRecord", "hipEventRecord"),
+    "wait": ("cuStreamWaitEvent", "hipStreamWaitEvent"),
     "query": ("cuStreamQuery", "hipStreamQuery"),
     "synchronize": ("cuStreamSynchronize", "hipStreamSynchronize"),
     "launch": ("cuLaunchHostFunc", "hipLaunchHostFunc"),
@@ -74,6 +79,11 @@ class Kit:
     def call(self, call, *arguments):
         assert (status := self.status(call, *arguments)) == 0, f"{call} gave {status}"
 
+    def event_on(self, stream):
+        self.call("event", byref(event := c_void_p()), 2)
+        self.call("record", event, stream)
+        return event
+
     def hold(self):
         """Stops the current stream at this point until `release`."""
         semaphore = ctypes.create_string_buffer(64)
@@ -83,14 +93,21 @@ class Kit:
         timer.start()
         self._holds.append(semaphore)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(semaphore))  # a stream may wait on it at exit
-        self.call("launch", self.current(), _LIBC.sem_wait, semaphore)
+        self._run(_LIBC.sem_wait, semaphore)
+
+    def _run(self, function, argument):
+        """On a real GPU it is a host function, which may hold up those of other streams."""
+        if hasattr(self.driver, "standin_kernel"):
+            assert self.driver.standin_kernel(c_void_p(self.current()), function, argument) == 0
+        else:
+            self.call("launch", self.current(), function, argument)
 
     def release(self):
         while self._holds:
             _LIBC.sem_post(self._holds.pop())
 
     def delay(self, seconds):
-        self.call("launch", self.current(), _LIBC.usleep, int(seconds * 1e6))
+        self._run(_LIBC.usleep, c_size_t(int(seconds * 1e6)))
 
     def is_busy(self):
         return self.status("query", self.current()) != 0
@@ -293,4 +310,6 @@ class RawKit(Kit):
 def make(name):
     if name in ("cuda", "hip"):
         return RawKit(name == "cuda")
-    return TorchKit() if name == "torch" else CupyKit()
+    if name == "torch-on-cuda":
+        import_module("tests.support.standin.torch_cuda")
+    return TorchKit() if name.startswith("torch") else CupyKit()

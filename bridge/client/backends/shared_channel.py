@@ -2,7 +2,6 @@
 
 import math
 from contextlib import nullcontext, suppress
-from functools import partial
 from typing import cast
 
 from bridge import _native
@@ -10,11 +9,10 @@ from bridge._native import FOR_ITEM, FOR_REPLY, FOR_ROOM, Item, Progress, Region
 from bridge.client import table_waits
 from bridge.client.backends.request_channel import Incoming, Received, RequestChannel
 from bridge.client.connection import Connection
-from bridge.client.decoder import Decoder
+from bridge.client.decoder import Decoder, as_received
 from bridge.common import cooperative, interrupt
 from bridge.common.waiting import DEFAULT
 from bridge.errors import BadRequest, BridgeError, HandleNotFound, channel_closed, request_failed
-from bridge.gpu import api as gpu_api
 from bridge.ref import format_claim
 from bridge.wire import messages as m
 
@@ -100,9 +98,8 @@ class SharedMemoryChannel(RequestChannel):
             return session.accept(item, answers, reader)
         try:  # an import from a GPU, or by requests, needs the handle to be open still
             if incoming.copy is None:
-                as_it_is = Decoder(connection.context, lambda data: data)
                 incoming.copy = connection.backend.load(
-                    connection.context.ids.format(item.handle), False, as_it_is
+                    connection.context.ids.format(item.handle), False, decoder.unconverted()
                 )
         except HandleNotFound:
             return None
@@ -111,8 +108,7 @@ class SharedMemoryChannel(RequestChannel):
             raise
         if not session.claim(item, answers):
             return None
-        if incoming.needs_ack:
-            incoming.copy = cooperative.offloaded(partial(gpu_api.unshared, incoming.copy))
+        incoming.copy = as_received(incoming.copy, incoming.needs_ack)
         return (decoder.convert(incoming.copy),)
 
     def acknowledge(self, incoming: Incoming) -> None:

@@ -41,9 +41,12 @@ class _Pickler(pickle.Pickler):
             return _array, (part, kind, x.flags.writeable)
         if is_a(x, "torch", "TypedStorage"):
             return _typed_storage, (x._untyped_storage, x.dtype)
-        if is_a(x, "torch", "UntypedStorage") and x.device.type == "cpu":
+        if is_a(x, "torch", "UntypedStorage") and x.device.type in ("cpu", "cuda"):
             torch = sys.modules["torch"]
-            return _storage, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(x).numpy(),)
+            data = torch.empty(0, dtype=torch.uint8, device=x.device).set_(x)
+            if x.device.type == "cpu":
+                return _storage, (data.numpy(),)
+            return _storage_under, (Deferred(leaf, self._add_leaf(Part(data))),)
         return NotImplemented
 
     def _add_leaf(self, value: Any) -> int:
@@ -72,6 +75,10 @@ def _storage(array: Array) -> Any:
     import torch
 
     return torch.from_numpy(array).untyped_storage() if array.size else torch.UntypedStorage()
+
+
+def _storage_under(data: Any) -> Any:
+    return data.untyped_storage()
 
 
 def _typed_storage(storage: Any, dtype: Any) -> Any:

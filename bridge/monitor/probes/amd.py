@@ -5,7 +5,7 @@ from typing import Any
 import amdsmi as smi
 
 from bridge.monitor.model import Device, Reading, Use
-from bridge.monitor.probes.base import BusyTime, Probe, attempt, each, number
+from bridge.monitor.probes.base import BusyTime, Probe, attempt, number
 
 
 class _Amd(Probe):
@@ -14,7 +14,7 @@ class _Amd(Probe):
         self._busy = BusyTime()
 
     def read(self) -> list[Reading]:
-        return each(self._device, enumerate(smi.amdsmi_get_processor_handles()))
+        return self._read_each(self._device, enumerate(smi.amdsmi_get_processor_handles()))
 
     def _device(self, index: int, handle: Any) -> Reading:
         name = smi.amdsmi_get_gpu_asic_info(handle)["market_name"]

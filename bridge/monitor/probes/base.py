@@ -12,14 +12,36 @@ from bridge.monitor.model import Reading
 T = TypeVar("T")
 
 
+class Absent(Exception):
+    """This host has nothing of that vendor's. Any other failure of a probe is shown."""
+
+
 class Probe(ABC):
     """Used by one thread, which may block."""
+
+    problem = ""  # of the last `read`, if that had to leave out a device
 
     @abstractmethod
     def read(self) -> list[Reading]: ...
 
     def close(self) -> None:  # noqa: B027 (most have nothing that the process's end does not free)
         """May be called during a `read`."""
+
+    def _read_each(
+        self, read: Callable[..., Reading], devices: Iterable[tuple[Any, ...]]
+    ) -> list[Reading]:
+        readings, problems = [], []
+        for number, device in enumerate(devices):
+            try:
+                readings.append(read(*device))
+            except Exception as error:
+                problems.append(f"device {number}: {cause_of(error)}")
+        self.problem = "; ".join(problems)
+        return readings
+
+
+def cause_of(error: Exception) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
 
 
 def attempt(read: Callable[..., T], *arguments: Any) -> T | None:

@@ -6,12 +6,16 @@ from typing import Any
 import pyzes as zes
 
 from bridge.monitor.model import Device, Reading, Use
-from bridge.monitor.probes.base import BusyTime, Probe, attempt, each
+from bridge.monitor.probes.base import Absent, BusyTime, Probe, attempt, each
+
+_UNINITIALIZED = 0x78000001  # as the loader says that no driver has a device
 
 
 class _Intel(Probe):
     def __init__(self, _interval_s: float) -> None:
-        _check(zes.zesInit(0))
+        if (result := zes.zesInit(0)) == _UNINITIALIZED:
+            raise Absent
+        _check(result)
         self._devices = [
             device
             for driver in _list(zes.zesDriverGet, zes.zes_driver_handle_t)
@@ -21,7 +25,7 @@ class _Intel(Probe):
         self._energy: dict[int, tuple[int, int]] = {}  # microjoules, at microseconds
 
     def read(self) -> list[Reading]:
-        return each(self._device, enumerate(self._devices))
+        return self._read_each(self._device, enumerate(self._devices))
 
     def _device(self, index: int, handle: Any) -> Reading:
         name = _get(zes.zesDeviceGetProperties, handle, "device_properties").core.name

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import subprocess
 import tempfile
 import threading
@@ -9,13 +10,15 @@ import time
 from typing import Any
 
 from bridge.monitor.model import Device, Reading, Use
-from bridge.monitor.probes.base import Probe, attempt, each, number
+from bridge.monitor.probes.base import Absent, Probe, attempt, each, number
 
 _FIRST_REPORT_S = 5.0
 
 
 class _Neuron(Probe):
     def __init__(self, interval_s: float) -> None:
+        if not shutil.which("neuron-monitor"):
+            raise Absent
         self._period_s = math.ceil(interval_s)
         groups = [{"type": "neuroncore_counters"}, {"type": "memory_used"}]
         runtimes = [{"tag_filter": ".*", "metrics": groups}]
@@ -46,11 +49,10 @@ class _Neuron(Probe):
         received, report = self._latest
         if time.monotonic() - received > 3 * self._period_s:
             status = self._process.returncode
-            raise OSError(f"neuron-monitor {'is silent' if status is None else 'has exited'}")
+            what = "is silent" if status is None else f"has exited with status {status}"
+            raise OSError(f"neuron-monitor {what}")
         hardware = report["neuron_hardware_info"]
-        cores = hardware["neuroncore_per_device_count"] // (
-            hardware.get("logical_neuroncore_config") or 1
-        )
+        cores = hardware["neuroncore_per_device_count"]  # logical ones, as processes number them
         runtimes = each(_uses, zip(report.get("neuron_runtime_data") or ()))
         uses = [use for runtime in runtimes for use in runtime]
         readings, model = [], hardware.get("neuron_device_type") or "Neuron"

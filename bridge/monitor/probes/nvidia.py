@@ -5,21 +5,26 @@ import time
 import pynvml as nvml
 
 from bridge.monitor.model import Device, Reading, Use
-from bridge.monitor.probes.base import Probe, attempt, each
+from bridge.monitor.probes.base import Absent, Probe, attempt
 
 
 class _Nvidia(Probe):
     def __init__(self, interval_s: float) -> None:
-        nvml.nvmlInit()
+        try:
+            nvml.nvmlInit()
+        except nvml.NVMLError_LibraryNotFound:
+            raise Absent from None
         self._window_s = max(interval_s, 1.0)
 
     def read(self) -> list[Reading]:
-        return each(self._device, zip(range(nvml.nvmlDeviceGetCount())))
+        return self._read_each(self._device, zip(range(nvml.nvmlDeviceGetCount())))
 
     def _device(self, index: int) -> Reading:
         handle = nvml.nvmlDeviceGetHandleByIndex(index)
         rates = attempt(nvml.nvmlDeviceGetUtilizationRates, handle)
-        memory = attempt(nvml.nvmlDeviceGetMemoryInfo, handle)
+        # The first version, which is all that older drivers have, counts reserved memory as used.
+        get_memory = nvml.nvmlDeviceGetMemoryInfo
+        memory = attempt(get_memory, handle, nvml.nvmlMemory_v2) or attempt(get_memory, handle)
         milliwatts = attempt(nvml.nvmlDeviceGetPowerUsage, handle)
         device = Device(
             f"nvidia:{index}",

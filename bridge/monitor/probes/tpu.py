@@ -5,7 +5,7 @@ import time
 from tpu_info import device, metrics
 
 from bridge.monitor.model import Device, Reading, Use
-from bridge.monitor.probes.base import Probe, attempt
+from bridge.monitor.probes.base import Absent, Probe, attempt
 
 _OWNERS_S = 10.0  # finding them reads every process's descriptors
 
@@ -14,7 +14,7 @@ class _Tpu(Probe):
     def __init__(self, _interval_s: float) -> None:
         self._chip, chips = device.get_local_chips()
         if self._chip is None:
-            raise OSError("there is no TPU")
+            raise Absent
         is_7x = self._chip is device.TpuChip.V7X  # each of its cores is a PCI function
         self._usages = metrics.get_chip_usage_new if is_7x else metrics.get_chip_usage
         self._per_path = 1 if is_7x else self._chip.value.devices_per_chip

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from bridge.worker.disk import value_file
 from bridge.worker.disk.directory import sync_folder
+from bridge.worker.disk.pieces import Data
 from bridge.worker.disk.value_file import Stored
 from bridge.worker.guard import log
 
@@ -53,13 +54,13 @@ class Catalog:
                 values[file], self._current[stored.name] = stored, file
         return values, removed, max(set(rows).union(*files.values()), default=0)
 
-    def add(self, file: int, stored: Stored, buffers: Sequence[memoryview]) -> Stored:
+    def add(self, file: int, stored: Stored, buffers: Sequence[Data]) -> Stored:
         """Once this returns, the value is safe, in place of any other of its name."""
         try:
             stored = value_file.write(self.path_of(file, "new"), stored, buffers)
             self.path_of(file, "new").rename(self.path_of(file))
             sync_folder(self._folder)
-        except OSError:
+        except Exception:
             for state in ("new", "value"):
                 self.path_of(file, state).unlink(missing_ok=True)
             raise

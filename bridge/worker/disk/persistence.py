@@ -6,15 +6,17 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 
-from bridge._native import DiskCopy, OpenHandle, Region, block_bytes, now_ns
+from bridge._native import SEGMENT_BITS, DeviceBlock, DiskCopy, OpenHandle, block_bytes, now_ns
 from bridge.common.sizes import exact_size
-from bridge.errors import BridgeError, CapacityExceeded, StorageError, UnsupportedType
+from bridge.errors import BridgeError, CapacityExceeded, StorageError, TooLarge
+from bridge.gpu import copies
 from bridge.telemetry import events
 from bridge.telemetry.events import NOBODY, Caller
 from bridge.worker import guard
 from bridge.worker.disk import value_file
 from bridge.worker.disk.catalog import Catalog
 from bridge.worker.disk.jobs import Jobs
+from bridge.worker.disk.pieces import Data
 from bridge.worker.disk.space import SPILL_FILE, DiskSpace
 from bridge.worker.disk.spilling import Report
 from bridge.worker.disk.value_file import Stored
@@ -85,15 +87,24 @@ class Persistence:
         for file, stored in values.items():
             value = _Value(stored.name, self._names.handle_of(stored.name), _file_bytes(stored))
             self._space.persisted_bytes += value.file_bytes
-            if self._store.channel_admin.persisted_in(value.handle) == file:
+            is_open = self._store.channel_admin.persisted_in(value.handle) == file
+            if is_open and not self._was_on_gpu(value.handle):
                 self._values[file] = value
-            elif file > named_up_to or (self._store.index.has_set_aside and not value.handle):
+            elif (
+                is_open
+                or file > named_up_to
+                or (self._store.index.has_set_aside and not value.handle)
+            ):
                 value.handle = self._add_spilled(file, stored, now)
                 guard.for_peer("name a persisted value", self._publish, file, value, NOBODY, now)
             else:
                 value.handle = 0
                 self._remove(file, value)
         self._counters[Counter.PERSISTED] = self._last_file
+
+    def _was_on_gpu(self, handle: int) -> bool:
+        """That memory went with the last worker."""
+        return any(own.extent[0] >> SEGMENT_BITS for own in self._store.residency.blocks_of(handle))
 
     def save(self, handle: int, name: str, caller: Caller, now: float) -> None:
         """Returns once the handle is on disk and has its name. Until then, raises `NotYet`."""
@@ -142,10 +153,13 @@ class Persistence:
         store, space = self._store, self._space
         if (opened := store.handles.session.open(handle)) is None:
             raise StorageError(f"{name!r} was closed before it was known to be on disk")
-        regions = [buffer for buffer in opened.buffers if isinstance(buffer, Region)]
-        if len(regions) < len(opened.buffers):
-            raise UnsupportedType("persist: this value is on a GPU; move it to the host first")
-        sizes = [region.size for region in regions]
+        if store.handles.is_ready(handle) is None:
+            raise NotYet()
+        if sum(sizes := [buffer.size for buffer in opened.buffers]) > store.capacity_bytes:
+            raise TooLarge(
+                f"cannot persist {name!r}: it takes {exact_size(sum(sizes))}, and would have to "
+                f"come back through an arena whose capacity is {exact_size(store.capacity_bytes)}"
+            )
         stored = Stored(name, opened.layout, opened.details, sizes, [(1 << 64) - 1] * len(sizes))
         value = _Value(name, handle, _file_bytes(stored))
         if not space.take_for_value(value.file_bytes, now):
@@ -159,8 +173,13 @@ class Persistence:
                 f"{exact_size(space.capacity_bytes)} is in use. Any earlier version is unchanged"
             )
         extents = {block.id: block.extent for block in store.residency.blocks_of(handle)}
-        buffers, blocks = [], []
-        for region in regions:
+        buffers: list[Data] = []
+        blocks = []
+        for region in opened.buffers:
+            if isinstance(region, DeviceBlock):
+                buffers.append(copies.download_in_pieces(store.devices.locate(region), region))
+                blocks.append(0)
+                continue
             offset, size_bytes = extents.get(region.block, (0, 0))
             is_whole = size_bytes == block_bytes(region.size) and region.address % 64 == 0
             buffers.append(self._arena[offset:][:size_bytes] if is_whole else memoryview(region))

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterator
-from itertools import chain
 
 from xxhash import xxh3_64
+
+Data = memoryview | Iterator[memoryview]  # whole, or as private copies of its pieces
 
 _PIECE_BYTES = 512 << 10  # it stays in the processor's cache between its two passes
 
@@ -19,10 +20,18 @@ def write(fd: int, position: int, data: memoryview) -> int:
     return _write(fd, position, _pieces(data))
 
 
-def write_snapshot(fd: int, position: int, data: memoryview, size_bytes: int) -> int:
+def write_snapshot(fd: int, position: int, data: Data, size_bytes: int) -> int:
     """Pads the data to that size. The checksum holds even if another process changes the data."""
-    copies = (memoryview(bytes(piece)) for piece in _pieces(data))
-    return _write(fd, position, chain(copies, [memoryview(bytes(size_bytes - len(data)))]))
+    if isinstance(data, memoryview):
+        data = (memoryview(bytes(piece)) for piece in _pieces(data))
+    return _write(fd, position, _padded(data, size_bytes))
+
+
+def _padded(pieces: Iterator[memoryview], size_bytes: int) -> Iterator[memoryview]:
+    for piece in pieces:
+        size_bytes -= len(piece)
+        yield piece
+    yield memoryview(bytes(size_bytes))
 
 
 def _write(fd: int, position: int, pieces: Iterator[memoryview]) -> int:

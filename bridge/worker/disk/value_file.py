@@ -62,7 +62,7 @@ def read_trailer(path: Path) -> bytes:
         return os.pread(file.fileno(), length + _FOOTER.size, end - length)
 
 
-def write(path: Path, stored: Stored, buffers: Sequence[memoryview]) -> Stored:
+def write(path: Path, stored: Stored, buffers: Sequence[pieces.Data]) -> Stored:
     """Makes a new file and syncs it. Gives `stored` with its checksums.
 
     A buffer that lacks its padding gets zeros.

@@ -46,9 +46,12 @@ class Fetch:
         return self.store.ids.format(self.handle)
 
     def on_host(self, now: float) -> list[Region]:
-        """The handle's buffers, with its layout's strides. Raises `NotYet` until they are in."""
+        """The handle's buffers, with its layout's strides. Raises `NotYet` until they are in.
+
+        Those that are on GPUs come first, and become one.
+        """
         buffers, store = self.opened.buffers, self.store
-        if not isinstance(source := buffers[0], DeviceBlock):
+        if not isinstance(buffers[0], DeviceBlock):
             return cast(list[Region], buffers)
         if self.copy is None:
             if (ready := store.handles.is_ready(self.handle)) is None:
@@ -56,11 +59,12 @@ class Fetch:
                 raise NotReady.after(self.ref_id, self.wait_s) if is_late else NotYet(self)
             if not ready:
                 raise never_written(self.ref_id)
-            (region,) = store.handles.borrow([source.size])
-            gpu, address = store.devices.locate(source.start)
+            blocks = [buffer for buffer in buffers if isinstance(buffer, DeviceBlock)]
+            (region,) = store.handles.borrow([sum(block.size for block in blocks)])
+            sources = [*map(store.devices.locate, blocks)]
             self.copy = store.devices.submit(
-                copies.download_now, gpu, address, source, region, self.trace
+                copies.download_now, sources, blocks, region, self.trace
             )
         if not self.copy.done():
             raise NotYet(self)
-        return [self.copy.result()]
+        return [self.copy.result(), *(buffer for buffer in buffers if isinstance(buffer, Region))]

@@ -28,14 +28,15 @@ class LoanHandlers:
             self._policy.check_size(size_bytes)
         if request.staged:
             self._policy.check_staging()
+        sizes = buffer_sizes(request.buffers, size_bytes)
         if request.gpu is None:
-            blocks = store.lend(area, sizes := buffer_sizes(request.buffers, size_bytes), now)
+            blocks = store.lend(area, sizes, now)
             for size in {size_class(size): size for size in sorted(sizes)}.values():
                 store.preallocation.asked_for_block(area, size, now)
         else:
             arena = store.devices.arena(request.gpu)
             self._policy.check_device_size(size_bytes, arena.capacity_bytes)
-            blocks = [store.lend_on_device(area, arena, size_bytes, now)]
+            blocks = store.lend_on_device(area, arena, sizes, now)
             store.preallocation.asked_for_slots(area, now)
         _undo_by(store.index.revoke_block, blocks, pending)
         self._wait_queue.preallocate(now)  # before the reply, so that its slots are there
@@ -58,7 +59,7 @@ class LoanHandlers:
 
     def segment(self, request: m.GetSegment, pending: PendingRequest, now: float) -> m.Segment:
         segment = self._store.devices.segment(request.segment)
-        return m.Segment(segment.ipc_handle, segment.allocator.size_bytes)
+        return m.Segment(segment.ipc_handle, segment.allocator.size_bytes, segment.arena.gpu.uuid)
 
     def download(self, request: m.Download, pending: PendingRequest, now: float) -> m.Lent:
         """The block is the worker's until the copy is done, so no death frees it under the GPU."""

@@ -15,6 +15,7 @@ from bridge._native import (
     SEGMENT_BITS,
     SEGMENTS,
     Allocator,
+    DeviceBlock,
     IndexPool,
     TableAdmin,
 )
@@ -26,6 +27,7 @@ from bridge.errors import (
     ZeroCopyUnavailable,
 )
 from bridge.gpu import devices
+from bridge.gpu.copies import Source
 from bridge.gpu.devices import Gpu
 from bridge.wire.messages import DeviceStats
 from bridge.worker.store.waits import Extent, NoRoom, NotYet
@@ -119,7 +121,9 @@ class Devices:
     def arena(self, uuid: str) -> Arena:
         """Loads the driver if need be, which creates no context."""
         if uuid not in self._arenas:
-            self._loading = loading = self._loading or self.submit(devices.visible)
+            self._loading = loading = self._loading or self.submit(
+                devices.visible_without_framework
+            )
             if not loading.done():
                 raise NotYet
             try:
@@ -127,6 +131,8 @@ class Devices:
                 gpu = devices.with_uuid(uuid)
             except (DeviceError, DeviceMemoryError) as error:
                 raise ZeroCopyUnavailable(f"on the worker, {error}", "worker_no_device") from None
+            if cause := gpu.why_not_shared:
+                raise ZeroCopyUnavailable(f"on the worker, {cause}", "ipc")
             self._arenas[uuid] = Arena(gpu, self._capacity_bytes or gpu.native.total_bytes // 2)
         return self._arenas[uuid]
 
@@ -135,37 +141,59 @@ class Devices:
             raise DeviceError(f"the worker has no GPU segment {index}; a restart loses them all")
         return self._segments[index]
 
-    def locate(self, offset: int) -> tuple[Gpu, int]:
-        """The GPU, and the address in this process."""
-        segment = self.segment(offset >> SEGMENT_BITS)
-        return segment.arena.gpu, segment.address + (offset & _OFFSET_MASK)
+    def locate(self, block: DeviceBlock) -> Source:
+        """With its address in this process."""
+        segment = self.segment(block.start >> SEGMENT_BITS)
+        return segment.arena.gpu, segment.address + (block.start & _OFFSET_MASK), block.size
 
-    def take(self, arena: Arena, size_bytes: int, now: float) -> Extent:
-        size = _block_bytes(size_bytes)
-        needed, failure = self._adopt(arena, now)
+    def take(self, arena: Arena, sizes: Sequence[int], now: float) -> list[Extent]:
+        """An extent for each size, or else none."""
+        failed, failure = self._adopt(arena, now)
+        taken: dict[int, Extent] = {}
+        lacking = []  # the largest first
+        for number in sorted(range(len(sizes)), key=lambda own: -sizes[own]):
+            if extent := self._take_one(arena, size := _block_bytes(sizes[number])):
+                taken[number] = extent
+            else:
+                lacking.append(size)
+        if not lacking:
+            return [taken[number] for number in range(len(sizes))]
+        try:
+            cause = self._grow(arena, lacking, failed, failure, now)
+        finally:
+            for extent in taken.values():
+                self._free(extent, now)
+        raise NoRoom(sum(sizes), cause, arena, max(sizes)) if cause else NotYet
+
+    def _take_one(self, arena: Arena, size: int) -> Extent | None:
         for segment in arena.segments.values():
             if found := segment.allocator.find(size):
                 segment.allocator.take(found)
                 self._want_back(segment, False)
                 return segment.index << SEGMENT_BITS | found[0], size
+        return None
+
+    def _grow(
+        self, arena: Arena, lacking: list[int], failed: int, failure: Exception | None, now: float
+    ) -> str:
+        """Sees to it that a segment is being made for these blocks, or else says why none is."""
         if arena.growing:
-            raise NotYet
+            return ""
         if isinstance(failure, DeviceError):
             raise ZeroCopyUnavailable(f"on the worker, {failure}", "ipc")
-        if failure and size >= needed:
+        size, total = lacking[0], sum(lacking)
+        if failure and size >= failed:
             self._shrink(arena, math.inf, now)
-            raise NoRoom(size_bytes, "the GPU itself has no free memory", arena)
-        if size > arena.room_bytes:
+            return "the GPU itself has no free memory"
+        if total > arena.room_bytes:
             self._shrink(arena, math.inf, now)
-        if size > arena.room_bytes:
-            raise NoRoom(
-                size_bytes, f"the arena on the worker's {arena.gpu.name} has no room", arena
-            )
+        if total > arena.room_bytes:
+            return f"the arena on the worker's {arena.gpu.name} has no room"
         self._indexes.require(len(self._arenas))  # each may be growing
-        wanted = max(round_up(size, _GRANULE_BYTES), LEAST_SEGMENT_BYTES, arena.reserved_bytes // 8)
+        wanted = max(total, LEAST_SEGMENT_BYTES, arena.reserved_bytes // 8)
         wanted = min(round_up(wanted, _GRANULE_BYTES), arena.room_bytes)
         arena.growing = size, self.submit(_create_segment, arena.gpu, wanted, size)
-        raise NotYet
+        return ""
 
     def _adopt(self, arena: Arena, now: float) -> tuple[int, Exception | None]:
         """Take on a segment that has been made, or give the size that failed and why."""

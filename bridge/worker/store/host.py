@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from bridge import _native
-from bridge._native import Allocator, SharedMemory
+from bridge._native import Allocator, SharedMemory, TableAdmin
 from bridge.common.sizes import exact_size, round_up
 from bridge.errors import BadRequest, CapacityExceeded
 from bridge.worker.store.waits import Extent, NoRoom
@@ -38,8 +38,10 @@ def make_resident(
 
 
 class HostArena:
-    def __init__(self, allocator: Allocator, arena_fd: int, headroom: Callable[[], int]) -> None:
-        self._allocator, self._arena_fd, self._host_headroom = allocator, arena_fd, headroom
+    def __init__(
+        self, allocator: Allocator, admin: TableAdmin, headroom: Callable[[], int]
+    ) -> None:
+        self._allocator, self._admin, self._host_headroom = allocator, admin, headroom
 
     def take(self, sizes: Sequence[int], now: float) -> list[Taken]:
         """An extent for each size, or else none."""
@@ -109,10 +111,10 @@ class HostArena:
         return max(self._host_headroom() - max(promised - touched, 0), 0)
 
     def _touched_bytes(self) -> int:
-        return os.fstat(self._arena_fd).st_blocks * 512
+        return os.fstat(self._admin.arena_fd).st_blocks * 512
 
     def _release(self, idle_before: float, most_bytes: int) -> bool:
         pages = self._allocator.trim(idle_before, most_bytes)
         for offset, size in pages:
-            _native.release_pages(self._arena_fd, offset, size)
+            self._admin.release_arena_pages(offset, size)
         return bool(pages)

@@ -64,7 +64,7 @@ class Store:
         self.restore: Callable[[int], None] = lambda own: self.residency.hold_for_import(own, 0)
         self.preallocator = Preallocator(self.admin, self.index, self.allocator)
         self.preallocation = PreallocationPolicy(self.preallocator)
-        self.host = HostArena(self.allocator, self.admin.arena_fd, headroom)
+        self.host = HostArena(self.allocator, self.admin, headroom)
         self.devices = Devices(self.admin, device_capacity)
         self.follower = Follower(self.index, self.allocator, self.devices)
         self._area = self.index.open_area()
@@ -83,9 +83,12 @@ class Store:
         self._require_blocks(len(sizes), now)
         return [self.index.lend_block(area, *taken) for taken in self.host.take(sizes, now)]
 
-    def lend_on_device(self, area: int, arena: Arena, size_bytes: int, now: float) -> int:
-        self._require_blocks(1, now)
-        return self.index.lend_block(area, self.devices.take(arena, size_bytes, now), False)
+    def lend_on_device(
+        self, area: int, arena: Arena, sizes: Sequence[int], now: float
+    ) -> list[int]:
+        self._require_blocks(len(sizes), now)
+        extents = self.devices.take(arena, sizes, now)
+        return [self.index.lend_block(area, extent, False) for extent in extents]
 
     def _require_blocks(self, count: int, now: float) -> None:
         if self.index.blocks_left < count:

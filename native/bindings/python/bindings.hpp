@@ -35,7 +35,11 @@ struct Strided {
 
 // Held by value, so that no native owner of the memory ever needs the GIL to let go of it.
 struct DeviceRegion {
+  explicit DeviceRegion(gpu::DeviceMemoryPtr whole)
+      : memory(std::move(whole)), address(memory->address), size(memory->size) {}
+
   gpu::DeviceMemoryPtr memory;
+  uint64_t address, size;  // of its part of that
 };
 
 inline std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }

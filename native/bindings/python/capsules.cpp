@@ -29,9 +29,9 @@ dlpack::Memory memory_of(nb::handle source) {
     const auto region = std::make_shared<Region>(nb::cast<const Region&>(source));
     return {region->data, dlpack::kCpu, 0, region};
   }
-  const gpu::DeviceMemoryPtr& memory = nb::cast<const DeviceRegion&>(source).memory;
+  const auto& [memory, address, size] = nb::cast<const DeviceRegion&>(source);
   const bool is_cuda = memory->device.driver.platform() == gpu::Platform::kCuda;
-  return {reinterpret_cast<void*>(memory->address), is_cuda ? dlpack::kCuda : dlpack::kRocm,
+  return {reinterpret_cast<void*>(address), is_cuda ? dlpack::kCuda : dlpack::kRocm,
           memory->device.ordinal, memory};
 }
 

@@ -2,7 +2,7 @@
 #include <cstring>
 
 #include "bindings.hpp"
-#include "gpu/background.hpp"
+#include "gpu/locked_pages.hpp"
 #include "gpu/transfer.hpp"
 
 namespace bridge::python {
@@ -51,6 +51,7 @@ void bind_device(nb::module_& module) {
       .def_ro("uuid", &Device::uuid)
       .def_ro("total_bytes", &Device::total_bytes)
       .def_ro("supports_ipc", &Device::supports_ipc)
+      .def_ro("is_exclusive", &Device::is_exclusive)
       .def(
           "own_stream", [](Device& self) { return reinterpret_cast<uintptr_t>(self.own_stream()); },
           WithoutGil())
@@ -58,6 +59,12 @@ void bind_device(nb::module_& module) {
           "refuse_capture",
           [](Device& self, uintptr_t stream) { Scope(self).refuse_capture(as_stream(stream)); },
           WithoutGil())
+      .def(
+          "order",
+          [](Device& self, uintptr_t stream, uintptr_t earlier) {
+            Scope(self).order(as_stream(stream), as_stream(earlier));
+          },
+          "stream"_a, "after"_a, WithoutGil())
       .def("is_allocated", &is_allocated, WithoutGil())
       .def(
           "allocate",
@@ -102,6 +109,8 @@ void bind_gpu(nb::module_& module) {
   nb::class_<Driver>(module, "Driver")
       .def_static("get", &Driver::get, nb::rv_policy::reference, WithoutGil())
       .def_prop_ro("is_cuda", [](const Driver& self) { return self.platform() == Platform::kCuda; })
+      .def_static("thread_has_cuda_context", &Driver::thread_has_cuda_context, WithoutGil())
+      .def_prop_ro("can_watch_contexts", &Driver::can_watch_contexts)
       .def_prop_ro("library", &Driver::library)
       .def_prop_ro("version", &Driver::version)
       .def_prop_ro(
@@ -118,8 +127,27 @@ void bind_gpu(nb::module_& module) {
           WithoutGil());
 
   nb::class_<DeviceRegion>(module, "DeviceRegion")
-      .def_prop_ro("address", [](const DeviceRegion& self) { return self.memory->address; })
-      .def_prop_ro("size", [](const DeviceRegion& self) { return self.memory->size; })
+      .def_ro("address", &DeviceRegion::address)
+      .def_ro("size", &DeviceRegion::size)
+      .def_prop_ro("ordinal", [](const DeviceRegion& self) { return self.memory->device.ordinal; })
+      .def("slice",
+           [](DeviceRegion self, uint64_t offset, uint64_t size) {
+             if (offset > self.size || size > self.size - offset)
+               throw std::out_of_range("slice passes the region");
+             self.address += offset, self.size = size;
+             return self;
+           })
+      .def("reported_when_dropped",
+           [](DeviceRegion self) {
+             self.memory = report_when_dropped(self.memory);
+             return self;
+           })
+      .def(
+          "order_after_uses",
+          [](const DeviceRegion& self, uintptr_t stream) {
+            self.memory->order_after_uses(as_stream(stream));
+          },
+          WithoutGil())
       .def(
           "use_on",
           [](const DeviceRegion& self, uintptr_t stream, nb::handle owner) {
@@ -136,7 +164,23 @@ void bind_gpu(nb::module_& module) {
           WithoutGil());
 
   module.def("map_block", [](const DeviceBlock& block) { return region_of(map_block(block)); });
-  module.def("locate_on_device", &gpu::locate);
+  module.def("locate_on_device", [](Attachment& attachment, Address address, uint64_t size) {
+    const auto found = gpu::locate(attachment, address, size);
+    return found ? std::optional(std::pair(found->first, DeviceRegion{found->second}))
+                 : std::nullopt;
+  });
+  module.def(
+      "await_dropped",
+      [] {
+        const auto dropped = await_dropped();
+        return std::vector<DeviceRegion>(dropped.begin(), dropped.end());
+      },
+      WithoutGil());
+  module.def("after_all_work", [](nb::handle owner) {
+    const Hold hold = keep(owner);
+    const GilReleased released;
+    after_all_work(hold);
+  });
   module.attr("DEVICE_ALIGNMENT") = gpu::kAlignment;
   module.def("actions_pending", &actions_pending);
   module.def("seals_pending", &seals_pending);

@@ -11,7 +11,7 @@ namespace bridge::python {
 namespace {
 
 constexpr uint64_t kItemAlignment = 16;
-constexpr size_t kMostShared = kMaxBuffers - 16;  // the rest are for what is copied
+constexpr size_t kBuffersForCopies = 16;  // however many leaves could be shared
 
 template <typename Run>
 Region region_of(const Run& run) {
@@ -39,7 +39,7 @@ bool is_dense(PyArrayObject* array) {
 }  // namespace
 
 Packing::Packing(std::vector<nb::object> arrays, const std::vector<Other>& others,
-                 const Sharing& sharing)
+                 const Sharing& sharing, size_t most_buffers)
     : offsets(arrays.size()), arrays_(std::move(arrays)) {
   const std::vector<size_t> part_of = find_parts();
   for (const size_t i : sharing.arrays) {
@@ -49,13 +49,13 @@ Packing::Packing(std::vector<nb::object> arrays, const std::vector<Other>& other
   }
   for (const auto& [size, in_arena] : others)
     parts_.push_back({StridedView(nullptr, size), 0, false, false, in_arena});
-  const auto runs = choose_shared();
+  const auto runs = choose_shared(most_buffers - kBuffersForCopies);
 
   std::vector<uint64_t> sizes;
   for (const Part& part : parts_) {
     if (!part.in_arena) sizes.push_back(part.offset + part.view.size());
   }
-  Placement placement = place_leaves(sizes, kMaxBuffers - runs.size() - !runs.empty());
+  Placement placement = place_leaves(sizes, most_buffers - runs.size() - !runs.empty());
   buffer_sizes = std::move(placement.buffer_sizes);
   auto placed = placement.offsets.begin();
   for (Part& part : parts_) part.offset += part.in_arena ? 0 : *placed++;
@@ -79,7 +79,7 @@ Packing::Packing(std::vector<nb::object> arrays, const std::vector<Other>& other
 
 // Gives the runs of parts that lie side by side in a block, and so can be one buffer. If there are
 // too many, the smallest are copied after all.
-std::vector<std::vector<Packing::Part*>> Packing::choose_shared() {
+std::vector<std::vector<Packing::Part*>> Packing::choose_shared(size_t most) {
   std::vector<Part*> found;
   for (Part& part : parts_) {
     if (part.in_arena) found.push_back(&part);
@@ -95,10 +95,10 @@ std::vector<std::vector<Packing::Part*>> Packing::choose_shared() {
     (follows ? runs.back() : runs.emplace_back()).push_back(part);
     last = &own;
   }
-  if (runs.size() <= kMostShared) return runs;
+  if (runs.size() <= most) return runs;
   std::sort(runs.begin(), runs.end(),
             [](auto& a, auto& b) { return region_of(a).size > region_of(b).size; });
-  for (; runs.size() > kMostShared; runs.pop_back()) {
+  for (; runs.size() > most; runs.pop_back()) {
     for (Part* part : runs.back()) part->in_arena.reset();
   }
   return runs;
@@ -226,8 +226,7 @@ void bind_packing(nb::module_& module) {
   nb::class_<Placement>(module, "Placement")
       .def_ro("offsets", &Placement::offsets)
       .def_ro("buffer_sizes", &Placement::buffer_sizes);
-  module.def("place_leaves",
-             [](const std::vector<uint64_t>& sizes) { return place_leaves(sizes); });
+  module.def("place_leaves", &place_leaves, "sizes"_a, "most_buffers"_a = kMaxBuffers);
 }
 
 }  // namespace bridge::python

@@ -18,7 +18,8 @@ class Packing {
     std::function<std::optional<Region>(const std::byte*, uint64_t)> locate;
   };
 
-  Packing(std::vector<nb::object> arrays, const std::vector<Other>& others, const Sharing& sharing);
+  Packing(std::vector<nb::object> arrays, const std::vector<Other>& others, const Sharing& sharing,
+          size_t most_buffers);
 
   // In the tree's flat bytes, which have the shared buffers just before the last of its own.
   std::vector<uint64_t> offsets, other_offsets;
@@ -29,7 +30,7 @@ class Packing {
   std::vector<bool> are_others_shared;
 
   const std::vector<nb::object>& arrays() const { return arrays_; }
-  bool shares_all() const { return parts_.empty() && !shared.empty(); }
+  bool copies_nothing() const { return parts_.empty(); }
   // Each run of the arrays' bytes, and its offset. They borrow from the arrays, as this does.
   std::vector<std::pair<uint64_t, Strided>> parts() const;
   // Copies tensor data, and zeroes the gaps so that they show nothing of a block's last contents.
@@ -47,7 +48,7 @@ class Packing {
   };
 
   std::vector<size_t> find_parts();
-  std::vector<std::vector<Part*>> choose_shared();
+  std::vector<std::vector<Part*>> choose_shared(size_t most);
   void place_shared(const std::vector<std::vector<Part*>>& runs);
 
   std::vector<nb::object> arrays_;

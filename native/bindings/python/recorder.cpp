@@ -171,7 +171,9 @@ nb::typed<nb::list, Any> drain_marks(Recorder& recorder) {
 void bind_recorder(nb::module_& module) {
   nb::class_<Recorder>(module, "Recorder")
       .def_static(
-          "create", [] { return &Recorder::create(); }, nb::rv_policy::reference)
+          "create",
+          [](uint64_t max_pending) { return &Recorder::create(Recorder::kMaxMarks, max_pending); },
+          "max_pending"_a = Recorder::kMaxPending, nb::rv_policy::reference)
       .def(
           "record",
           [](Recorder& self, gpu::Device* device, uintptr_t stream, nb::handle name,

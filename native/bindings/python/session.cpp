@@ -145,17 +145,20 @@ void seal(PythonSession& self, const std::vector<Buffer>& buffers, const nb::byt
             progress, tell);
 }
 
-// Gives its Ref. `owner` keeps the block mapped until the stream has written it.
-Any seal_after(PythonSession& self, gpu::Device& device, uintptr_t stream, const DeviceBlock& block,
-               nb::handle owner, const Description& description, bool is_shared,
-               const Options& options, PythonProgress& progress) {
+// Gives its Ref. `owner` keeps the buffers mapped until the streams have written them.
+Any seal_after(PythonSession& self, const std::vector<std::pair<gpu::Device*, uintptr_t>>& streams,
+               const std::vector<Buffer>& buffers, nb::handle owner, const Description& description,
+               bool is_shared, const Options& options, PythonProgress& progress) {
+  std::vector<gpu::Writer> writers;
+  for (const auto& [device, stream] : streams) writers.emplace_back(device, gpu::as_stream(stream));
   const Descriptor descriptor = Session::with_options(description.descriptor, options);
   const gpu::Hold hold = keep(owner);
   self.run([&] {
     const GilReleased released;
-    return progress.handle = gpu::seal_after(device, gpu::as_stream(stream), block, descriptor,
-                                             options.lifetime, progress.trace, hold);
+    return progress.handle = gpu::seal_after(writers, buffers, descriptor, options.lifetime,
+                                             progress.trace, hold);
   });
+  self.finish_seal(options, progress);
   return make_ref(self.attachment->arena_id(), progress.handle, description, options, is_shared);
 }
 
@@ -184,6 +187,8 @@ void bind_session(nb::module_& module) {
       .def("export", &export_value)
       .def("seal", &seal, "buffers"_a, "layout"_a, "details"_a, "options"_a, "progress"_a,
            "before"_a = nb::none())
+      .def("stage", [](Self& self, DescribedPayload& payload,
+                       PythonProgress& progress) { return self.stage(payload, progress); })
       .def("seal_after", &seal_after)
       .def("renew_on_device",
            [](Self& self, gpu::Device& device, uint64_t size, bool staging) {

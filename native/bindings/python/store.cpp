@@ -78,6 +78,7 @@ void bind_table_admin(nb::module_& module) {
       .def("is_mapped", &TableAdmin::is_mapped)
       .def("maps_any", &TableAdmin::maps_any)
       .def("want_back", &TableAdmin::want_back)
+      .def("release_arena_pages", &TableAdmin::release_arena_pages, WithoutGil())
       .def("want_marks", &TableAdmin::want_marks)
       .def("want_room", &TableAdmin::want_room)
       .def("discard_events", [](TableAdmin& self) { self.drain(false); })

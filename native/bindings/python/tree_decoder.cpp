@@ -252,16 +252,22 @@ TreePlan make_plan(const std::vector<std::pair<nb::object, bool>>& types,
 
 }  // namespace
 
-std::vector<nb::object> TreePlan::leaves_in(const std::vector<Region>& buffers) const {
+std::vector<nb::object> TreePlan::leaves_in(const std::vector<Region>& buffers,
+                                            uint64_t start) const {
   std::vector<nb::object> values;
   if (leaves.empty()) return values;
   // Empty leaves go in one more buffer, so that keeping one pins nothing.
   std::vector<std::pair<uint64_t, nb::object>> bases(buffers.size() + 1);  // start, and Region
+  bases[0].first = start;
   for (size_t i = 0; i < buffers.size(); ++i) bases[i + 1].first = bases[i].first + buffers[i].size;
   values.reserve(leaves.size());
   for (const Leaf& leaf : leaves) {
     const auto is_after = [](uint64_t offset, const auto& base) { return offset < base.first; };
     const uint64_t offset = leaf.span ? leaf.offset : bases.back().first;
+    if (offset < start) {
+      values.push_back(nb::none());
+      continue;
+    }
     const auto base = std::upper_bound(bases.begin(), bases.end(), offset, is_after) - 1;
     const auto number = static_cast<size_t>(base - bases.begin());
     if (!base->second) {
@@ -301,12 +307,13 @@ std::pair<nb::object, std::string_view> TreeDecoder::plan_and_root(std::string_v
   return {plan, index.substr(start, size)};
 }
 
-nb::object TreeDecoder::decode(const std::vector<Region>& buffers, nb::handle finish) {
+nb::object TreeDecoder::decode(const std::vector<Region>& buffers, nb::handle finish,
+                               uint64_t start) {
   const auto index = checking([&] { return index_in(buffers.at(buffers.size() - 1)); });
   const auto found = plan_and_root(index);
   const TreePlan& plan = *nb::inst_ptr<TreePlan>(found.first);
   if (!plan.rest.is_none() && !finish) return {};
-  Assembler::Parts parts{checking([&] { return plan.leaves_in(buffers); }), {}, {}};
+  Assembler::Parts parts{checking([&] { return plan.leaves_in(buffers, start); }), {}, {}};
   if (!plan.rest.is_none()) {
     using Values = std::vector<nb::object>;
     std::tie(parts.tensors, parts.tables, parts.rebuild) =
@@ -340,9 +347,8 @@ void bind_tree_decoder(nb::module_& module) {
       .def(nb::init<Plan>())
       .def("decode",
            [](TreeDecoder& self, const std::vector<Region>& buffers,
-              nb::typed<nb::callable, Any(Any, Any)> finish) -> Any {
-             return self.decode(buffers, finish);
-           });
+              nb::typed<nb::callable, Any(Any, Any)> finish,
+              uint64_t start) -> Any { return self.decode(buffers, finish, start); });
 }
 
 }  // namespace bridge::python

@@ -18,7 +18,8 @@ struct TreePlan {
   };
 
   // NumPy's arrays and scalars. Each keeps alive only the buffer that it is in.
-  std::vector<nb::object> leaves_in(const std::vector<Region>& buffers) const;
+  // The buffers start at `start` in the tree's bytes. A leaf that is before them gives None.
+  std::vector<nb::object> leaves_in(const std::vector<Region>& buffers, uint64_t start) const;
 
   std::vector<Leaf> leaves;
   std::string annotations;  // encoded, or empty
@@ -32,7 +33,7 @@ class TreeDecoder {
 
   // `finish(plan.rest, leaves)` gives the converted leaves, the tables, and the function
   // `rebuild(name, plain, detail)` for annotations. If it is needed and null, so is the result.
-  nb::object decode(const std::vector<Region>& buffers, nb::handle finish);
+  nb::object decode(const std::vector<Region>& buffers, nb::handle finish, uint64_t start = 0);
 
   nb::object key(std::string_view bytes);
 

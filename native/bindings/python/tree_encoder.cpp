@@ -12,26 +12,40 @@ namespace {
 
 constexpr uint64_t kNodesBetweenChecks = 1 << 16;
 
+// The bytes of any tensors that are on GPUs come first. Unless they are left there, they are copied
+// to the start of the first buffer.
 class TreePayload : public DescribedPayload {
  public:
   explicit TreePayload(Packing placed) : packing(std::move(placed)) {}
 
   std::string_view kind() const override { return "tree"; }
   const Sizes& sizes() const override { return own_sizes; }
-  bool is_for_gpu() const override { return false; }
+  bool is_for_gpu() const override { return gpu_bytes > 0; }
   std::optional<std::pair<const std::byte*, uint64_t>> in_place() override { return std::nullopt; }
   const Description& description(bool) override { return *nb::inst_ptr<Description>(described); }
   void stage(const std::vector<Region>& blocks) override {
     if (blocks.size() != own_sizes.size() || blocks.back().size != own_sizes.back())
       throw std::invalid_argument("the blocks are unfit");
+    if (!gpu_bytes) return stage_host_part(blocks);
+    call_method(others.attr("on_gpus"), "download", blocks[0].slice(0, gpu_bytes));
+    std::vector<Region> rest = blocks;
+    rest[0] = rest[0].slice(gpu_bytes, rest[0].size - gpu_bytes);
+    stage_host_part(rest);
+  }
+  void stage_host_part(const std::vector<Region>& blocks) {
     packing.copy_to(blocks);
     if (others) call_method(others, "stage_tables", blocks);
     std::memcpy(blocks.back().data + packing.buffer_sizes.back(), index.data(), index.size());
   }
+  // From here on the payload is only the rest. Tells whether the whole tree is shared.
+  bool leave_on_gpus(bool are_shared) {
+    own_sizes[0] -= std::exchange(gpu_bytes, 0);
+    return is_shared = are_shared && packing.copies_nothing();
+  }
   void add_shared(std::vector<Buffer>& buffers) override {
     buffers.insert(buffers.end() - 1, packing.shared.begin(), packing.shared.end());
   }
-  bool shares_all_data() const override { return packing.shares_all(); }
+  bool shares_all_data() const override { return is_shared; }
   void finish(bool) override {
     if (packing.shared.empty() || nb::cast<bool>(description(false).layout.attr("mutable"))) return;
     for (const size_t i : packing.shared_arrays) numpy::freeze(packing.arrays()[i], true);
@@ -39,6 +53,8 @@ class TreePayload : public DescribedPayload {
 
   Packing packing;
   Sizes own_sizes;
+  uint64_t gpu_bytes = 0;
+  bool is_shared = false;
   std::string index;  // with its size after it
   nb::object described, others;
 };
@@ -108,9 +124,15 @@ class Walk {
       return nb::cast<std::optional<Region>>(
           call_method(others_, "locate", reinterpret_cast<uintptr_t>(data), size));
     };
-    TreePayload payload(Packing(std::move(arrays_), tables, sharing_));
-    payload.index = index(payload.packing);
+    const auto [gpu_bytes, gpu_buffers, gpu_leaves] =
+        on_gpus_.empty() ? GpuPlacement()
+                         : nb::cast<GpuPlacement>(call_method(others_, "place_on_gpus"));
+    TreePayload payload(Packing(std::move(arrays_), tables, sharing_, kMaxBuffers - gpu_buffers));
+    payload.index = index(payload.packing, gpu_bytes, gpu_leaves);
+    payload.is_shared =
+        !gpu_bytes && payload.packing.copies_nothing() && !payload.packing.shared.empty();
     payload.own_sizes = payload.packing.buffer_sizes;
+    payload.own_sizes[0] += payload.gpu_bytes = gpu_bytes;
     payload.own_sizes.back() += payload.index.size();
     uint64_t size = 0;
     for (const uint64_t buffer : payload.own_sizes) size += buffer;
@@ -129,6 +151,10 @@ class Walk {
     size_t position;
   };
   static constexpr size_t kNoKeys = SIZE_MAX;
+
+  using Axes = std::vector<int64_t>;
+  using GpuLeaves = std::vector<std::tuple<uint64_t, Axes, std::optional<Axes>>>;
+  using GpuPlacement = std::tuple<uint64_t, size_t, GpuLeaves>;  // as `place_on_gpus` says
 
   nb::handle others() {
     if (!others_) others_ = call(encoder_.make_others, context_, progress_);
@@ -175,7 +201,8 @@ class Walk {
     if (form == "annotated")
       return annotated(nb::cast<std::string_view>(answer[1]), answer[2], answer[3], depth);
     if (form == "node") return void(root_.bytes += view_of(nb::cast<nb::bytes>(answer[1])));
-    if (form == "tensor") {
+    if (form == "on_gpu") on_gpus_.push_back(arrays_.size());
+    if (form == "tensor" || form == "on_gpu") {
       return tensor(answer[1], nb::cast<nb::bytes>(answer[2]), nb::cast<bool>(answer[3]),
                     nb::cast<bool>(answer[4]));
     }
@@ -291,7 +318,7 @@ class Walk {
   }
 
   // The root comes last, so that trees of one structure have the same bytes before it.
-  std::string index(const Packing& packing) {
+  std::string index(const Packing& packing, uint64_t gpu_bytes, const GpuLeaves& gpu_leaves) {
     const auto& arrays = packing.arrays();
     const bool has_tables = !packing.other_offsets.empty();
     msgpack::Writer out;
@@ -306,15 +333,32 @@ class Walk {
       numbers(values_of(own), static_cast<size_t>(PyArray_NDIM(own)));
     };
     const bool has_annotations = document_.annotation_count > 0;
-    out.map(1u + 4u * !arrays.empty() + !packing.reordered.empty() + has_tables + has_annotations);
+    size_t strided = packing.reordered.size();
+    for (const auto& leaf : gpu_leaves) strided += std::get<2>(leaf).has_value();
+    // Visits each tensor in order, with its placement if it is on a GPU.
+    const auto each_tensor = [&](auto visit) {
+      for (size_t i = 0, next = 0; i < arrays.size(); ++i)
+        visit(i, next < on_gpus_.size() && on_gpus_[next] == i ? &gpu_leaves.at(next++) : nullptr);
+    };
+    out.map(1u + 4u * !arrays.empty() + (strided > 0) + has_tables + has_annotations);
     if (!arrays.empty()) {
       out.text("types"), out.array(numbers_.size()), out.bytes += types_;
       out.text("type_of"), numbers(type_of_.data(), type_of_.size());
-      out.text("offsets"), numbers(packing.offsets.data(), packing.offsets.size());
+      out.text("offsets"), out.array(arrays.size());
+      each_tensor([&](size_t i, const auto* on_gpu) {
+        out.natural(on_gpu ? std::get<0>(*on_gpu) : gpu_bytes + packing.offsets[i]);
+      });
       out.text("shapes"), out.array(arrays.size());
-      for (const nb::object& x : arrays) axes(x, [](auto* own) { return PyArray_DIMS(own); });
+      each_tensor([&](size_t i, const auto* on_gpu) {
+        on_gpu ? numbers(std::get<1>(*on_gpu).data(), std::get<1>(*on_gpu).size())
+               : axes(arrays[i], [](auto* own) { return PyArray_DIMS(own); });
+      });
     }
-    if (!packing.reordered.empty()) out.text("strides"), out.map(packing.reordered.size());
+    if (strided) out.text("strides"), out.map(strided);
+    for (size_t i = 0; i < gpu_leaves.size(); ++i) {
+      if (const auto& strides = std::get<2>(gpu_leaves[i]))
+        out.natural(on_gpus_.at(i)), numbers(strides->data(), strides->size());
+    }
     for (const size_t i : packing.reordered)
       out.natural(i), axes(arrays[i], [](auto* own) { return PyArray_STRIDES(own); });
     if (has_tables) {
@@ -340,6 +384,7 @@ class Walk {
   std::vector<nb::object> pending_, arrays_;
   std::vector<Step> path_;  // to the node in hand. An exception leaves it, and `pending_`.
   std::vector<uint64_t> type_of_;
+  std::vector<size_t> on_gpus_;  // the tensors for which `arrays_` has only an empty array
   std::string types_;
   std::map<std::string, uint64_t> numbers_;  // of the types
   nb::object last_type_;
@@ -354,6 +399,8 @@ void bind_tree_encoder(nb::module_& module) {
       .def_prop_ro("layout", [](TreePayload& self) { return self.description(false).layout; })
       .def_prop_ro("fields", [](const TreePayload&) -> Any { return nb::none(); })
       .def_prop_ro("sizes", &TreePayload::sizes)
+      .def_prop_ro("on_gpus", [](TreePayload& self) -> Any { return self.others.attr("on_gpus"); })
+      .def("leave_on_gpus", &TreePayload::leave_on_gpus)
       .def("write_to", [](const TreePayload& self, nb::handle pieces) {
         call(attribute_of("bridge.codecs.tree_writer", "write_pieces"), pieces,
              nb::cast(self.packing.parts()), self.others ? self.others : nb::none(),

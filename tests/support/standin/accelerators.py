@@ -15,6 +15,9 @@ from pathlib import Path
 
 GiB = 1 << 30
 GONE = 0x3FFFFFF0  # no process's pid
+_MISMATCHED = (
+    "STANDIN_MISMATCHED" in os.environ
+)  # NVIDIA's and AMD's libraries are of other versions
 _BEGAN = time.monotonic_ns()
 
 
@@ -44,15 +47,17 @@ class _Library:
         self._functions, self._unsupported = functions, unsupported
 
     def __getattr__(self, name):
+        if _MISMATCHED and name.startswith("amdsmi"):
+            raise AttributeError(f"undefined symbol: {name}")
         function = getattr(self._functions, name, lambda *_: self._unsupported)
         return lambda *arguments: function(*arguments) or 0
 
 
 class Nvml:
-    NOT_SUPPORTED, INSUFFICIENT_SIZE, GPU_IS_LOST = 3, 7, 15
+    NOT_SUPPORTED, INSUFFICIENT_SIZE, GPU_IS_LOST, VERSION_MISMATCH = 3, 7, 15, 18
 
     def nvmlInitWithFlags(self, flags):
-        pass
+        return self.VERSION_MISMATCH * _MISMATCHED
 
     def nvmlDeviceGetCount_v2(self, count):
         _fill(count, value=3)
@@ -72,6 +77,10 @@ class Nvml:
 
     def nvmlDeviceGetMemoryInfo(self, handle, memory):
         _fill(memory, total=80 * GiB, used=20 * GiB, free=60 * GiB)
+
+    def nvmlDeviceGetMemoryInfo_v2(self, handle, memory):
+        sizes = {"total": 80, "reserved": 1, "used": 19, "free": 60}
+        return self._answer(handle, memory, **{key: n * GiB for key, n in sizes.items()})
 
     def nvmlDeviceGetTemperature(self, handle, sensor, celsius):
         return self._answer(handle, celsius, value=61)
@@ -235,7 +244,8 @@ def _neuron(directory):
             {"pid": 1, "report": None},
         ],
         "neuron_hardware_info": {
-            "neuron_device_type": "inferentia2",
+            "neuron_device_type": "trainium2",
+            "logical_neuroncore_config": 2,
             "neuron_device_count": 1,
             "neuron_device_memory_size": 64 * GiB,
             "neuroncore_per_device_count": 2,

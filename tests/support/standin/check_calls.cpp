@@ -69,6 +69,8 @@ static_assert(kEventDisableTiming == CU_EVENT_DISABLE_TIMING);
 static_assert(kIpcLazyEnablePeerAccess == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
 static_assert(kHostRegisterPortable == CU_MEMHOSTREGISTER_PORTABLE);
 static_assert(kCudaAttributeIpc == CU_DEVICE_ATTRIBUTE_IPC_EVENT_SUPPORTED);
+static_assert(kCudaAttributeComputeMode == CU_DEVICE_ATTRIBUTE_COMPUTE_MODE);
+static_assert(kCudaExclusiveProcess == CU_COMPUTEMODE_EXCLUSIVE_PROCESS);
 #endif
 BRIDGE_SHARED_CALLS(SHARED)
 }  // namespace checks

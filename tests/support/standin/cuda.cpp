@@ -44,12 +44,22 @@ CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) {
   return *bytes = s::device_memory(), CUDA_SUCCESS;
 }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+  if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_MODE) {
+    *value = s::is_exclusive() ? CU_COMPUTEMODE_EXCLUSIVE_PROCESS : CU_COMPUTEMODE_DEFAULT;
+    return CUDA_SUCCESS;
+  }
   if (attribute != CU_DEVICE_ATTRIBUTE_IPC_EVENT_SUPPORTED) return CUDA_ERROR_INVALID_VALUE;
   return *value = s::has_ipc(), CUDA_SUCCESS;
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   return *context = context_of(device), result(s::create_context(device));
+}
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
+  return *flags = 0, result(s::has_context(device, active));
+}
+CUresult cuCtxRecordEvent(CUcontext context, CUevent event) {
+  return result(s::context_record(device_of(context), event));
 }
 CUresult cuCtxSetCurrent(CUcontext context) {
   return s::current() = device_of(context), CUDA_SUCCESS;

@@ -7,8 +7,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -48,7 +50,7 @@ struct Stream {
 
 struct Event {
   int device;
-  Point point;
+  std::vector<Point> points;
   Stream* captured_in = nullptr;
 };
 
@@ -92,7 +94,7 @@ struct Device {
 };
 
 struct State {
-  std::mutex mutex;
+  std::mutex mutex, host_functions;
   std::condition_variable changed;
   std::vector<Device> devices;
   std::set<Stream*> streams;
@@ -130,6 +132,19 @@ bool holds_gil() {
   return std::getenv("STANDIN_GIL_FREE") && check && running() && check();
 }
 
+int start_context(int ordinal) {
+  Device& device = state.devices[static_cast<size_t>(ordinal)];
+  if (device.has_context) return kOk;
+  if (const char* folder = std::getenv("STANDIN_EXCLUSIVE")) {
+    const std::string path = std::string(folder) + "/gpu" + std::to_string(device.physical);
+    const int fd = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    if (flock(fd, LOCK_EX | LOCK_NB) != 0) return close(fd), kDeviceUnavailable;
+  }
+  device.has_context = true;
+  note("context"), note("context on " + std::to_string(ordinal));
+  return kOk;
+}
+
 // The checks of every call. It takes the lock. A device's error is sticky.
 int enter(const std::string& call, Lock& lock, bool needs_device) {
   if (in_host_function) return violation(call + " in a host function", kNotPermitted);
@@ -144,9 +159,8 @@ int enter(const std::string& call, Lock& lock, bool needs_device) {
   if (auto& [status, times] = state.failures[call]; times > 0) return --times, status;
   if (!needs_device) return kOk;
   if (current() < 0) return violation(call + " with no current context", kInvalidContext);
-  Device& device = state.devices[static_cast<size_t>(current())];
-  if (!std::exchange(device.has_context, true)) note("context");
-  return device.error;
+  if (const int refused = start_context(current())) return refused;
+  return state.devices[static_cast<size_t>(current())].error;
 }
 
 #define ENTER(needs_device) \
@@ -168,15 +182,16 @@ int unsafe_call(const char* call) {
 
 bool reached(const Point& point) { return !point.stream || point.stream->done >= point.position; }
 
+bool all_reached(const std::vector<Point>& points) {
+  return std::all_of(points.begin(), points.end(), reached);
+}
+
 void serve(Stream* stream) {
   Lock lock(state.mutex);
   while (true) {
     state.changed.wait(lock, [&] {
-      if (stream->operations.empty()) return stream->destroyed;
-      for (const Point& point : stream->operations.front().after) {
-        if (!reached(point)) return false;
-      }
-      return true;
+      return stream->operations.empty() ? stream->destroyed
+                                        : all_reached(stream->operations.front().after);
     });
     if (stream->operations.empty()) return;
     auto run = std::move(stream->operations.front().run);
@@ -243,10 +258,42 @@ int enqueue(Stream* stream, std::function<void()> run, std::vector<Point> after 
   return kOk;
 }
 
-int await(Lock& lock, Point point) {
-  const int ordinal = point.stream ? point.stream->device : current();
-  state.changed.wait(lock, [&] { return reached(point) || device_at(ordinal).error; });
+int await(Lock& lock, std::vector<Point> points) {
+  const int ordinal = points.empty() ? current() : points[0].stream->device;
+  state.changed.wait(lock, [&] { return all_reached(points) || device_at(ordinal).error; });
   return device_at(ordinal).error;
+}
+
+std::vector<Point> work_on(int device) {
+  std::vector<Point> points;
+  for (Stream* stream : state.streams) {
+    if (stream->device == device) points.push_back({stream, stream->queued});
+  }
+  return points;
+}
+
+void await_room(Lock& lock, Stream* stream) {
+  const char* text = std::getenv("STANDIN_QUEUE");
+  const uint64_t depth = text ? std::stoull(text) : 1024;
+  if (stream->queued >= depth) await(lock, {{stream, stream->queued + 1 - depth}});
+}
+
+// A device goes on using the pages that were registered, even if their file has dropped them.
+bool has_lost_pages(Address address, size_t size) {
+  const auto page = static_cast<Address>(getpagesize());
+  std::vector<uint64_t> entries((address + size - 1) / page - address / page + 1);
+  const int fd = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+  const bool is_known =
+      pread(fd, entries.data(), entries.size() * 8, static_cast<off_t>(address / page * 8)) > 0;
+  close(fd);
+  return is_known && std::any_of(entries.begin(), entries.end(), [](auto e) { return !(e >> 62); });
+}
+
+std::shared_ptr<std::atomic<int>> users_of_registered(Address address, size_t size) {
+  auto next = state.registered.upper_bound(address);
+  if (next == state.registered.begin()) return nullptr;
+  const auto& [start, range] = *--next;
+  return address + size <= start + range.first ? range.second : nullptr;
 }
 
 std::shared_ptr<Allocation> find_allocation(Address address, size_t size) {
@@ -271,9 +318,8 @@ Side side_of(Address address, bool on_device, size_t size) {
     if (!allocation) return {};
     data = allocation->data + (address - allocation->address);
     users = {allocation, &allocation->in_use};
-  } else if (auto next = state.registered.upper_bound(address); next != state.registered.begin()) {
-    const auto& [start, range] = *--next;
-    if (address + size <= start + range.first) users = range.second;
+  } else if ((users = users_of_registered(address, size)) && has_lost_pages(address, size)) {
+    violation("a copy through registered pages that were given back");
   }
   if (!on_device) note(users ? "locked_copy" : "pageable_copy");
   if (!users) return {data, nullptr};
@@ -342,6 +388,13 @@ int device_uuid(char* bytes, int device) {
   ENTER(false);
   if (static_cast<size_t>(device) >= state.devices.size()) return kInvalidDevice;
   std::memset(bytes, 0xa0 + device_at(device).physical, 16);
+  if (std::getenv("STANDIN_NO_UNIQUE_ID")) std::strncpy(bytes, "XX", 16);
+  return kOk;
+}
+
+int pci_bus_id(char* text, int size, int device) {
+  ENTER(false);
+  std::snprintf(text, static_cast<size_t>(size), "0000:0%d:00.0", 3 + device_at(device).physical);
   return kOk;
 }
 
@@ -352,10 +405,32 @@ size_t device_memory() {
 
 bool has_ipc() { return !std::getenv("STANDIN_NO_IPC"); }
 
+bool is_exclusive() { return std::getenv("STANDIN_EXCLUSIVE"); }
+
 int create_context(int device) {
   ENTER(false);
   if (static_cast<size_t>(device) >= state.devices.size()) return kInvalidDevice;
-  if (!std::exchange(device_at(device).has_context, true)) note("context");
+  return start_context(device);
+}
+
+int has_context(int device, int* active) {
+  ENTER(false);
+  *active = device_at(device).has_context;
+  return kOk;
+}
+
+int context_record(int device, void* handle) {
+  ENTER(true);
+  auto* event = static_cast<Event*>(handle);
+  if (!state.events.count(event) || event->device != device) {
+    return violation("an event that is not of that context", kInvalidHandle);
+  }
+  for (Stream* stream : state.streams) {
+    if (stream->device != device || !stream->capturing) continue;
+    stream->capture_broken = true;
+    return violation("an event of the whole context broke a capture", kCaptureUnsupported);
+  }
+  event->points = work_on(device);
   return kOk;
 }
 
@@ -398,13 +473,15 @@ int stream_query(void* handle) {
 int stream_synchronize(void* handle) {
   ENTER(true);
   FIND(stream, handle);
-  return await(lock, {stream, stream->queued});
+  return await(lock, {{stream, stream->queued}});
 }
 
 int stream_wait(void* handle, void* event) {
   ENTER(true);
   FIND(stream, handle);
-  return enqueue(stream, nullptr, {static_cast<Event*>(event)->point});
+  if (static_cast<Event*>(event)->captured_in) return violation("waited for a captured event");
+  await_room(lock, stream);
+  return enqueue(stream, nullptr, static_cast<Event*>(event)->points);
 }
 
 int stream_is_capturing(void* handle, int* status) {
@@ -418,7 +495,9 @@ int launch(void* handle, HostFunction function, void* argument) {
   ENTER(true);
   FIND(stream, handle);
   note("launch");
+  await_room(lock, stream);
   return enqueue(stream, [=] {
+    const Lock alone(state.host_functions);
     in_host_function = true;
     function(argument);
     in_host_function = false;
@@ -440,8 +519,9 @@ int event_record(void* handle, void* stream_handle) {
   if (!state.events.count(event) || event->device != stream->device) {
     return violation("an event that is not of the stream's context", kInvalidHandle);
   }
+  await_room(lock, stream);
   if (const int status = enqueue(stream, nullptr)) return status;
-  event->point = {stream, stream->queued};
+  event->points = {{stream, stream->queued}};
   event->captured_in = stream->capturing ? stream : nullptr;
   return kOk;
 }
@@ -452,12 +532,12 @@ int event_query(void* handle) {
   if (!state.events.count(event)) return violation("an event that does not exist", kInvalidHandle);
   if (event->captured_in) return violation("queried a captured event", kCaptureUnsupported);
   if (const int broke = unsafe_call(__func__)) return broke;
-  return reached(event->point) ? kOk : kNotReady;
+  return all_reached(event->points) ? kOk : kNotReady;
 }
 
 int event_synchronize(void* handle) {
   ENTER(true);
-  return await(lock, static_cast<Event*>(handle)->point);
+  return await(lock, static_cast<Event*>(handle)->points);
 }
 
 int event_destroy(void* handle) {
@@ -479,6 +559,9 @@ int alloc(Address* address, size_t size) {
 int free(Address address) {
   ENTER(true);
   if (const int broke = unsafe_call(__func__)) return broke;
+  const auto allocation = find_allocation(address, 1);
+  if (allocation && allocation->in_use) violation("freed with work queued on it");
+  await(lock, work_on(current()));
   return deallocate(address);
 }
 
@@ -555,9 +638,11 @@ int ipc_close(Address address) {
     return violation("closed what is not open");
   }
   if (--found->second->opens) return kOk;
-  if (found->second->in_use) violation("closed with work queued on it");
-  flock(found->second->fd, LOCK_UN);
+  const auto allocation = found->second;
+  if (allocation->in_use) violation("closed with work queued on it");
   state.allocations.erase(found);
+  await(lock, work_on(allocation->device));
+  flock(allocation->fd, LOCK_UN);
   note("ipc_close");
   return kOk;
 }
@@ -571,6 +656,8 @@ int host_register(void* data, size_t size) {
       return violation("a page registered twice", kAlreadyRegistered);
     }
   }
+  if (madvise(data, size, MADV_POPULATE_WRITE) != 0)
+    return violation("registered unwritable pages");
   state.registered[start] = {size, std::make_shared<std::atomic<int>>(0)};
   note("host_register");
   return kOk;
@@ -582,6 +669,7 @@ int host_unregister(void* data) {
   if (found == state.registered.end()) return violation("unregistered what is not registered");
   if (*found->second.second) violation("unregistered with a copy queued");
   state.registered.erase(found);
+  await(lock, work_on(current()));
   note("host_unregister");
   return kOk;
 }
@@ -594,12 +682,18 @@ int copy(Address to, bool to_device, Address from, bool from_device, size_t size
   if (!target.data || !source.data) return violation("a copy outside any allocation");
   const char* pause = std::getenv("STANDIN_COPY_PAUSE_US");
   const auto pause_us = static_cast<useconds_t>(pause ? std::atoi(pause) : 0);
-  if (to_device && from_device) note("device_copy");
-  return enqueue(stream, [=] {
+  if (to_device && from_device) {
+    const auto a = find_allocation(to, size), b = find_allocation(from, size);
+    if (a->device != b->device && (a->pooled || b->pooled)) return kInvalidValue;  // no peer access
+    note("device_copy");
+  }
+  await_room(lock, stream);
+  const int status = enqueue(stream, [=] {
     std::memcpy(target.data, source.data, size / 2);
     if (pause_us) usleep(pause_us);
     std::memcpy(target.data + size / 2, source.data + size / 2, size - size / 2);
   });
+  return status || (target.use && source.use) ? status : await(lock, {{stream, stream->queued}});
 }
 
 int fill(Address to, int byte, size_t size, void* handle) {
@@ -607,6 +701,7 @@ int fill(Address to, int byte, size_t size, void* handle) {
   FIND(stream, handle);
   const Side target = side_of(to, true, size);
   if (!target.data) return violation("a fill outside any allocation");
+  await_room(lock, stream);
   return enqueue(stream, [=] { std::memset(target.data, byte, size); });
 }
 
@@ -628,6 +723,24 @@ void standin_fail_context(int device) {
     }
   }
   state.changed.notify_all();
+}
+
+int standin_kernel(void* handle, HostFunction function, void* argument) {
+  ENTER(true);
+  FIND(stream, handle);
+  await_room(lock, stream);
+  return enqueue(stream, [=] { function(argument); });
+}
+
+int standin_is_registered(const void* data) {
+  const Lock lock(state.mutex);
+  return users_of_registered(reinterpret_cast<Address>(data), 1) != nullptr;
+}
+
+int standin_device_of(Address address) {
+  const Lock lock(state.mutex);
+  const auto allocation = find_allocation(address, 1);
+  return allocation ? allocation->device : -1;
 }
 
 void standin_begin_capture(void* stream) {

@@ -59,6 +59,9 @@ hipError_t hipDeviceGetName(char* name, int size, hipDevice_t) {
 hipError_t hipDeviceGetUuid(hipUUID* uuid, hipDevice_t device) {
   return run(s::device_uuid, uuid->bytes, device);
 }
+hipError_t hipDeviceGetPCIBusId(char* text, int size, int device) {
+  return run(s::pci_bus_id, text, size, device);
+}
 hipError_t hipDeviceTotalMem(size_t* bytes, hipDevice_t) {
   return *bytes = s::device_memory(), hipSuccess;
 }
@@ -68,7 +71,8 @@ hipError_t hipGetDevice(int* device) {
 hipError_t hipSetDevice(int device) {
   return run([&] {
     char uuid[16];
-    const int status = s::device_uuid(uuid, device);
+    const int status = std::getenv("STANDIN_EAGER_CONTEXT") ? s::create_context(device)
+                                                            : s::device_uuid(uuid, device);
     return status ? status : (s::current() = device, 0);
   });
 }
@@ -157,9 +161,13 @@ hipError_t hipStreamCreateWithPriority(hipStream_t* stream, unsigned flags, int)
 }
 hipError_t hipEventSynchronize(hipEvent_t event) { return run(s::event_synchronize, event); }
 hipError_t hipHostMalloc(void** data, size_t size, unsigned) {
-  return *data = std::malloc(size), hipSuccess;
+  return *data = std::aligned_alloc(4096, size + 4096 - size % 4096),
+         run(s::host_register, *data, size);
 }
-hipError_t hipHostFree(void* data) { return std::free(data), hipSuccess; }
+hipError_t hipHostFree(void* data) {
+  const hipError_t status = run(s::host_unregister, data);
+  return std::free(data), status;
+}
 hipError_t hipMemsetAsync(void* to, int byte, size_t size, hipStream_t stream) {
   return run(s::fill, at(to), byte, size, stream);
 }

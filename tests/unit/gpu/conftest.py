@@ -1,27 +1,16 @@
 import os
 from collections import Counter
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
 import bridge
-from tests.support.common import ROOT
-from tests.support.processes import Peer, python
+from tests.support.find_gpu import why_no_gpu
+from tests.support.processes import Peer
 from tests.support.standin import build, vendor
-
-_PROBES = {
-    "cupy": "import cupy; cupy.cuda.runtime.getDeviceProperties(0)",
-    "torch": "import torch; torch.zeros(1, device='cuda')",
-    "jax": "import jax; jax.devices('gpu')",
-}
-
-
-@cache
-def why_no_gpu(framework):
-    result = python(_PROBES[framework])
-    return result.stderr.strip().splitlines()[-1][:150] if result.returncode else None
 
 
 def require_gpu(framework):
@@ -82,19 +71,22 @@ def _rig(name, stack, standin_folder, tmp_path):
         require_gpu(name)
         yield Rig(stack, name, {}, None)
         return
-    with_cupy = name == "cupy-on-hip"
+    with_cupy, is_cuda = name == "cupy-on-hip", name.endswith("cuda")
+    if name == "torch-on-cuda" and not version("torch").endswith("+cpu"):
+        pytest.skip("needs PyTorch's CPU build")
     if with_cupy and not vendor.cupy():
         pytest.skip("no ROCm build of CuPy: run `scripts/test --all`")
-    if name != "cuda" and Path("/dev/nvidiactl").exists():
+    if not is_cuda and Path("/dev/nvidiactl").exists():
         pytest.skip("the real CUDA driver would be chosen before the stand-in for HIP")
     (log := tmp_path / "driver.log").touch()
     environ = {
-        "LD_LIBRARY_PATH": str(standin_folder("cuda" if name == "cuda" else "hip")),
+        "LD_LIBRARY_PATH": str(standin_folder("cuda" if is_cuda else "hip")),
         "STANDIN_LOG": str(log),
         "CUDA_VISIBLE_DEVICES": "0,1",
     }
     # CuPy makes some calls with the GIL held.
-    environ |= {"PYTHONPATH": f"{ROOT}:{vendor.cupy()}"} if with_cupy else {"STANDIN_GIL_FREE": "1"}
+    with_vendor = {"PYTHONPATH": f"{os.environ['PYTHONPATH']}:{vendor.cupy()}"}
+    environ |= with_vendor if with_cupy else {"STANDIN_GIL_FREE": "1"}
     yield (rig := Rig(stack, "cupy" if with_cupy else name, environ, log))
     stack.close()
     assert [what for _, what in rig.log() if what.startswith("VIOLATION")] == []
@@ -112,7 +104,12 @@ def _rigs(*names):
 
 rig = _rigs("cuda", "hip", "cupy-on-hip", "cupy", "torch")
 cupy_rig = _rigs("cupy-on-hip", "cupy")
+hip_cupy_rig = _rigs("cupy-on-hip")
+any_torch_rig = _rigs("torch-on-cuda", "torch")  # for what needs no kernels
+standin_torch_rig = _rigs("torch-on-cuda")
+tree_rig = _rigs("cupy-on-hip", "torch-on-cuda", "cupy", "torch")
 real_rig = _rigs("cupy", "torch")
 torch_rig = _rigs("torch")
 standin = _rigs("cuda", "hip")  # for what needs injected faults, two devices or the driver's log
+hip_standin = _rigs("hip")
 one_standin = _rigs("cuda")  # the same, where the spelling cannot matter

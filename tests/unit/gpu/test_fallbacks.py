@@ -8,7 +8,7 @@ import zmq
 
 import bridge
 from tests.support.common import eventually
-from tests.support.gpu import NO_GPU, becomes_empty, export, transfers
+from tests.support.gpu import NO_GPU, becomes_empty, device_bytes, export, transfers
 
 VALUES = "np.arange(60_000, dtype='int32').reshape(200, 300)"
 READ = f"""
@@ -127,11 +127,6 @@ def test_copies_through_the_arena_use_locked_pages_where_they_can(standin):
         own = {"locked_copy": (0, 0), "pageable_copy": (1, 2)}[kind]  # `kit.array` and `kit.read`
         found = [standin.calls(process)[kind] for process in (worker, producers[1], reader)]
         assert found == [1, 1 + own[0], 2 + own[1]]
-        eventually(
-            lambda r=reader: (
-                standin.calls(r)["host_unregister"] == standin.calls(r)["host_register"]
-            )
-        )
 
 
 @pytest.mark.parametrize("enabled", [True, False])
@@ -241,7 +236,7 @@ def test_a_reader_that_dies_during_the_workers_copy_leaks_nothing(one_standin):
     reader.kill()
     observer.close(ref)
     mine = observer.from_dlpack(observer.to_dlpack(np.zeros(60_000, "int32")), take=True).numpy()
-    eventually(lambda: one_standin.calls(worker)["host_unregister"])
+    eventually(lambda: not device_bytes(observer))  # the copy held its source until it had run
     assert not mine.any()
     del mine
     becomes_empty(observer)
@@ -271,19 +266,6 @@ def test_a_plain_socket_reads_a_gpu_handle_and_names_a_home(one_standin, stack):
         ({"op": "segment", "segment": 1}, "not_authorized"),
     ]:
         assert ask(**request)[0]["error"]["code"] == code, request
-
-
-def test_a_trees_tensors_go_through_the_host_and_back_to_the_gpu(cupy_rig):
-    worker, producer, reader = parties(cupy_rig, {})
-    events = cupy_rig.subscribe(worker)
-    ref = producer("client.put({'x': x, 'tied': x, 'host': np.ones(2)}).to_map()")
-    assert ref["bytes"] < 250_000 and transfers(events, 1) == ["fallback export tree"]
-    reader(f"tree = client.get({ref})")
-    assert reader("[type(v).__module__ for v in tree.values()]") == ["cupy", "cupy", "numpy"]
-    assert reader(f"np.array_equal(kit.read(tree['x']), {VALUES}.T)")
-    assert reader("kit.address(tree['x']) == kit.address(tree['tied'])")
-    on_host = cupy_rig.connect(worker).get(ref, framework="numpy")
-    assert on_host["x"].sum() == 1_799_970_000
 
 
 def test_a_tensor_alone_stays_on_its_gpu(cupy_rig):

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 
 import bridge
+from tests.support.analyser import operations
 from tests.support.gpu import NO_GPU, export
 from tests.support.processes import BRIDGE
 
@@ -161,3 +162,21 @@ def test_lost_marks_are_counted_and_fail_no_transfer(one_standin):
             continue
     assert events.lost == 2
     peer.exit()
+
+
+def test_a_trace_of_gpu_transfers_is_readable_by_the_analyser(one_standin, command, tmp_path):
+    worker = one_standin.serve()
+    tracer = command("trace", "--endpoint", worker.endpoint, "--dir", tmp_path)
+    peer = one_standin.peer(worker, {"RANK": "1"})
+    peer("""
+        x = kit.array(np.arange(9))
+        for delay_s in (0, 0, 0, 0.5):
+            kit.delay(delay_s)
+            client.from_dlpack(kit.export(client, x), take=True)
+    """)
+    peer.exit()
+    tracer.terminate()
+    assert tracer.wait(30) == 0
+    found = operations(tmp_path)[1]
+    assert sorted(own.name for own in found) == ["export"] * 4 + ["import"] * 4
+    assert max(found, key=lambda own: own.delay_ns).name == "export"

@@ -5,10 +5,16 @@ import os
 import re
 import subprocess
 import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
 
 from tests.support.common import ROOT
 from tests.support.gpu import NO_GPU
 from tests.support.processes import cli, python
+from tests.support.toolchains import need
 from tests.system.test_docs import GPU_PAGE
 
 
@@ -19,9 +25,8 @@ def routes(report):
 def test_doctor_with_no_gpu(short_dir):
     with open(f"{short_dir}/cupy.py", "w") as file:
         file.write("import os, sys; print('\\x1b[2Jboom', file=sys.stderr); os.abort()")
-    environ = (
-        os.environ | NO_GPU | {"XDG_RUNTIME_DIR": short_dir, "PYTHONPATH": f"{ROOT}:{short_dir}"}
-    )
+    search_path = f"{short_dir}:{os.environ['PYTHONPATH']}"
+    environ = os.environ | NO_GPU | {"XDG_RUNTIME_DIR": short_dir, "PYTHONPATH": search_path}
     result = cli("doctor", env=environ)
     assert (result.returncode, result.stderr) == (0, "")
     assert re.match(
@@ -76,8 +81,43 @@ def test_the_pages_snippets(cupy_rig):
     assert (result.returncode, result.stderr) == (0, "")
 
 
-def test_the_benchmark_reports_every_system(cupy_rig):
-    report = run(cupy_rig, "-m", "benchmarks.gpu", "--rounds", "1", "--seconds", "0.01")
+def python_without(folder, *packages):
+    """An environment that has all of this one's packages but those."""
+    venv.create(folder, symlinks=True)
+    (site,) = folder.glob("lib/*/site-packages")
+    for entry in Path(sysconfig.get_path("platlib")).iterdir():
+        if not entry.name.startswith(packages):
+            (site / entry.name).symlink_to(entry)
+    return folder / "bin/python"
+
+
+@pytest.mark.timeout(900)
+def test_the_offline_command_on_the_stand_in(hip_cupy_rig, tmp_path):
+    interpreter = python_without(tmp_path / "env", "bridge", "zerocopy_bridge", "msgspec")
+    environ = hip_cupy_rig.environ | {
+        "PYTHON": str(interpreter),
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "PIP_FIND_LINKS": "",
+        "PIP_CONFIG_FILE": os.devnull,
+        "SKBUILD_CMAKE_BUILD_TYPE": "None",
+    }
+
+    def offline(*more):
+        places = ["--wheels", tmp_path / "wheels", "--report", tmp_path / "report.md"]
+        command = [ROOT / "scripts/gpu", "--offline", *places, *more]
+        result = subprocess.run(command, env=environ, capture_output=True)
+        return result.returncode, (tmp_path / "report.md").read_text()
+
+    status, report = offline()
+    assert status == 1 and "No matching distribution found for msgspec" in report
+    download = ["-m", "pip", "download", "--no-deps", "--dest", tmp_path / "wheels", "msgspec"]
+    need("a wheel of msgspec", sys.executable, *download)
+    some = "nvidia or (cupy and (test_the_example or when_the_stream_gets_there))"
+    status, report = offline("--quick", "--limit", "800", "-k", some)
+    assert status == 0, report
+    assert report.count("| passed |") == 9 and len(re.findall(r"^1 passed", report, re.M)) == 2
+    assert subprocess.run([interpreter, "-I", "-c", "import msgspec"]).returncode, "it is as it was"
+    assert "Attaching to a model" in report and "A recorded mark" in report
     for system in (
         "Bridge, shared",
         "Bridge, shared, with marks",
@@ -86,3 +126,12 @@ def test_the_benchmark_reports_every_system(cupy_rig):
     ):
         assert re.search(rf"^\| {system}( \| [\d,]+){{3}} \|$", report, re.MULTILINE)
     assert "torch.multiprocessing" in report
+
+
+def test_without_a_gpu_the_gpu_tests_fail(tmp_path):
+    options = {"cwd": ROOT, "env": os.environ | NO_GPU, "capture_output": True, "text": True}
+    tests = subprocess.run([sys.executable, "-m", "pytest", "-m", "gpu"], **options)
+    assert tests.returncode and "no GPU was found. CuPy: " in tests.stderr
+    command = [sys.executable, "-m", "tests.gpu_report", "--report", tmp_path / "report.md"]
+    assert subprocess.run(command, **options).returncode == 1
+    assert "| Find a GPU | FAILED |" in (tmp_path / "report.md").read_text()

@@ -172,6 +172,7 @@ def test_a_failed_launch_raises_and_leaks_nothing(standin):
 
 
 def test_a_failed_context_loses_its_marks_and_no_others(standin):
+    standin.environ["STANDIN_QUEUE"] = "100000"
     peer = recording(standin)
     peer("os.environ.pop('STANDIN_LOG'); kit.hold(); doomed = kit.current()")
     peer("kit.select(1); other = kit.stream(); other.__enter__(); kit.hold()")
@@ -183,6 +184,15 @@ def test_a_failed_context_loses_its_marks_and_no_others(standin):
     assert "(700)" in peer("attempt(record, doomed, 'a', 's')")[1]
     assert peer("kit.release(); kit.synchronize(); drain()[0][0]") == "spared"
     peer.exit()
+
+
+def test_a_full_queue_holds_up_only_the_thread_that_records_and_loses_nothing(one_standin):
+    peer = recording(one_standin)
+    peer("kit.hold(); stream = kit.current()")
+    peer("work = lambda: [record(stream, 'a', n) for n in range(3000)]")
+    peer("(thread := threading.Thread(target=work)).start()")
+    eventually(lambda: peer("stats().pending") == 1024)
+    assert peer("kit.release(); thread.join(); kit.synchronize(); len(drain())") == 3000
 
 
 def test_a_capturing_stream_is_refused(standin):

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "engine.hpp"
-#include "gpu/background.hpp"
+#include "gpu/locked_pages.hpp"
 #include "gpu/recorder.hpp"
 #include "gpu/transfer.hpp"
 #include "store/table_admin.hpp"
@@ -41,7 +41,8 @@ std::promise<void> hold(Stream stream, Device& on = device()) {
   const HostFunction wait = [](void* future) {
     std::unique_ptr<std::future<void>>(static_cast<std::future<void>*>(future))->wait();
   };
-  Scope(on).driver.call(&Calls::launch, stream, wait, new std::future(release.get_future()));
+  const Scope scope(on);
+  EXPECT_EQ(standin_kernel(stream, wait, new std::future(release.get_future())), 0);
   return release;
 }
 
@@ -158,8 +159,8 @@ TEST(Gpu, HandlesTurnReadyAndBlocksComeBack) {
                            memory->size};
         copy(device(), writes, Direction::kUpload, {run},
              std::make_shared<std::pair<Hold, Hold>>(memory, values));
-        EXPECT_TRUE(locate(*producer, memory->address + 8, 16)->start == block.start + 8);
-        handle = seal_after(device(), writes, block, {"layout", ""}, {}, {}, memory);
+        EXPECT_TRUE(locate(*producer, memory->address + 8, 16)->first.start == block.start + 8);
+        handle = seal_after({{&device(), writes}}, {block}, {"layout", ""}, {}, {}, memory);
       }
       const auto block = std::get<DeviceBlock>(reader->handles.open(handle)->buffers[0]);
       while (reader->handles.await_ready(handle, 1'000'000'000) == Status::kPending) {

@@ -16,6 +16,7 @@ from bridge.telemetry import file_writer
 from bridge.telemetry.events import Event
 from bridge.telemetry.mspti import Activities
 from bridge.telemetry.timeline import Timeline
+from tests.support.analyser import NO_RANK, operations
 from tests.support.common import eventually
 from tests.support.processes import Peer, cli, kill_service, small_files, suspend
 
@@ -27,7 +28,7 @@ HEADERS = {
 }
 
 
-def rows(directory, kind, rank=-1):
+def rows(directory, kind, rank=NO_RANK):
     (path,) = (
         p for p in directory.iterdir() if re.fullmatch(rf"mspti-{kind}-[\d.]+-{rank}.csv", p.name)
     )
@@ -72,12 +73,14 @@ def test_calls_copies_and_marks_are_joined(trace, client, mode, tmp_path):
         else [("2", call["CorrId"], "disabled") for call in (export, imported)]
     )
     marks = [(r["Flag"], r["Id"], r["Kind"], r["SourceKind"]) for r in rows(tmp_path, "marker")]
-    assert marks == [(f, call["CorrId"], "1", "0") for call in (export, imported) for f in "24"]
+    ids = [call["CorrId"] for call in (export, imported)]
+    assert marks == [(f, own, "1", source) for own in ids for source in "01" for f in ("16", "32")]
+    assert [own.name for own in operations(tmp_path)[NO_RANK]] == ["export", "import"]
 
 
 @pytest.mark.parametrize(
     ("variables", "rank"),
-    [({"RANK": "3", "RANK_ID": "5"}, 3), ({"RANK_ID": "0"}, 0), ({"RANK": "../x"}, -1)],
+    [({"RANK": "3", "RANK_ID": "5"}, 3), ({"RANK_ID": "0"}, 0), ({"RANK": "../x"}, NO_RANK)],
 )
 @pytest.mark.slow
 def test_the_rank_is_the_clients(command, worker, mode, tmp_path, variables, rank):
@@ -88,7 +91,8 @@ def test_the_rank_is_the_clients(command, worker, mode, tmp_path, variables, ran
         peer("client.close(client.put(np.ones(3)))")
         peer.exit()
     finish(tracer, signal.SIGTERM)
-    assert [len(rows(tmp_path, kind, rank)) for kind in HEADERS] == [2, 1, 2]
+    assert [len(rows(tmp_path, kind, rank)) for kind in HEADERS] == [4, 1, 2]
+    assert list(operations(tmp_path)) == [rank]
     assert len(os.listdir(tmp_path)) == 3
 
 
@@ -177,6 +181,18 @@ def test_a_stream_has_host_and_device_rows_in_any_order_of_arrival(tmp_path, ord
             (32, 1, 4, "1,9"),
         )
     ]
+
+
+def test_a_transfer_with_many_marks_has_an_id_for_each_and_no_negative_delay(tmp_path):
+    about = {"device": "cuda:0", "pid": 7, "thread": 8, "correlation_id": (1 << 53) - 1}
+    measured = {"duration_ms": 5000, "bytes": 64}
+    events = [Event("bridge.zero_copy.import", 1, 1.0, measured, about | {"route": "shared"})]
+    events += [
+        Event("mark.import", 1, 2.0, measured, about | {"stream": s}) for s in [None, *[9] * 1100]
+    ]
+    for file, lines in Activities(tmp_path).lines(events, True).items():
+        file.path.write_text(file.header + "".join(lines))
+    assert operations(tmp_path)[NO_RANK] == [("import", 0, 5 * 10**9)] * 1101
 
 
 def test_the_timeline_follows_the_trace_event_format(command, worker, attached, peer, tmp_path):
