@@ -59,11 +59,6 @@ def against_peers(rounds: int, budget_s: float, with_elixir: bool) -> Iterator[R
         ours, *others = medians(partial(integrations.loader, case, budget_s))
         for peer, rate in zip(("PyTorch's `DataLoader`", "SPDL"), others, strict=False):
             yield _beside(what, peer, 1e6 / ours, 1e6 / rate)
-
-    size, processes = int(min(budget_s, 1) * (512 << 20)), 8 if budget_s >= 1 else 2
-    ours, scattered, copies = integrations.cluster(size, processes, medians)
-    what = f"Give {size >> 20} MiB to {processes} Dask processes ({copies:.1f} copies on each host)"
-    yield _beside(what, "Dask's `scatter`", ours, scattered)
     if with_elixir:
         yield _beside("Import 64 MiB in Elixir", "a Port", *elixir.import_and_port(10 * rounds))
 

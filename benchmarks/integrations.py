@@ -1,17 +1,13 @@
-"""A DataLoader, a process pool and a Dask cluster, each with Bridge and without."""
+"""A DataLoader and a process pool, each with Bridge and without."""
 
 import io
-import logging
 import time
-import warnings
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
-import psutil
 
 import bridge
 from benchmarks.measure import repeat, warm
@@ -116,61 +112,3 @@ def executor(budget_s: float) -> list[float]:
         finally:
             bridged.disable()
     return [ours, measure()]
-
-
-def _read_model(model: Any) -> None:
-    for array in (model if isinstance(model, dict) else model.get()).values():
-        touch(array)
-
-
-def _memory() -> int:
-    """That of this process and its descendants, with shared pages counted once."""
-    family = [own := psutil.Process(), *own.children(recursive=True)]
-    return sum(process.memory_full_info().pss for process in family)
-
-
-def cluster(size_bytes: int, processes: int, medians: Callable[..., list[float]]) -> list[float]:
-    """Microseconds until each process has read a model, by `broadcast` and by `scatter`.
-
-    The last figure is the memory that `broadcast` takes, in copies for each of the two hosts.
-    """
-    import dask
-    from distributed import Client, LocalCluster
-
-    from bridge.integrations.dask.plugin import BridgePlugin
-    from bridge.integrations.dask.sharing import broadcast
-
-    model = {f"layer{n}": np.full(size_bytes // 64, n, np.uint8) for n in range(64)}
-    options: dict[str, Any] = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    options |= {"threads_per_worker": 1, "memory_limit": None, "silence_logs": logging.ERROR}
-    start: Any = LocalCluster
-    connect: Any = Client
-    with (
-        warnings.catch_warnings(action="ignore"),
-        dask.config.set({"distributed.scheduler.active-memory-manager.start": False}),
-        start(n_workers=processes, **options) as local,
-        connect(local) as client,
-    ):
-        client.register_plugin(BridgePlugin(host=lambda worker: worker.name % 2, capacity="2GiB"))
-
-        def spread(send: Callable[[], Any]) -> tuple[float, Any]:
-            time.sleep(size_bytes / (400 << 20))  # while the last copies are freed
-            started, future = time.perf_counter(), send()
-            client.gather(
-                [
-                    client.submit(_read_model, future, workers=[w], pure=False)
-                    for w in client.nthreads()
-                ]
-            )
-            return 1e6 * (time.perf_counter() - started), future
-
-        def both() -> list[float]:
-            ours = spread(lambda: broadcast(client, model))[0]
-            return [ours, spread(lambda: client.scatter([model], broadcast=True, hash=False)[0])[0]]
-
-        spread(lambda: broadcast(client, {"small": np.ones(1 << 20, np.uint8)}))  # loads the code
-        before = _memory()
-        _, kept = spread(lambda: broadcast(client, model))
-        copies = (_memory() - before) / size_bytes / 2
-        kept.release()
-        return [*medians(both), copies]

@@ -9,6 +9,7 @@ from bridge.cli import (
     close,
     demo,
     doctor,
+    flight,
     get,
     keygen,
     ls,
@@ -41,6 +42,7 @@ for command in (
     top.top,
     trace.trace,
     metrics.metrics,
+    flight.flight,
     doctor.doctor,
     keygen.keygen,
 ):

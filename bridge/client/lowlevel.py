@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from msgspec.structs import replace
 
 from bridge import _native
 from bridge._native import DeviceBlock, ExportOptions, Region
 from bridge.client.client import Client
-from bridge.client.decoder import Convert, Decoder
+from bridge.client.decoder import Convert, Copy, Decoder
 from bridge.codecs import registry
 from bridge.codecs.registry import Encode
 from bridge.common.waiting import DEFAULT
-from bridge.errors import HandleNotFound, UnsupportedType, WorkerUnavailable
+from bridge.errors import HandleNotFound, UnsupportedType, WorkerUnavailable, handle_not_found
 from bridge.frameworks.known import PLAIN
 from bridge.gpu import api as gpu_api
 from bridge.ref import Ref, RefLike
@@ -54,6 +54,14 @@ class LowLevel:
         if session := self._context.session:
             session.require_worker()
 
+    def hang_up(self) -> None:
+        """Makes the next `disconnect` quick, for a worker that has gone silent."""
+        self._connection.transport.close()
+
+    def trust_peers(self) -> None:
+        """Lets pickles cross the network. Every holder of the worker's keys can then run code."""
+        self._context.trusts_peers = True
+
     @property
     def is_disconnected(self) -> bool:
         return self._connection.transport.closed
@@ -90,6 +98,11 @@ class LowLevel:
                 encoder(value, self._context, progress), options, progress
             )
             return self._context.ids.format(progress.handle)
+
+    def encode(self, value: Any, encoder: Encode) -> Payload:
+        """For a caller that sends the bytes to this worker's arena by itself."""
+        with self._connection.undoing() as progress:
+            return encoder(value, self._context, progress)
 
     def put(self, payload: Payload, options: ExportOptions) -> Ref:
         ref: Ref = self._connection.export(lambda *_: payload, None, options)
@@ -134,27 +147,43 @@ class LowLevel:
                 gpu_api.await_written(self._context, ref_id, self._context.copy_timeout_s)
             except HandleNotFound:
                 return None
-        return self._seal(
-            opened.buffers, replace(decode_layout(opened.layout), route="shared"), options
+        layout = decode_layout(opened.layout)
+        is_trusted = layout.trusted or self._context.trusts_peers
+        layout = replace(layout, route="shared", trusted=is_trusted)
+        return self._seal(opened.buffers, layout, options)
+
+    def open_on_host(self, ref_id: str) -> tuple[Layout, list[Region]]:
+        """A tree's flat bytes, where they lie. Raises `WorkerUnavailable` if some are on a GPU."""
+        if (opened := self._session().open(self._context.ids.parse(ref_id))) is None:
+            raise handle_not_found(ref_id)
+        if isinstance(opened.buffers[0], DeviceBlock):
+            raise WorkerUnavailable("only the host's worker sends what is on a GPU")
+        return decode_layout(opened.layout), cast(list[Region], opened.buffers)
+
+    def allocate_tree(self, size_bytes: int) -> Region:
+        """A block for `adopt`."""
+        with self._connection.undoing() as progress:
+            return self._session().allocate("tree", [size_bytes], True, progress)[0]
+
+    def download(
+        self, ref_id: str, allocate: Callable[[int], Region], on_piece: Callable[[], None]
+    ) -> tuple[Region, Layout]:
+        """Copies a tree, a piece at a time, into what `allocate` gives."""
+        _, copy = self._connection.requests.inline.fetch(
+            m.Import(ref_id, "tree"), "not_attached", allocate, on_piece
         )
+        return copy.region, copy.layout
 
-    def copy_tree(self, source: "LowLevel", ref_id: str, options: ExportOptions) -> str:
-        """Copies another worker's tree straight into this arena, and checks it for all readers."""
-
-        def allocate(size_bytes: int) -> Region:
-            with self._connection.undoing() as progress:
-                (block,) = self._session().allocate("tree", [size_bytes], True, progress)
-            if block.is_cold:
-                block.populate()
-            return block
-
-        _, copy = source._connection.requests.inline.fetch(
-            m.Import(ref_id, "tree"), "not_attached", allocate
-        )
-        unchecked = copy._replace(layout=replace(copy.layout, route="inline"))
-        with suppress(UnsupportedType):  # of a value that has no plain form, once it is checked
-            Decoder.for_values(self._context, PLAIN).read_copy(unchecked, False)
-        return self._seal([copy.region], replace(copy.layout, route="staged"), options)
+    def adopt(self, block: Region, layout: Layout, options: ExportOptions) -> str:
+        """Makes a handle of another worker's tree, which it checks once for all readers."""
+        layout = replace(layout, route="inline", trusted=self._context.trusts_peers)
+        with (
+            self._connection.undoing() as progress,
+            suppress(UnsupportedType),
+        ):  # it has no plain form
+            copy = Copy("", block, layout, Details(), progress)
+            Decoder.for_values(self._context, PLAIN).read_copy(copy, False)
+        return self._seal([block], replace(layout, route="staged"), options)
 
     def _seal(
         self, buffers: Sequence[Region | DeviceBlock], layout: Layout, options: ExportOptions

@@ -15,14 +15,14 @@ _JOINED_BYTES = 256 << 20
 
 def prepare(schema: Any, batches: Iterable[Any], streaming: bool, admit: Admit) -> list[Any]:
     """Copies only small chunks and wasteful slices. `admit` may cut a stream short."""
-    special = [i for i, kind in enumerate(schema.types) if arrow_trim.may_waste(kind)]
+    special = columns_to_trim(schema)
     weighed = []
     overhead = 3 * schema.serialize().size  # more than a batch's own header and padding
     least_bytes = 0  # what the batches so far take, however they are joined
     for batch in batches:
         if not batch.num_rows:
             continue
-        batch = _trim(batch, special)
+        batch = trim(batch, special)
         size = pa.ipc.get_record_batch_size(batch)
         weighed.append((batch, size))
         least_bytes += max(size - overhead, 0)
@@ -34,7 +34,11 @@ def prepare(schema: Any, batches: Iterable[Any], streaming: bool, admit: Admit) 
     return [batch for group in groups for batch in _join(group, special)]
 
 
-def _trim(batch: Any, columns: list[int]) -> Any:
+def columns_to_trim(schema: Any) -> list[int]:
+    return [i for i, kind in enumerate(schema.types) if arrow_trim.may_waste(kind)]
+
+
+def trim(batch: Any, columns: list[int]) -> Any:
     for index in columns:
         column = batch.column(index)
         if (trimmed := arrow_trim.trim(column)) is not column:
@@ -65,6 +69,6 @@ def _join(group: list[Any], special: list[int]) -> list[Any]:
     if len(group) == 1 or not group[0].num_columns:
         return group
     try:
-        return [_trim(pa.concat_batches(group), special)]  # views still have a buffer a chunk
+        return [trim(pa.concat_batches(group), special)]  # views still have a buffer a chunk
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowCapacityError):
         return group  # for instance, narrow run ends would overflow

@@ -156,7 +156,7 @@ class Others:
         return descriptor.encode(entries)
 
     def describe(self, leaves: int, size_bytes: int, is_shared: bool) -> Description:
-        is_trusted = self._is_trusted and bool(self.context.sharing("tree"))
+        is_trusted = self._is_trusted and self.context.can_pass_pickles
         described = _describe(leaves, size_bytes, is_shared, self._mutable, is_trusted)
         self.context.policy.check_size(size_bytes - self._gpu_bytes)
         if self._is_inner and self._gpu_bytes and not self.context.fallback_reason("tree"):

@@ -15,7 +15,13 @@ import zmq
 
 from bridge.common.config import Settings
 from bridge.common.keys import Keys, for_client
-from bridge.errors import BadRequest, CapacityExceeded, NotAuthorized, WorkerUnavailable
+from bridge.errors import (
+    BadRequest,
+    CapacityExceeded,
+    NotAuthorized,
+    WorkerTimeout,
+    WorkerUnavailable,
+)
 
 # What `sockaddr_un` holds, less the suffix of the side sockets.
 MAX_PATH_BYTES = (107 if sys.platform == "linux" else 103) - len(".att")
@@ -155,15 +161,17 @@ class Remote(_Place):
     def probe(self) -> None:
         self.resolved()
 
-    def resolved(self) -> "Remote":
+    def resolved(self, limit_s: float = _CONNECT_S) -> "Remote":
         """With the one of the host's addresses that answers. ZeroMQ would try only the first."""
+        address = self.host, self.port
         try:
-            with socket.create_connection((self.host, self.port), _CONNECT_S) as probe:
+            with socket.create_connection(address, min(limit_s, _CONNECT_S)) as probe:
                 return Remote(probe.getpeername()[0], self.port, self.keys)
         except OSError as error:
             check_descriptor_error(error)
             cause = error.strerror or error
-            raise WorkerUnavailable(f"no worker answers at {self.url} ({cause})") from None
+            kind = WorkerTimeout if isinstance(error, TimeoutError) else WorkerUnavailable
+            raise kind(f"no worker answers at {self.url} ({cause})") from None
 
 
 Address = Endpoint | Remote

@@ -29,6 +29,7 @@ class Context:
         self.session: _native.Session | None = None  # while the client is attached
         self.unattached_reason, self.attach_error = "not_attached", ""
         self.may_pickle = False
+        self.trusts_peers = False  # with pickles: all who have the worker's keys, on any host
         self.keep_lease: Callable[[], None] = lambda: None
         self._warned: set[str] = set()
 
@@ -47,6 +48,11 @@ class Context:
     def sharing(self, kind: Kind) -> _native.Session | None:
         """The session, unless data of this kind has to travel in requests."""
         return None if self.fallback_reason(kind) else self.session
+
+    @property
+    def can_pass_pickles(self) -> bool:
+        """Whether any reader would open a pickle that this client exports."""
+        return self.trusts_peers or bool(self.sharing("tree"))
 
     def admit_copy(self, kind: Kind, size_bytes: int, exact: bool = True) -> None:
         """Raise what an export that copies would raise, before it has copied anything."""

@@ -48,7 +48,7 @@ T = TypeVar("T")
 R = TypeVar("R", bound=Request)
 
 _SLICE_MS = 100  # how often a wait looks for a dead worker
-_GRACE_S = 0.5  # lets the worker's own time-out, which has the better message, arrive first
+GRACE_S = 0.5  # lets the worker's own time-out, which has the better message, arrive first
 LEAST_WAIT_S = 2.0  # `timeout_s=0` means not waiting for room; the reply still takes time
 _NOBLOCK = int(zmq.NOBLOCK)
 _START_POLL_S = 0.02
@@ -408,7 +408,9 @@ class Transport:
         )
 
     def _shake_hands(self, wait: tuple[float, float]) -> Socket | None:
-        place = self.endpoint.resolved() if isinstance(self.endpoint, Remote) else self.endpoint
+        place = self.endpoint
+        if isinstance(place, Remote):
+            place = place.resolved(wait[1])
         with ExitStack() as stack, open_socket(zmq.PAIR) as events:
             socket = stack.enter_context(open_socket(zmq.DEALER))
             if isinstance(place, Remote):
@@ -485,7 +487,7 @@ def all_caches(transport: Transport) -> list[CacheStats]:
 
 def _wait_of(timeout_s: float | None) -> tuple[float, float]:
     """When it began, and its limit."""
-    limit_s = math.inf if timeout_s is None else max(timeout_s + _GRACE_S, LEAST_WAIT_S)
+    limit_s = math.inf if timeout_s is None else max(timeout_s + GRACE_S, LEAST_WAIT_S)
     return time.monotonic(), limit_s
 
 

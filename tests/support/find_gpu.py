@@ -6,7 +6,7 @@ from functools import cache
 from tests.support.processes import python
 
 _PROBES = {
-    "cupy": "import cupy; cupy.cuda.runtime.getDeviceProperties(0)",
+    "cupy": "import cupy; cupy.cuda.Stream().synchronize()",
     "torch": "import torch; torch.zeros(1, device='cuda')",
     "jax": "import jax; jax.devices('gpu')",
 }

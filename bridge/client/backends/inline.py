@@ -58,7 +58,11 @@ class InlineRoute:
         return ref
 
     def fetch(
-        self, request: m.Import | m.Receive, reason: str, allocate: Allocate = Region.allocate
+        self,
+        request: m.Import | m.Receive,
+        reason: str,
+        allocate: Allocate = Region.allocate,
+        on_piece: Callable[[], None] = lambda: None,
     ) -> tuple[m.Opened, Copy]:
         """The copy is in a region from `allocate`. The caller releases a receipt."""
         progress = Progress()
@@ -66,7 +70,9 @@ class InlineRoute:
         request.reason = progress.reason = reason
         request.correlation_id = progress.id
         try:
-            opened, region = self._whole(request, lambda: self._download(request, allocate))
+            opened, region = self._whole(
+                request, lambda: self._download(request, allocate, on_piece)
+            )
         except WaitTimeout:
             raise
         except BaseException:
@@ -83,6 +89,7 @@ class InlineRoute:
             device=ref.device,
             uuid=opened.home.uuid if opened.home else None,
             framework=opened.framework,
+            trusted=self._context.trusts_peers,
         )
         details = Details(ref.owner, ref.metadata, opened.fields)
         return opened, Copy(ref.ref, region, layout, details, progress)
@@ -118,14 +125,17 @@ class InlineRoute:
         return written.ref
 
     def _download(
-        self, request: m.Import | m.Receive, allocate: Allocate
+        self, request: m.Import | m.Receive, allocate: Allocate, on_piece: Callable[[], None]
     ) -> tuple[m.Opened, Region]:
         opened, first = self._transport.fetch(request, m.Opened)
         region = allocate(size := opened.ref.bytes)
         target, offset = memoryview(region), 0
         for piece in self._pieces(opened.transfer, first, size):
+            if region.is_cold:
+                region.slice(offset, len(piece)).populate()
             target[offset : offset + len(piece)] = piece
             offset += len(piece)
+            on_piece()
         return opened, region
 
     def _pieces(self, transfer: int, first: memoryview, size: int) -> Iterator[memoryview]:

@@ -86,7 +86,7 @@ def _typed_storage(storage: Any, dtype: Any) -> Any:
 
 
 def annotate(value: Any, writing: Writing) -> Annotated:
-    if not writing.context.sharing("tree"):
+    if not writing.context.can_pass_pickles:
         raise UnsupportedType(
             f"this {type(value).__name__} could only be pickled, and no reader unpickles what a "
             "client sends without shared memory: register its classes with bridge.register"

@@ -4,6 +4,6 @@ from bridge.common.extras import needs
 
 with needs("dask", "bridge.integrations.dask"):
     from bridge.integrations.dask.plugin import BridgePlugin
-    from bridge.integrations.dask.sharing import Shared, broadcast, put
+    from bridge.integrations.dask.sharing import Shared, broadcast, close, get_or_put, put
 
-__all__ = ["BridgePlugin", "Shared", "broadcast", "put"]
+__all__ = ["BridgePlugin", "Shared", "broadcast", "close", "get_or_put", "put"]

@@ -1,39 +1,34 @@
-"""One process's use of its host's bridge. Nothing here knows Dask.
+"""One process's values on its host's bridge.
 
-Each process that holds a value has a handle of its own on the host's one copy, labelled with the
-value's key. Such a handle ends with its process, so the copy is freed however the last one goes.
+Each process that holds a value has a handle of its own on the host's one copy. Such a handle ends
+with its process, so the copy is freed however the last one goes.
 """
 
-import fcntl
-import os
-import tempfile
-import threading
+import traceback
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-from msgspec.structs import replace
-
-from bridge._native import ExportOptions
+from bridge._native import ExportOptions, Progress
 from bridge.client.client import Client
 from bridge.client.lowlevel import LowLevel
-from bridge.common.config import Settings
-from bridge.common.endpoint import Endpoint, Remote
-from bridge.common.keys import Keys
-from bridge.errors import HandleNotFound, NotAuthorized, WorkerUnavailable
-from bridge.supervisor import launch
-from bridge.wire.export_options import make_options
-
-T = TypeVar("T")
-
-_IDLE_EXIT_S = 3.0
-
-
-class Source(NamedTuple):
-    url: str  # of a bridge, for remote clients
-    ref_id: str  # which may have closed while another on that host has not
+from bridge.codecs import registry
+from bridge.common.endpoint import Remote
+from bridge.errors import (
+    BadRequest,
+    BridgeError,
+    UnsupportedType,
+    WorkerTimeout,
+    handle_not_found,
+)
+from bridge.integrations.dask import plain
+from bridge.integrations.dask.cluster import Source, options_for
+from bridge.integrations.dask.directory_link import DirectoryLink
+from bridge.integrations.dask.host_bridge import HostBridge
+from bridge.integrations.dask.search import Attempt, Search
+from bridge.tensors.context import Context
+from bridge.tensors.payload import Payload
 
 
 class RetainedRef:
@@ -43,139 +38,111 @@ class RetainedRef:
         self.client, self.source = client, source
         weakref.finalize(self, LowLevel(client).discard, source.ref_id).atexit = False
 
-
-class Cluster(NamedTuple):
-    """What its hosts need to reach each other."""
-
-    id: str
-    keys: Keys
-    timeout_s: float | None
-
-    def dial(self, url: str) -> Client:
-        return Client(Remote.parse(url, "endpoint", self.keys), Settings(timeout_s=self.timeout_s))
-
-    def read(self, key: str, sources: tuple[Source, ...], read: Callable[[Client, str], T]) -> T:
-        """Call `read(client, ref_id)` on each source's bridge, until one has the value."""
-        causes = []
-        for url, ref_id in sources:
-            try:
-                with self.dial(url) as client:
-                    for candidate in _ids(LowLevel(client), key, [ref_id]):
-                        with suppress(HandleNotFound):
-                            return read(client, candidate)
-                causes.append(f"the bridge at {url} has released it")
-            except (WorkerUnavailable, NotAuthorized) as error:
-                causes.append(str(error))
-        raise WorkerUnavailable(
-            f"a shared value is lost with the hosts that held it ({'; '.join(causes)}); keep its "
-            "future for as long as it is used, and compute or broadcast it again"
-        )
+    def get(self, framework: Any) -> Any:
+        return self.client.get(self.source.ref_id, framework=framework)[0]
 
 
-def export(client: Client, url: str, key: str, value: Any) -> RetainedRef:
-    """Always as a tree, which is in host memory whatever it holds."""
-    return RetainedRef(client, Source(url, LowLevel(client).export((value,), _options(key))))
+def encode(value: Any, context: Context, progress: Progress) -> Payload:
+    """Always as a tree, so that every value crosses hosts in one way."""
+    try:
+        return registry.encode((value,), context, progress)
+    except UnsupportedType as error:
+        advice = "connect with pickle=True", "use BridgePlugin(pickle=True)"
+        error.args = (str(error).replace(*advice).replace("value[0]", "value", 1),)
+        raise
+
+
+def export(client: Client, host: Source, key: str, value: Any) -> RetainedRef:
+    ref_id = LowLevel(client).export(value, options_for(key), encode)
+    return RetainedRef(client, host._replace(ref_id=ref_id))
 
 
 class HostStore:
-    def __init__(self, cluster: Cluster, endpoint: Endpoint, settings: Settings) -> None:
-        """The settings are for the bridge, which is started if it is not running."""
-        self.cluster, self.endpoint = cluster, endpoint
-        self._settings = settings
-        self._lock = threading.Lock()
+    def __init__(self, bridge: HostBridge, link: DirectoryLink, plain_at: Remote | None) -> None:
+        """With `plain_at`, it serves and fetches data unencrypted."""
+        self.bridge, self.cluster, self._link = bridge, bridge.cluster, link
         self._held: weakref.WeakValueDictionary[str, RetainedRef] = weakref.WeakValueDictionary()
-        self._client, self.url = self._connect()
+        self._keys: dict[tuple[str, object], str] = {}  # by name and version
+        self._named: dict[str, list[RetainedRef]] = {}  # by key; empty until it has come
+        self._server = plain_at and plain.PlainServer(
+            self.cluster, plain_at, lambda: LowLevel(bridge.live())
+        )
+
+    @property
+    def place(self) -> Source:
+        """Where other hosts find this one's handles."""
+        return Source(self.bridge.url, "", self._server.url if self._server else "")
 
     def put(self, key: str, value: Any) -> RetainedRef:
-        retained = self._held[key] = export(self._live(), self.url, key, value)
-        return retained
+        return self._announce(key, export(self.bridge.live(), self.place, key, value))
 
     def hold(self, key: str, sources: tuple[Source, ...]) -> RetainedRef:
         """Fetches the value unless a process on this host has it."""
-        client = self._live()
-        if retained := self._held.get(key):
+        client = self.bridge.live()
+        if (retained := self._held.get(key)) and retained.client is client:
             return retained
-        here, options = LowLevel(client), _options(key)
-        with _alone(f"{self.endpoint.path}.{key}"):
-            if retained := self._held.get(key):
+        search = Search(self.cluster, key, sources, self.bridge.url, self._link)
+        return search.run(partial(self._obtain, client, key))
+
+    def hold_named(
+        self, name: str, version: object, build: Callable[[], Any], limit_s: float
+    ) -> RetainedRef:
+        """It stays until the directory says to `drop` it."""
+        client, kept = self.bridge.live(), self._named.get(self._keys.get((name, version), ""))
+        for retained in kept or ():
+            if retained.client is client:
                 return retained
-            known = _ids(here, key, [source.ref_id for source in sources])
-            ref_id = next(filter(None, (here.retain(other, options) for other in known)), None)
-            ref_id = ref_id or self.cluster.read(
-                key, sources, lambda remote, other: here.copy_tree(LowLevel(remote), other, options)
-            )
-            retained = self._held[key] = RetainedRef(client, Source(self.url, ref_id))
+        if not self._link.can_wait:
+            raise BadRequest("get_or_put waits, so call it in a task that is not a coroutine")
+        try:
+            key = self._link.key_of(name, version, self.cluster.timeout_s or None)
+        except OSError:
+            raise WorkerTimeout(f"the scheduler did not answer a request for {name!r}") from None
+        self._keys[name, version], kept = key, self._named.setdefault(key, [])
+        search = Search(self.cluster, key, (), self.bridge.url, self._link)
+        obtain = partial(self._obtain, client, key)
+        kept[:] = [retained := search.run(obtain, lambda: self.put(key, build()), limit_s)]
         return retained
 
+    def drop(self, key: str) -> None:
+        self._named.pop(key, []).clear()  # the traceback of a failed build may have this list
+        for named in [named for named, own in list(self._keys.items()) if own == key]:
+            del self._keys[named]
+
     def close(self) -> None:
-        """The bridge exits by itself once its last process has gone."""
-        with suppress(WorkerUnavailable):
-            if self._client.stats().clients == 1:
-                Path(self._key_path).unlink(missing_ok=True)
-        self._client.disconnect()
+        self._named.clear()
+        if self._server:
+            self._server.close()
+        self.bridge.close()
 
-    @property
-    def _key_path(self) -> str:
-        return f"{self.endpoint.path}.key"
+    def _obtain(self, client: Client, key: str, attempt: Attempt) -> RetainedRef:
+        if (retained := self._held.get(key)) and retained.client is client:  # by another thread
+            return retained
+        here, source, options = LowLevel(client), attempt.source, options_for(key)
+        try:
+            if source.url == self.bridge.url:
+                if (ref_id := here.retain(source.ref_id, options)) is None:
+                    raise handle_not_found(source.ref_id)
+            else:
+                ref_id = self._fetch(here, attempt, options)
+        except BridgeError as error:
+            traceback.clear_frames(error.__traceback__)  # which have the unfinished block
+            raise
+        return self._announce(key, RetainedRef(client, self.place._replace(ref_id=ref_id)))
 
-    def _live(self) -> Client:
-        with self._lock:
-            try:
-                LowLevel(self._client).require_worker()
-            except WorkerUnavailable:
-                if LowLevel(self._client).is_disconnected:
-                    raise
-                self._held.clear()
-                self._client, self.url = self._connect()
-            return self._client
+    def _fetch(self, here: LowLevel, attempt: Attempt, options: ExportOptions) -> str:
+        source = attempt.source
+        if source.plain_url:
+            return here.adopt(*plain.download(self.cluster, attempt, here.allocate_tree), options)
+        with self.cluster.dial(source.url, attempt.patience_s) as client:
+            copy = LowLevel(client).download(source.ref_id, here.allocate_tree, attempt.on_progress)
+        return here.adopt(*copy, options)
 
-    def _connect(self) -> tuple[Client, str]:
-        keys, folder = self.cluster.keys, os.path.dirname(self.endpoint.path)
-        # The bridge reads its secret once, as it starts, and the public key for each connection.
-        with tempfile.NamedTemporaryFile(dir=folder) as secret:
-            secret.write(b'secret-key = "%s"' % keys.secret)
-            secret.flush()
-            own = {"secret_key": secret.name, "authorized_keys": self._key_path}
-            settings = replace(self._settings, idle_exit_s=_IDLE_EXIT_S, **own)
-            for is_last in (False, True):
-                self._publish_key(folder)
-                launch.ensure(self.endpoint, settings, os.environ)
-                try:
-                    client = Client(self.endpoint, Settings(timeout_s=self.cluster.timeout_s))
-                    break
-                except WorkerUnavailable:  # it was just leaving
-                    if is_last:
-                        raise
-        self._publish_key(folder)  # the last process may have removed it meanwhile
-        return client, LowLevel(client).listen or ""
-
-    def _publish_key(self, folder: str) -> None:
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as public:
-            public.write(self.cluster.keys.public)
-        os.replace(public.name, self._key_path)
-
-
-def _options(key: str) -> ExportOptions:
-    return make_options(f"dask {key}", transient=True)
-
-
-def _ids(client: LowLevel, key: str, likely: list[str]) -> Iterator[str]:
-    yield from likely
-    owner = _options(key).owner
-    yield from (entry.ref.ref for entry in client.entries() if entry.ref.owner == owner)
-
-
-@contextmanager
-def _alone(path: str) -> Iterator[None]:
-    """Among threads and processes. A death frees the lock."""
-    while True:
-        with open(path, "a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not os.fstat(lock.fileno()).st_nlink:  # its last holder has removed it
-                continue
-            try:
-                yield
-            finally:
-                os.unlink(path)
-                fcntl.flock(lock, fcntl.LOCK_UN)  # closing would leave it with a forked child
-            return
+    def _announce(self, key: str, retained: RetainedRef) -> RetainedRef:
+        """Of several threads that get here at once, all use the first one's handle."""
+        if (first := self._held.get(key)) and first.client is retained.client:
+            return first
+        self._held[key] = retained
+        self._link.have(key, retained.source)
+        weakref.finalize(retained, self._link.release, key, retained.source).atexit = False
+        return retained

@@ -132,7 +132,9 @@ def test_jax_on_a_real_gpu(real_rig):
 
 
 WRITES = {
-    "opened on the side stream": "with kit.stream(): x = kit.open(view); kit.delay(0.3); kit.fill(x, 7)",
+    "opened on the side stream": (
+        "with kit.stream(): x = kit.open(view); kit.delay(0.3); kit.fill(x, 7)"
+    ),
     "current at the export": "x = kit.open(view); side.__enter__(); kit.delay(0.3); kit.fill(x, 7)",
 }
 READS = (

@@ -22,7 +22,8 @@ TREE = """
             'host': np.ones(2), 'table': pa.table({'a': [1, 2]}),
         }
     def is_right(tree, read):
-        def flat(own): return [own[key] for key in ('x', 'tied', 'turned', 'rows', 'gaps')] + own['inner'][:3]
+        def flat(own):
+            return [own[key] for key in ('x', 'tied', 'turned', 'rows', 'gaps')] + own['inner'][:3]
         want = make_tree(np.asarray)
         pairs = zip(map(read, flat(tree)), flat(want), strict=True)
         return (
@@ -169,10 +170,12 @@ def test_random_trees_come_back(one_standin):
                 n, start = rng.randrange(len(bases)), rng.randrange(4)
                 index = rng.choice([np.s_[:], np.s_[start:], np.s_[start:50:2], np.s_[:9, ::-1]])
                 picks.append((n, index, rng.random() < 0.3, rng.random() < 0.8))
-            def leaf(arrays, n, index, turns): return arrays[n][index].T if turns else arrays[n][index]
+            def leaf(arrays, n, index, turns):
+                return arrays[n][index].T if turns else arrays[n][index]
             tree = [leaf(on_gpu if is_on_gpu else bases, *rest) for *rest, is_on_gpu in picks]
             got = client.get(client.put(tree), framework='numpy', take=True)
-            return all(np.array_equal(a, leaf(bases, *p[:3])) for a, p in zip(got, picks, strict=True))
+            pairs = zip(got, picks, strict=True)
+            return all(np.array_equal(a, leaf(bases, *p[:3])) for a, p in pairs)
         [seed for seed in {seeds} if not comes_back(seed)]
     """)
         == []
@@ -203,7 +206,8 @@ def test_through_a_channel(cupy_rig, enabled):
 def test_in_a_cache_and_in_records(cupy_rig):
     (peer,) = parties(cupy_rig, cupy_rig.serve(), 1)
     peer(
-        "cache = client.cache('c'); cache['tree'] = make_tree(kit.array); cache['x'] = kit.array(np.arange(3))"
+        "cache = client.cache('c'); cache['tree'] = make_tree(kit.array)\n"
+        "cache['x'] = kit.array(np.arange(3))"
     )
     assert peer("is_right(cache['tree'], kit.read), kit.read(cache['x']).tolist()") == (
         True,

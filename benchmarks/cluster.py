@@ -1,0 +1,171 @@
+"""Prints the tables of docs/performance.md about Dask on separate hosts, and about Arrow Flight."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import pyarrow as pa
+from pyarrow import flight
+
+import bridge
+from benchmarks import hosts, isolated
+from benchmarks.measure import second_process
+from benchmarks.systems import touch
+from benchmarks.tables import markdown, put_in
+from bridge.integrations import dask as bridged
+
+_TITLES = {False: "Neither encrypted", True: "Bridge encrypted, Dask with TLS"}
+
+
+def _timed(run: Callable[[], object]) -> tuple[float, float]:
+    """The wall time, and the CPU time of the whole machine."""
+
+    def busy_s() -> float:
+        times = psutil.cpu_times()
+        return float(times.user + times.nice + times.system + times.irq + times.softirq)
+
+    started, was_busy_s = time.perf_counter(), busy_s()
+    run()
+    return time.perf_counter() - started, busy_s() - was_busy_s
+
+
+def _compare(rounds: int, *systems: Callable[[], tuple[float, float]]) -> list[tuple[float, ...]]:
+    """Each one's median times. They take turns, so that all meet the same noise."""
+    turns = [[system() for system in systems] for _ in range(rounds)]
+    return [
+        tuple(map(statistics.median, zip(*own, strict=True))) for own in zip(*turns, strict=True)
+    ]
+
+
+def _shown(times: tuple[float, ...]) -> str:
+    return f"{times[0]:.2f} s ({times[1]:.2f} s)"
+
+
+def _read_everywhere(client: Any, future: Any) -> None:
+    def read(model: Any) -> None:
+        for array in (model if isinstance(model, dict) else model.get()).values():
+            touch(array)
+
+    names = client.nthreads()
+    client.gather([client.submit(read, future, workers=[w], pure=False) for w in names])
+
+
+def _broadcast(size_bytes: int, processes: list[int], tls: bool, rounds: int) -> list[str]:
+    model = {f"layer{n}": np.full(size_bytes // 64, n, np.uint8) for n in range(64)}
+    with hosts.cluster(processes, tls) as (client, machines):
+        client.register_plugin(bridged.BridgePlugin(capacity="2GiB", encrypt=tls))
+        _read_everywhere(client, bridged.broadcast(client, {"small": np.ones(1)}))  # loads the code
+        before = [(host.memory_bytes, host.sent_bytes) for host in machines]
+        _read_everywhere(client, kept := bridged.broadcast(client, model))
+        after = [(host.memory_bytes, host.sent_bytes) for host in machines]
+        copies, sent = np.subtract(after, before).max(axis=0) / size_bytes
+        del kept
+
+        def spread(send: Callable[[], Any]) -> tuple[float, float]:
+            time.sleep(size_bytes / (200 << 20))  # while the last copies are freed
+            return _timed(lambda: _read_everywhere(client, send()))
+
+        ours, theirs = _compare(
+            rounds,
+            partial(spread, partial(bridged.broadcast, client, model)),
+            partial(spread, lambda: client.scatter([model], broadcast=True, hash=False)[0]),
+        )
+    where = f"{sum(processes)} processes on {len(processes)} hosts"
+    ratios = (f"{ratio:.2f}" for ratio in (theirs[0] / ours[0], copies, sent))
+    return [where, _TITLES[tls], _shown(ours), _shown(theirs), *ratios]
+
+
+def _table(size_bytes: int) -> Any:
+    return pa.table({f"c{n}": np.arange(size_bytes // 64) + n for n in range(8)})
+
+
+def _bare_server(pipe: Connection, size_bytes: int) -> None:
+    """A ticket says how many rows a batch has."""
+    table = _table(size_bytes)
+
+    class Server(flight.FlightServerBase):  # type: ignore[misc]
+        def do_get(self, context: Any, ticket: Any) -> Any:
+            batches = table.to_batches(int(ticket.ticket))
+            return flight.RecordBatchStream(pa.Table.from_batches(batches))
+
+    with Server("grpc://127.0.0.1:0") as server:
+        pipe.send(f"grpc://127.0.0.1:{server.port}")
+        pipe.recv()
+
+
+def _flight(size_bytes: int, rounds: int) -> list[list[str]]:
+    def get(url: str, ticket: object) -> tuple[float, float]:
+        with flight.connect(url) as client:
+            return _timed(lambda: client.do_get(flight.Ticket(str(ticket))).read_all())
+
+    command = [sys.executable, "-m", "bridge", "flight", "--insecure", "--port", "0"]
+    with (
+        bridge.serve(capacity="2GiB") as worker,
+        bridge.connect(worker.endpoint) as client,
+        second_process(_bare_server, size_bytes) as pipe,
+        subprocess.Popen(
+            [*command, "--endpoint", worker.endpoint], stderr=subprocess.PIPE, text=True
+        ) as server,
+    ):
+        try:
+            assert server.stderr
+            url, bare = server.stderr.readline().split()[-1], pipe.recv()
+            client.put(_table(size_bytes), name="table")
+            batch_rows = {"the table as one batch": size_bytes, "batches of 2 MiB": 1 << 15}
+            peers = (partial(get, bare, rows) for rows in batch_rows.values())
+            ours, *others = _compare(5 * rounds, partial(get, url, "table"), *peers)
+        finally:
+            server.terminate()
+    return [
+        [what, _shown(ours), _shown(theirs), f"{ours[0] / theirs[0]:.2f}"]
+        for what, theirs in zip(batch_rows, others, strict=True)
+    ]
+
+
+def tables(scale: float) -> dict[str, str]:
+    size_bytes, rounds = int(scale * (512 << 20)), 3 if scale >= 1 else 1
+    cases = (
+        [([2] * 4, False), ([2] * 4, True), ([1] * 8, False)] if scale >= 1 else [([1] * 2, True)]
+    )
+    headings = ["Readers", "Connections", "Bridge (CPU)", "`scatter` (CPU)", "Times as fast"]
+    return {
+        "dask": markdown(
+            [*headings, "Copies on a host", "Copies that a host sends"],
+            [_broadcast(size_bytes, processes, tls, rounds) for processes, tls in cases],
+        ),
+        "flight": markdown(
+            ["The bare server sends", "Bridge (CPU)", "The bare server (CPU)", "Ratio"],
+            _flight(size_bytes, rounds),
+        ),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.cluster", description=__doc__)
+    parser.add_argument("--scale", type=float, default=1.0, help="under 1 shrinks everything")
+    parser.add_argument("--write", type=Path, help="also update the docs in this checkout")
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if not options.inside:
+        if (prefix := isolated.prefix()) is None:
+            sys.exit("This needs network namespaces, and this system allows none")
+        os.execvp(prefix[0], [*prefix, *sys.orig_argv, "--inside"])
+    warnings.simplefilter("ignore")
+    print(*(made := tables(options.scale)).values(), sep="\n")
+    if options.write:
+        put_in(options.write / "docs/performance.md", made)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""A Dask cluster whose hosts each have their own network, processes and runtime directory.
+
+The scheduler and the caller are on one more host, and a switch joins them. It all runs inside
+`benchmarks.isolated`, so this machine's own network is left alone.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks import isolated
+
+_SCHEDULER = "10.77.0.254"
+_UNSHARE = ["unshare", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
+# A line of input says that the link is there. The host ends with its input, as if the caller dies.
+_BOOT = """
+set -e
+mount -t tmpfs tmpfs "$XDG_RUNTIME_DIR"
+echo && read _
+ip link set lo up && ip address add "$ADDRESS/24" dev eth0 && ip link set eth0 up
+for number in $(seq "$PROCESSES"); do "$@" --name "$NAME-$number" --host "$ADDRESS" & done
+read _
+"""
+_QUIET = {
+    "DASK_LOGGING__DISTRIBUTED": "critical",
+    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+    "DASK_DISTRIBUTED__SCHEDULER__ACTIVE_MEMORY_MANAGER__START": "False",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+def _run(command: str) -> None:
+    subprocess.run(command.split(), check=True)
+
+
+class Host:
+    def __init__(self, number: int, processes: int, worker: list[str], folder: str) -> None:
+        self.name, self._port = f"host{number}", f"port{number}"
+        self.workers = [f"{self.name}-{n + 1}" for n in range(processes)]
+        own = {"NAME": self.name, "ADDRESS": f"10.77.0.{number + 1}", "PROCESSES": str(processes)}
+        self._process = subprocess.Popen(
+            [*_UNSHARE, "sh", "-c", _BOOT, "sh", *worker],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | _QUIET | own | {"XDG_RUNTIME_DIR": folder},
+        )
+        assert self._process.stdin and self._process.stdout and self._process.stdout.readline()
+        _run(f"ip link add {self._port} type veth peer name eth0 netns {self._process.pid}")
+        _run(f"ip link set {self._port} master switch up")
+        os.write(self._process.stdin.fileno(), b"\n")
+
+    @property
+    def sent_bytes(self) -> int:
+        return int(psutil.net_io_counters(pernic=True)[self._port].bytes_recv)
+
+    @property
+    def received_bytes(self) -> int:
+        return int(psutil.net_io_counters(pernic=True)[self._port].bytes_sent)
+
+    @property
+    def memory_bytes(self) -> int:
+        """With shared pages counted once."""
+        family = psutil.Process(self._process.pid).children(recursive=True)
+        return sum(process.memory_full_info().pss for process in family)
+
+    def limit_download(self, rate: str | None) -> None:
+        """Such as `80mbit`."""
+        shape = f"tbf rate {rate} burst 256kb latency 50ms" if rate else "pfifo"
+        _run(f"tc qdisc replace dev {self._port} root {shape}")
+
+    def cut(self) -> None:
+        """Its packets are lost from now on, and nobody is told."""
+        _run(f"ip link set {self._port} nomaster")
+
+    def mend(self) -> None:
+        _run(f"ip link set {self._port} master switch")
+
+    def kill(self) -> None:
+        with self._process:
+            self._process.kill()
+        subprocess.run(["ip", "link", "delete", self._port], capture_output=True)
+
+
+@contextmanager
+def cluster(processes: Sequence[int], tls: bool = False) -> Iterator[tuple[Any, list[Host]]]:
+    """Gives a client, and a host with each of those numbers of Dask workers."""
+    from distributed import Client, Security
+
+    isolated.require()
+    with ExitStack() as stack:
+        _run("ip link add switch type bridge")
+        stack.callback(_run, "ip link delete switch")
+        _run(f"ip address add {_SCHEDULER}/24 dev switch")
+        _run("ip link set switch address 02:00:00:00:00:01 up")  # or it changes with its ports
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
+        (runtime := folder / "run").mkdir()
+        security: Any = Security
+        flags, scheme, keys = [], "tls" if tls else "tcp", None
+        if tls:
+            keys = security.temporary()
+            (both := folder / "tls.pem").write_text(keys.tls_worker_key + keys.tls_worker_cert)
+            flags = [f"--tls-{flag}={both}" for flag in ("ca-file", "cert", "key")]
+        url, dask = f"{scheme}://{_SCHEDULER}:8786", [sys.executable, "-m", "dask"]
+        scheduler = subprocess.Popen(
+            [*dask, "scheduler", "--host", url, "--no-dashboard", *flags], env=os.environ | _QUIET
+        )
+        stack.enter_context(scheduler)
+        stack.callback(scheduler.kill)
+        worker = [*dask, "worker", url, "--no-nanny", "--no-dashboard", *flags]
+        worker += ["--nthreads=1", "--memory-limit=0", f"--local-directory={runtime}"]
+        hosts = []
+        for number, count in enumerate(processes):
+            hosts.append(Host(number, count, worker, str(runtime)))
+            stack.callback(hosts[-1].kill)
+        connect: Any = Client
+        client = connect(url, timeout=120, security=keys)
+        try:
+            client.wait_for_workers(sum(processes), 180)
+            yield client, hosts
+        finally:
+            with suppress(TimeoutError):
+                client.close(5)
