@@ -64,8 +64,13 @@ def _read_everywhere(client: Any, future: Any) -> None:
 def _broadcast(size_bytes: int, processes: list[int], tls: bool, rounds: int) -> list[str]:
     model = {f"layer{n}": np.full(size_bytes // 64, n, np.uint8) for n in range(64)}
     with hosts.cluster(processes, tls) as (client, machines):
-        client.register_plugin(bridged.BridgePlugin(capacity="2GiB", encrypt=tls))
-        _read_everywhere(client, bridged.broadcast(client, {"small": np.ones(1)}))  # loads the code
+
+        def start_afresh() -> None:
+            """A new arena has no pages yet."""
+            client.register_plugin(bridged.BridgePlugin(capacity="2GiB", encrypt=tls))
+            _read_everywhere(client, bridged.broadcast(client, {"small": np.ones(1)}))
+
+        start_afresh()
         before = [(host.memory_bytes, host.sent_bytes) for host in machines]
         _read_everywhere(client, kept := bridged.broadcast(client, model))
         after = [(host.memory_bytes, host.sent_bytes) for host in machines]
@@ -73,7 +78,8 @@ def _broadcast(size_bytes: int, processes: list[int], tls: bool, rounds: int) ->
         del kept
 
         def spread(send: Callable[[], Any]) -> tuple[float, float]:
-            time.sleep(size_bytes / (200 << 20))  # while the last copies are freed
+            start_afresh()
+            time.sleep(size_bytes / (100 << 20))  # while the last copies are freed
             return _timed(lambda: _read_everywhere(client, send()))
 
         ours, theirs = _compare(

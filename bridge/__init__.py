@@ -45,6 +45,8 @@ if TYPE_CHECKING:
     from bridge.telemetry.subscriber import Subscriber
     from bridge.wire.messages import Stats
 
+__version__ = "0.2.0"
+
 __all__ = [
     "BadRequest",
     "BridgeError",

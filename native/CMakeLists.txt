@@ -1,7 +1,10 @@
 cmake_minimum_required(VERSION 3.18)
-project(bridge_native VERSION 0.1.0 LANGUAGES CXX)
+project(bridge_native VERSION 0.2.0 LANGUAGES CXX)
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "Bridge runs only on Linux, and this is ${CMAKE_SYSTEM_NAME}")
+endif()
 
-option(BRIDGE_WERROR "Treat warnings as errors" ON)
+option(BRIDGE_WERROR "Treat warnings as errors" $ENV{CXX_WARNINGS_ARE_ERRORS})
 option(BRIDGE_PYTHON "Build the Python module instead of the C client" OFF)
 option(BRIDGE_C_CLIENT "Build the C client" ON)
 if(NOT CMAKE_BUILD_TYPE)
@@ -38,7 +41,7 @@ target_link_libraries(bridge_session PUBLIC Threads::Threads)
 # The C client needs neither of these.
 add_library(bridge_store STATIC EXCLUDE_FROM_ALL
   store/allocator.cpp store/cache_usage.cpp store/channel_admin.cpp store/claim_admin.cpp
-  store/handle_index.cpp
+  store/handle_index.cpp store/handle_reports.cpp
   store/liveness_futex.cpp store/preallocator.cpp store/recovery.cpp store/residency.cpp
   store/table_admin.cpp store/table_pages.cpp)
 target_link_libraries(bridge_store PUBLIC bridge_session)

@@ -17,6 +17,7 @@ import zmq
 import zmq.auth
 
 VECTORS = json.loads(Path(__file__).with_name("vectors.json").read_text())
+CHOSEN = VECTORS["chosen"]
 WAIT_MS = 10_000
 
 
@@ -101,6 +102,43 @@ def check_vectors(peer: Peer, _: Peer) -> None:
         if error := wanted.get("error"):
             wanted = wanted | {"error": {k: v for k, v in error.items() if k != "message"}}
         expect(msgpack.unpackb(header), wanted)
+
+
+def replay_dialogue(peer: Peer, exchanges: list[Any]) -> list[Any]:
+    """Each reply, with the vectors' values in place of those that either side chooses."""
+    actual: dict[tuple[str, Any], Any] = {}
+
+    def each_value(tree: Any, change: Callable[[str, Any], Any], key: str = "") -> Any:
+        if isinstance(tree, dict):
+            return {name: each_value(item, change, name) for name, item in tree.items()}
+        return change("arena" if key == "retry" else key, tree)
+
+    def to_actual(key: str, value: Any) -> Any:
+        if key in ("session", "name"):
+            actual.setdefault((key, value), f"{value}-{os.urandom(8).hex()}")
+        return actual[key, value] if key in (*CHOSEN, "session", "name") else value
+
+    def as_wanted(found: Any, wanted: Any, key: str = "") -> Any:
+        if isinstance(found, dict) and isinstance(wanted, dict):
+            return {name: as_wanted(item, wanted.get(name), name) for name, item in found.items()}
+        if key in CHOSEN and wanted is not None:
+            expect(found, actual.setdefault((key, wanted), found))
+        return wanted if key in (*CHOSEN, *VECTORS["may_differ"]) else found
+
+    replies = []
+    for exchange in exchanges:
+        pieces = map(bytes.fromhex, exchange["request_frames"][1:])
+        request = each_value(exchange["request"], to_actual)
+        peer.socket.send_multipart([msgpack.packb(request), *pieces])
+        replies.append(as_wanted(peer.reply(), exchange["reply"]))
+        expect(peer.piece.hex(), "".join(exchange["reply_frames"][1:]))
+    return replies
+
+
+def check_dialogues(peer: Peer, _: Peer) -> None:
+    for exchanges in VECTORS["dialogues"].values():
+        for exchange, reply in zip(exchanges, replay_dialogue(peer, exchanges), strict=True):
+            expect(reply, exchange["reply"])
 
 
 def check_the_handshake(peer: Peer, _: Peer) -> None:
@@ -261,6 +299,7 @@ def check_calls(peer: Peer, other: Peer) -> None:
 
 
 def check_listing_and_cancelling(peer: Peer, _: Peer) -> None:
+    expect(peer.ask("pinned", limit=0)["blocks"], [])
     ref = peer.export(b"x", id=1)
     expect(any(holder["handles"] for holder in peer.ask("activity", keep_s=0)["holders"]), True)
     expect(peer.ask("stats")["handles"] > 0 and len(peer.ask("list", limit=1)["entries"]), 1)

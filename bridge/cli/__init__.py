@@ -2,15 +2,18 @@
 
 import os
 import sys
+from typing import Annotated
 
 import typer
 
+import bridge
 from bridge.cli import (
     close,
     demo,
     doctor,
     flight,
     get,
+    health,
     keygen,
     ls,
     metrics,
@@ -25,14 +28,16 @@ from bridge.common.display import printable
 from bridge.errors import BridgeError
 
 app = typer.Typer(
-    help="Hand tensors and tables between processes without copying them.",
+    help="Shared memory for models and data: load once, and use from any process.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
     demo.demo,
     serve.serve,
+    health.health,
     stop.stop,
     put.put,
     get.get,
@@ -47,6 +52,21 @@ for command in (
     keygen.keygen,
 ):
     app.command()(command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"bridge {bridge.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -1,141 +1,157 @@
 import json
-from typing import Annotated
+import math
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from enum import StrEnum
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import typer
 
 from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, WaitOption, reach
-from bridge.cli.terminal import describe, print_table
+from bridge.cli.terminal import print_table
+from bridge.common.display import clip, fit
 from bridge.common.sizes import short_size
 from bridge.errors import BadRequest
-from bridge.wire.messages import (
-    CacheStats,
-    ChannelEntry,
-    ChannelListing,
-    Entry,
-    GetStats,
-    ListChannels,
-    Stats,
-)
-from bridge.wire.transport import Transport, all_caches, all_entries
+from bridge.monitor import rows
+from bridge.wire import listings
+from bridge.wire import messages as m
 
-_HEADINGS = ("REF", "KIND", "DATA", "SIZE", "ROUTE", "OWNER", "PID", "EXPIRES", "NAME", "METADATA")
-_CHANNEL_HEADINGS = ("CHANNEL", "GROUP", "QUEUED", "OVERFLOW", "RECEIVERS", "STATE", "EXPIRES")
-_COUNT_HEADINGS = ("CLAIMED", "DROPPED", "REDELIVERED", "SET-ASIDE")
-_CACHE_HEADINGS = ("CACHE", "ENTRIES", "USED", "LIMIT", "HITS", "MISSES", "EVICTIONS")
+T = TypeVar("T")
+
+_ID_CHARACTERS = 32
 _LABEL_CHARACTERS = 60
+
+
+class Order(StrEnum):
+    NAME = "name"
+    SIZE = "size"
+    PID = "pid"
+    EXPIRY = "expiry"
+    AGE = "age"
+
+
+_HANDLE_KEYS: dict[Order, Callable[[m.Entry], Any]] = {
+    Order.NAME: lambda entry: (not entry.name, entry.name or entry.channel or "", entry.ref.ref),
+    Order.SIZE: lambda entry: -entry.ref.bytes,
+    Order.PID: lambda entry: entry.pid or math.inf,
+    Order.EXPIRY: lambda entry: math.inf if entry.expires_in_s is None else entry.expires_in_s,
+}
+_BLOCK_KEYS: dict[Order, Callable[[m.PinnedBlock], Any]] = {
+    Order.NAME: rows.last_name,
+    Order.SIZE: lambda block: -block.size_bytes,
+    Order.PID: lambda block: block.pids,
+    Order.AGE: lambda block: -math.inf if block.age_s is None else -block.age_s,
+}
+
+
+def _flag(name: str, text: str) -> object:
+    return typer.Option(name, help=text)
 
 
 def ls(
     context: typer.Context,
+    pattern: Annotated[
+        str, typer.Argument(help="List only the names or ids that have this text, or match this *.")
+    ] = "",
+    pid: Annotated[int | None, typer.Option(help="List only what this process holds.")] = None,
+    sort: Annotated[
+        Order | None, typer.Option(help="Default: name, or for pinned blocks size.")
+    ] = None,
+    reverse: Annotated[bool, _flag("--reverse", "Reverse the order.")] = False,
+    wide: Annotated[bool, _flag("--wide", "Show every column, and cut no name short.")] = False,
+    only_pinned: Annotated[
+        bool, _flag("--pinned", "List the blocks that are closed but still held.")
+    ] = False,
+    only_channels: Annotated[bool, _flag("--channels", "List only the channels.")] = False,
+    as_json: Annotated[bool, _flag("--json", "Print a JSON array.")] = False,
     endpoint: EndpointOption = None,
     config_file: ConfigOption = None,
     timeout_s: TimeoutOption = None,
     wait_s: WaitOption = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON array.")] = False,
-    only_channels: Annotated[
-        bool, typer.Option("--channels", help="List only the channels.")
-    ] = False,
 ) -> None:
-    """List the open handles, with their names, the channels and the caches."""
+    """List the open handles, the channels and the caches, and account for the memory in use."""
+    if only_pinned and only_channels:
+        raise BadRequest("--pinned and --channels each choose one list: give one of them")
+    if sort and sort not in (keys := _BLOCK_KEYS if only_pinned else _HANDLE_KEYS):
+        raise BadRequest(f"--sort: this list can be sorted by {', '.join(keys)}, and not by {sort}")
+
+    def wanted(pids: Sequence[int | None], *texts: str | None) -> bool:
+        matches = (pattern in text or fnmatchcase(text, pattern) for text in texts if text)
+        return (pid is None or pid in pids) and (not pattern or any(matches))
+
     with reach(context) as transport:
-        entries = [] if only_channels else list(all_entries(transport))
-        channels = _channels(transport)
-        caches = [] if only_channels else all_caches(transport)
-        stats = transport.ask(GetStats(), Stats)
+        is_whole = not (only_pinned or only_channels)
+        entries = [*listings.all_entries(transport)] if is_whole else []
+        channels = [] if only_pinned else listings.all_channels(transport)
+        caches = listings.all_caches(transport) if is_whole else []
+        pinned = listings.pinned(transport, sys.maxsize if only_pinned else 0)
+        stats = transport.ask(m.GetStats(), m.Stats)
+    entries = [e for e in entries if wanted([e.pid], e.name, e.channel, e.ref.ref)]
+    blocks = [b for b in pinned.blocks if wanted(b.pids, b.name, b.channel, b.ref)]
+    channels = [channel for channel in channels if wanted([], channel.name)]
+    caches = [cache for cache in caches if wanted([], cache.name)]
+    if only_pinned:
+        blocks.sort(key=_BLOCK_KEYS[sort or Order.SIZE], reverse=reverse)
+    elif sort or not as_json:
+        entries.sort(key=_HANDLE_KEYS[sort or Order.NAME], reverse=reverse)
     if as_json:
-        print(json.dumps(msgspec.to_builtins(channels) if only_channels else [*map(_map, entries)]))
+        listed = blocks if only_pinned else channels if only_channels else [*map(_map, entries)]
+        print(json.dumps(msgspec.to_builtins(listed)))
         return
-    if entries and stats.disk:
-        print_table(
-            _with_place(_HEADINGS, "WHERE"), (_with_place(_row(e), _place(e)) for e in entries)
+    width = sys.maxsize if wide else shutil.get_terminal_size().columns
+    handles = _wide_handles(entries) if wide else rows.of_handles(entries, bool(stats.disk))
+    _print(handles, width, {0: _ID_CHARACTERS, 1: 5})
+    _print(rows.of_blocks(blocks), width, {0: _ID_CHARACTERS, 3: 8})
+    _print(rows.of_channels(channels, wide), width, {0: 8, 1: 5})
+    _print(rows.of_caches(caches), width, {0: 8})
+    print(*_totals(stats, pinned, only_pinned), sep="\n")
+
+
+def _print(table: Iterable[Sequence[str]], width: int, least: Mapping[int, int]) -> None:
+    headings, *lines = fit(list(table), width, "  ", least)
+    if lines:
+        print_table(headings, lines)
+
+
+def _totals(stats: m.Stats, pinned: m.PinnedListing, are_listed: bool) -> Iterator[str]:
+    def share(used_bytes: int, capacity_bytes: int) -> str:
+        return f"used: {short_size(used_bytes)} of {short_size(capacity_bytes)}"
+
+    used = share(stats.used_bytes, stats.capacity_bytes)
+    yield f"handles: {stats.handles}, clients: {stats.clients}, {used}"
+    if stats.cached_bytes or pinned.count:
+        parts = ", ".join(
+            f"{what}: {short_size(size)}"
+            for what, size in rows.uses_of(stats, pinned.pinned_bytes).items()
+            if size
         )
-    elif entries:
-        print_table(_HEADINGS, map(_row, entries))
-    _print_channels(channels)
-    if caches:
-        print_table(_CACHE_HEADINGS, map(_cache_row, caches))
-    print(
-        f"handles: {stats.handles}, clients: {stats.clients}, "
-        f"used: {short_size(stats.used_bytes)} of {short_size(stats.capacity_bytes)}"
-    )
+        yield f"of which {parts or 'none'}" + " (see --pinned)" * (
+            pinned.count > 0 and not are_listed
+        )
     if disk := stats.disk:
-        print(
-            f"disk: used: {short_size(disk.used_bytes)} of {short_size(disk.capacity_bytes)}, "
-            f"spilled: {short_size(disk.spilled_bytes)}, "
+        yield f"disk: {share(disk.used_bytes, disk.capacity_bytes)}"
+        yield (
+            f"of which spilled: {short_size(disk.spilled_bytes)}, "
             f"persisted: {short_size(disk.persisted_bytes)} in {disk.persisted} names"
         )
     for gpu in stats.devices:
-        used, capacity = short_size(gpu.used_bytes), short_size(gpu.capacity_bytes)
-        print(
-            f"{gpu.device}: used: {used} of {capacity}, reserved: {short_size(gpu.reserved_bytes)}"
-        )
+        used = share(gpu.used_bytes, gpu.capacity_bytes)
+        yield f"{gpu.device}: {used}, reserved: {short_size(gpu.reserved_bytes)}"
 
 
-def _channels(transport: Transport) -> list[ChannelEntry]:
-    try:
-        return transport.ask(ListChannels(), ChannelListing).channels
-    except BadRequest:  # a worker of an earlier release
-        return []
-
-
-def _map(entry: Entry) -> dict[str, object]:
+def _map(entry: m.Entry) -> dict[str, object]:
     more = {"pid": entry.pid, "expires_in_s": entry.expires_in_s, "name": entry.name}
+    more["channel"] = entry.channel
     return entry.ref.to_map() | more | {"spilled": entry.spilled, "persisted": entry.persisted}
 
 
-def _place(entry: Entry) -> str:
-    return ("spilled" if entry.spilled else "memory") + ",persisted" * entry.persisted
-
-
-def _with_place(row: tuple[str, ...], place: str) -> tuple[str, ...]:
-    return *row[:4], place, *row[4:]
-
-
-def _cache_row(cache: CacheStats) -> tuple[str, ...]:
-    sizes = map(short_size, (cache.used_bytes, cache.max_bytes))
-    return (
-        cache.name,
-        str(cache.entries),
-        *sizes,
-        *map(str, (cache.hits, cache.misses, cache.evictions)),
-    )
-
-
-def _row(entry: Entry) -> tuple[str, ...]:
-    ref = entry.ref
-    return (
-        ref.ref,
-        ref.kind,
-        _clip(describe(ref.kind, ref.dtype, ref.shape, ref.device)),
-        short_size(ref.bytes),
-        ref.route,
-        _clip(ref.owner),
-        str(entry.pid or "-"),
-        _expiry(entry.expires_in_s),
-        entry.name or "-",
-        _clip(json.dumps(ref.metadata, ensure_ascii=False)) if ref.metadata else "",
-    )
-
-
-def _print_channels(channels: list[ChannelEntry]) -> None:
-    rows: list[list[object]] = []
-    for channel in channels:
-        state, expiry = "finished" if channel.finished else "open", _expiry(channel.expires_in_s)
-        for g in channel.groups:
-            fill = g.name or "-", f"{g.queued}/{g.depth}", g.overflow, g.receivers
-            counts = g.claimed, g.dropped, g.redelivered, g.set_aside
-            rows.append([channel.name, *fill, state + ",durable" * g.durable, expiry, *counts])
-        rest = channel.dropped - sum(group.dropped for group in channel.groups)
-        if rest > 0 or not channel.groups:
-            rows.append([channel.name, "-", "-", "-", 0, state, expiry, 0, rest, 0, 0])
-    if rows:
-        print_table(_CHANNEL_HEADINGS + _COUNT_HEADINGS, ([*map(str, row)] for row in rows))
-
-
-def _expiry(seconds: float | None) -> str:
-    return "-" if seconds is None else f"{seconds:.0f} s"
-
-
-def _clip(text: str) -> str:
-    return text if len(text) <= _LABEL_CHARACTERS else f"{text[: _LABEL_CHARACTERS - 3]}..."
+def _wide_handles(entries: Sequence[m.Entry]) -> Iterator[Sequence[str]]:
+    narrow = rows.of_handles(entries, True)
+    yield *next(narrow), "REF", "KIND", "ROUTE", "OWNER", "METADATA"
+    for row, ref in zip(narrow, (entry.ref for entry in entries), strict=True):
+        metadata = json.dumps(ref.metadata, ensure_ascii=False) if ref.metadata else ""
+        labels = (clip(text, _LABEL_CHARACTERS) for text in (ref.owner, metadata))
+        yield *row, ref.ref, ref.kind, ref.route, *labels

@@ -6,7 +6,8 @@ import typer
 
 import bridge
 from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, WaitOption, given
-from bridge.cli.terminal import describe, progress, say
+from bridge.cli.terminal import progress, say
+from bridge.common.display import describe
 from bridge.common.sizes import short_size
 
 _FILES = ".npy, .npz, .safetensors, .arrow or .parquet, or a folder of .safetensors or .parquet"

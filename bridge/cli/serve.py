@@ -7,6 +7,7 @@ from bridge.common import config
 from bridge.common.display import printable
 from bridge.common.endpoint import Endpoint
 from bridge.common.sizes import short_size
+from bridge.supervisor import systemd
 from bridge.supervisor.watch import run
 from bridge.worker.recovery.inherited import InheritedState
 
@@ -52,6 +53,9 @@ def serve(
     max_restarts: Annotated[
         str | None, _value("COUNT", "Give up after this many crashes in a row. Default: 60.")
     ] = None,
+    hang_timeout_s: Annotated[
+        str | None, _value("SECONDS", "Restart a worker that hangs this long. Default: 60.")
+    ] = None,
     listen: Annotated[
         str | None, _value("tcp://HOST:PORT", "Also serve remote clients, with events on PORT + 1.")
     ] = None,
@@ -81,5 +85,6 @@ def serve(
             short_size(inherited.capacity_bytes),
         )
         print(f"Serving at {urls} with a capacity of {capacity}", flush=True)
+        systemd.notify(f"READY=1\nSTATUS=Serving at {urls}")
 
     run(found, settings, announce)

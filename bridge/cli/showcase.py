@@ -15,8 +15,8 @@ import numpy as np
 import pyarrow as pa
 
 import bridge
-from bridge.cli.terminal import describe, event_line, print_table
-from bridge.common.display import short_time
+from bridge.cli.terminal import event_line, print_table
+from bridge.common.display import describe, short_time
 from bridge.common.endpoint import Endpoint
 from bridge.common.sizes import short_size
 

@@ -7,16 +7,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from bridge.common.display import align, printable, short_time
+from bridge.common.display import align, describe, printable, short_time
 from bridge.common.sizes import short_size
 from bridge.telemetry.events import MARK_PREFIX, Event
 
 _LONG_S = 0.2
-
-
-def describe(kind: str, dtype: str | None, shape: Sequence[int], device: str) -> str:
-    where = "" if device == "cpu" else f"@{device}"
-    return f"{dtype or ('tree' if kind == 'tree' else 'table')}[{'x'.join(map(str, shape))}]{where}"
 
 
 def event_line(event: Event, with_ids: bool = False) -> str:
@@ -29,8 +24,8 @@ def event_line(event: Event, with_ids: bool = False) -> str:
     else:
         data = describe(about["kind"], about["dtype"], about["shape"], about["device"])
         route, subject = about["route"], f"{about['ref']} {pid} {data}"
-    keys = ("operation", "channel", "group", "reason")
-    notes = " ".join(str(about[key]) for key in keys if about.get(key) is not None)
+    labels = [f"{key}={about[key]}" for key in ("name", "channel", "group") if about.get(key)]
+    notes = " ".join([*labels, *filter(None, map(about.get, ("operation", "reason")))])
     link = f"#{about['correlation_id']}" if with_ids and "correlation_id" in about else ""
     return printable(
         f"{clock}.{int(event.time % 1 * 1000):03d} {name:<8} {route:<6} "

@@ -21,7 +21,7 @@ from bridge.tensors.payload import Payload
 from bridge.tensors.sources import Array
 from bridge.wire import messages as m
 from bridge.wire.descriptor import Details, Layout, decode_layout, encode
-from bridge.wire.transport import all_entries
+from bridge.wire.listings import all_entries
 
 
 class LowLevel:

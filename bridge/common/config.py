@@ -56,6 +56,7 @@ class Settings(Switches, frozen=True, kw_only=True):
     data_dir: str | None = None
     disk_capacity: int | None = None  # nine tenths of what its disk has room for
     wait_s: float | None = 0.0
+    hang_timeout_s: float | None = 60.0
 
 
 def _flag(value: Any) -> bool:
@@ -133,6 +134,7 @@ _SETTINGS: dict[str, tuple[Callable[[Any], Any], Side | None]] = {
     "lease_s": (_lease, "worker"),
     "idle_exit_s": (_seconds, "worker"),
     "max_restarts": (_count, "worker"),
+    "hang_timeout_s": (_seconds, "worker"),
     "listen": (_text, "worker"),
     "insecure": (_flag, "worker"),
     "secret_key": (_path, "worker"),

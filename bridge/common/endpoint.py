@@ -7,7 +7,6 @@ import re
 import resource
 import socket
 import stat
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -24,7 +23,7 @@ from bridge.errors import (
 )
 
 # What `sockaddr_un` holds, less the suffix of the side sockets.
-MAX_PATH_BYTES = (107 if sys.platform == "linux" else 103) - len(".att")
+MAX_PATH_BYTES = 107 - len(".att")
 _LONGEST_NAME = "/w-0123456789"
 _CONNECT_S = 5.0
 GAVE_UP = "the supervisor gave up"

@@ -101,7 +101,7 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
     spare = path.with_name(f".bridge-{os.urandom(8).hex()}")
     try:
         fd, is_named = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), False
-    except (AttributeError, OSError):
+    except OSError:
         fd, is_named = os.open(spare, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666), True
     try:
         with open(fd, "wb") as file:

@@ -1,24 +1,31 @@
-"""The screen. It only draws the snapshots that the sampler's thread posts to it."""
+"""The terminal and its keys. It only shows the snapshots that the sampler's thread posts to it."""
 
 import threading
+from functools import cache
 from typing import ClassVar
 
+from rich.segment import Segment
+from rich.style import Style
 from textual.app import App, ComposeResult
-from textual.binding import BindingType
-from textual.containers import ScrollableContainer, VerticalScroll
-from textual.content import Content
+from textual.binding import Binding, BindingType
+from textual.geometry import Region
 from textual.message import Message
-from textual.widgets import Input, Static
+from textual.strip import Strip
+from textual.widget import Widget
+from textual.widgets import Input
 
-from bridge.common.display import printable
-from bridge.monitor import text
-from bridge.monitor.history import History
+from bridge.monitor import processes
+from bridge.monitor.drawing import Line
 from bridge.monitor.model import Snapshot
 from bridge.monitor.sampler import Sampler
+from bridge.monitor.screen import VIEWS, Screen
 
-_KEYS = "q quit   < > sort column   r reverse   / filter   tab, arrows scroll"
-_READING_WIDTH = 15
-_WIDE = 160  # columns, from which a device's four charts share a line
+_BASE = Style.parse("#c8d0de on #161a22")
+
+
+@cache
+def _style(notation: str) -> Style:
+    return _BASE + Style.parse(notation)
 
 
 class Sampled(Message):
@@ -27,47 +34,53 @@ class Sampled(Message):
         self.snapshot = snapshot
 
 
+class Lines(Widget, can_focus=True):
+    """Repaints only the lines that have changed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: list[Line] = []
+
+    def show(self, lines: list[Line]) -> None:
+        before, self._shown = self._shown, lines
+        changed = [y for y, line in enumerate(lines) if before[y : y + 1] != [line]]
+        if changed:
+            self.refresh(*(Region(0, y, self.size.width, 1) for y in changed))
+
+    def render_line(self, y: int) -> Strip:
+        spans = self._shown[y] if y < len(self._shown) else []
+        strip = Strip(Segment(text, _style(style)) for text, style in spans)
+        return strip.adjust_cell_length(self.size.width, _BASE)
+
+
 class Top(App[None]):
     ENABLE_COMMAND_PALETTE = False
-    AUTO_FOCUS = "#rows-pane"
-    CSS = """
-    * { scrollbar-size: 1 1; }
-    Static { text-wrap: nowrap; text-overflow: ellipsis; }
-    #summary { max-height: 40%; }
-    #devices-pane { height: auto; max-height: 40%; border-top: solid $panel; }
-    #rows-pane { height: 1fr; overflow-x: hidden; border-top: solid $panel; }
-    #devices-pane:focus, #rows-pane:focus { border-top: solid $primary; }
-    #heading { dock: top; background: $panel; text-style: bold; }
-    #keys { height: 1; color: $text-muted; }
-    Input { display: none; }
-    """
+    AUTO_FOCUS = "Lines"
+    CSS = "Lines { height: 1fr; } Input { display: none; }"
     BINDINGS: ClassVar[list[BindingType]] = [
         ("q,ctrl+c", "quit"),
+        ("question_mark,h,f1", "help"),
+        *((str(number + 1), f"view({number})") for number in range(len(VIEWS))),
+        Binding("tab", "next_view", priority=True),
+        ("up,k", "move(-1)"),
+        ("down,j", "move(1)"),
+        ("pageup", "move(-10)"),
+        ("pagedown", "move(10)"),
         ("greater_than_sign,s", "sort(1)"),
         ("less_than_sign", "sort(-1)"),
         ("r", "reverse"),
         ("slash", "filter"),
-        ("escape", "clear_filter"),
+        ("escape", "clear"),
     ]
 
     def __init__(self, sampler: Sampler) -> None:
         super().__init__()
-        self.snapshot: Snapshot | None = None
-        self._sampler = sampler
-        self._history = History()
-        self._order, self._reverse = text.BY_HELD, False
+        self._sampler, self._chosen, self._lines = sampler, Screen(), Lines()
         self._stop = threading.Event()
-        self._shown: dict[str, Content] = {}
 
     def compose(self) -> ComposeResult:
-        yield Static("Reading...", id="summary")
-        with VerticalScroll(id="devices-pane"):
-            yield Static(id="devices")
-        with ScrollableContainer(id="rows-pane"):
-            yield Static(id="heading")
-            yield Static(id="rows")
-        yield Input(placeholder="pid, user, device or command; esc clears", compact=True)
-        yield Static(_KEYS, id="keys")
+        yield self._lines
+        yield Input(placeholder="Show the rows that have this text; esc clears", compact=True)
 
     def on_mount(self) -> None:
         arguments = (lambda snapshot: self.post_message(Sampled(snapshot)), self._stop)
@@ -77,68 +90,58 @@ class Top(App[None]):
         self._stop.set()
 
     def on_sampled(self, message: Sampled) -> None:
-        self.snapshot = message.snapshot
-        self._history.add(message.snapshot.devices)
+        self._chosen.add(message.snapshot)
         self._draw()
 
     def on_resize(self) -> None:
         self.call_after_refresh(self._draw)
 
-    def on_input_changed(self) -> None:
+    def on_input_changed(self, event: Input.Changed) -> None:
+        self._chosen.match = event.value
         self._draw()
 
     def on_input_submitted(self) -> None:
-        self.query_one("#rows-pane").focus()
+        self._lines.focus()
 
-    def action_sort(self, step: int) -> None:
-        self._order = text.COLUMNS[(text.COLUMNS.index(self._order) + step) % len(text.COLUMNS)]
-        self._reverse = False
+    def action_help(self) -> None:
+        self._chosen.shows_help = not self._chosen.shows_help
         self._draw()
 
+    def action_view(self, number: int) -> None:
+        self._chosen.view, self._chosen.scroll, self._chosen.shows_help = VIEWS[number], 0, False
+        self._draw()
+
+    def action_next_view(self) -> None:
+        has_devices = self._chosen.snapshot and self._chosen.snapshot.devices
+        self.action_view((VIEWS.index(self._chosen.view) + 1) % (len(VIEWS) - (not has_devices)))
+
+    def action_move(self, lines: int) -> None:
+        self._chosen.scroll += lines
+        self._draw()
+
+    def action_sort(self, step: int) -> None:
+        if (chosen := self._chosen).snapshot:
+            columns = processes.columns_for(chosen.snapshot)
+            chosen.order = columns[(columns.index(chosen.order) + step) % len(columns)]
+            chosen.reverse = False
+            self._draw()
+
     def action_reverse(self) -> None:
-        self._reverse = not self._reverse
+        self._chosen.reverse = not self._chosen.reverse
         self._draw()
 
     def action_filter(self) -> None:
         box = self.query_one(Input)
         box.display = True
         self.set_focus(box)
+        self.on_resize()
 
-    def action_clear_filter(self) -> None:
+    def action_clear(self) -> None:
         box = self.query_one(Input)
-        box.value, box.display = "", False
-        self.on_input_submitted()
+        box.value, box.display, self._chosen.shows_help = "", False, False
+        self._lines.focus()
+        self.on_resize()
 
     def _draw(self) -> None:
-        if (snapshot := self.snapshot) is None or not self.is_running:
-            return
-        lines = [Content.assemble((f"{k:<10}", "bold"), line) for k, line in text.summary(snapshot)]
-        match = self.query_one(Input).value
-        heading, *rows = text.table(snapshot.processes, self._order, self._reverse, match)
-        with self.batch_update():
-            self._show("summary", lines)
-            none = Content(text.why_no_devices(snapshot).capitalize())
-            self._show("devices", self._devices(snapshot) or [none])
-            self._show("heading", [Content(heading)])
-            self._show("rows", [Content(row) for row in rows])
-
-    def _devices(self, snapshot: Snapshot) -> list[Content]:
-        across = 4 if self.size.width >= _WIDE else 2
-        width = max((self.size.width - 1) // across - _READING_WIDTH - 1, 1)
-        lines = []
-        for device in snapshot.devices:
-            lines.append(Content.assemble((device.id, "bold"), " ", printable(device.name)))
-            cells = [
-                Content.assemble(f" {reading:<{_READING_WIDTH}}", (chart, "green"))
-                for reading, chart in text.charts(device, self._history, width)
-            ]
-            lines += [Content().join(cells[i : i + across]) for i in range(0, len(cells), across)]
-        return lines
-
-    def _show(self, name: str, lines: list[Content]) -> None:
-        """Laying the screen out again is most of a refresh's cost, and seldom needed."""
-        content, before = Content("\n").join(lines), self._shown.get(name)
-        if content != before:
-            self._shown[name] = content
-            resized = before is None or before.plain.count("\n") != content.plain.count("\n")
-            self.query_one(f"#{name}", Static).update(content, layout=resized or not before)
+        if self.is_running:
+            self._lines.show(self._chosen.draw(*self._lines.size))

@@ -86,5 +86,6 @@ def _on_devices(uses: list[Use]) -> dict[str, Any]:
 
 
 def _in_bridge(holding: Holding | None) -> dict[str, Any]:
-    fields = ("handles", "handle_bytes", "pinned_bytes", "copied_bytes_per_s")
+    rates = ("copied_bytes_per_s", "bytes_per_s", "transfers_per_s")
+    fields = ("handles", "handle_bytes", "pinned_bytes", *rates)
     return {field: getattr(holding, field) for field in fields} if holding else {}

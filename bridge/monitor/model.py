@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from bridge.wire.messages import ChannelEntry, Stats
+from bridge.wire.messages import ChannelEntry, Entry, PinnedListing, Stats
 
 
 class Device(Struct, frozen=True):
@@ -45,6 +45,8 @@ class Holding(Struct, frozen=True):
     handle_bytes: int = 0
     pinned_bytes: int = 0
     copied_bytes_per_s: float = 0.0
+    bytes_per_s: float = 0.0
+    transfers_per_s: float = 0.0
 
 
 class Rates(Struct, frozen=True):
@@ -63,6 +65,11 @@ class Worker(Struct, frozen=True):
     fallbacks: dict[str, int]
     channels: list[ChannelEntry]
     holdings: list[Holding]
+    release: str
+    uptime_s: float
+    restarts: int
+    largest: list[Entry]  # of its handles
+    pinned: PinnedListing
 
 
 class Process(Struct, frozen=True):
@@ -78,6 +85,8 @@ class Process(Struct, frozen=True):
     handle_bytes: int | None = None
     pinned_bytes: int | None = None
     copied_bytes_per_s: float | None = None
+    bytes_per_s: float | None = None
+    transfers_per_s: float | None = None
 
 
 class Snapshot(Struct, frozen=True):

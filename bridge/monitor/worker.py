@@ -5,10 +5,12 @@ from collections import Counter, defaultdict
 
 from bridge.common.endpoint import Address, Remote
 from bridge.monitor.model import Holding, Rates, Worker
+from bridge.wire import listings
 from bridge.wire import messages as m
 from bridge.wire.transport import Transport
 
 _PERCENTILES = (50, 90, 99)
+_LISTED = 100  # handles, and pinned blocks
 # Counting a large table holds the worker up, so after a slow answer the next ones are skipped.
 _SLOW_S, _REST_FACTOR, _MOST_REST_S = 0.1, 20, 10.0
 
@@ -25,8 +27,9 @@ class WorkerSource:
         if self._state and time.monotonic() < self._rest_until:
             return self._state
         call, address = self._transport.ask, self._transport.endpoint
-        pid, started = call(m.Hello(), m.Welcome).pid, time.monotonic()
+        welcome, started = call(m.Hello(), m.Welcome), time.monotonic()
         activity = call(m.GetActivity(self._keep_s), m.Activity)
+        largest = call(m.List(limit=_LISTED, largest=True), m.Listing).entries
         before, self._activity = self._activity, activity
         if before and before.since_s != activity.since_s:  # it has started counting afresh
             before = None
@@ -34,13 +37,18 @@ class WorkerSource:
             self._rest_until = started + min(_REST_FACTOR * took_s, _MOST_REST_S)
         self._state = Worker(
             address.url,
-            pid,
+            welcome.pid,
             isinstance(address, Remote),
             call(m.GetStats(), m.Stats),
             _rates(before, activity) if before else None,
             activity.fallbacks,
-            call(m.ListChannels(), m.ChannelListing).channels,
+            listings.all_channels(self._transport),
             _holdings(before, activity),
+            welcome.release,
+            welcome.uptime_s,
+            welcome.restarts,
+            largest,
+            listings.pinned(self._transport, _LISTED),
         )
         return self._state
 
@@ -68,8 +76,13 @@ def _rates(before: m.Activity, now: m.Activity) -> Rates:
 
 def _holdings(before: m.Activity | None, now: m.Activity) -> list[Holding]:
     """A process may have several clients."""
-    copied = {holder.client: holder.copied_bytes for holder in before.holders} if before else {}
+    earlier = {holder.client: holder for holder in before.holders} if before else {}
     per_s = 1 / (now.clock_s - before.clock_s) if before else 0
+
+    def rate(holders: list[m.Holder], field: str) -> float:
+        counts = (getattr(h, field) - getattr(earlier.get(h.client), field, 0) for h in holders)
+        return float(sum(counts) * per_s)
+
     by_process = defaultdict(list)
     for holder in now.holders:
         by_process[holder.pid, holder.remote, not holder.client].append(holder)
@@ -79,7 +92,9 @@ def _holdings(before: m.Activity | None, now: m.Activity) -> list[Holding]:
             sum(holder.handles for holder in holders),
             sum(holder.handle_bytes for holder in holders),
             sum(holder.pinned_bytes for holder in holders),
-            sum(holder.copied_bytes - copied.get(holder.client, 0) for holder in holders) * per_s,
+            rate(holders, "copied_bytes"),
+            rate(holders, "moved_bytes"),
+            rate(holders, "transfers"),
         )
         for process, holders in by_process.items()
     ]

@@ -19,6 +19,7 @@ from bridge.common.sizes import short_size
 from bridge.errors import BridgeError, WorkerUnavailable
 from bridge.supervisor import listeners
 from bridge.supervisor.endpoint_lock import RESTARTING, EndpointLock
+from bridge.supervisor.hangs import HangDetector
 from bridge.worker.disk.directory import open_data_dir
 from bridge.worker.guard import log, log_to_stderr
 from bridge.worker.net import loop
@@ -34,6 +35,7 @@ _STEADY_S = 0.25  # a worker that has served this long ends a run of crashes
 _AT_ONCE = 3  # restarts in such a run, before they back off
 _MOST_BACKOFF_S = 0.25
 _STOP_S = 5.0
+_DUMP_S = 0.25  # for a hung worker to log where it is
 _STOPPING = (signal.SIGINT, signal.SIGTERM)
 _CHECK_S = 0.5  # how often it looks for its owner and its socket files
 
@@ -126,6 +128,7 @@ class _Supervisor:
 
     def run(self) -> None:
         crashes, inherited = 0, self._inherited
+        inherited.journal_words[Counter.STARTED_NS] = _native.now_ns()
         while not self._stopping:
             code = self._watch(self._fork())
             if code == 0 or self._stopping:
@@ -143,6 +146,7 @@ class _Supervisor:
                 log.error("%s", message)  # clients find it there
                 raise SystemExit(1)
             log.warning("%s, because %s", RESTARTING, cause)
+            inherited.journal_words[Counter.RESTARTS] += 1
             if crashes > _AT_ONCE:
                 time.sleep(min(0.005 * 2 ** min(crashes - _AT_ONCE, 9), _MOST_BACKOFF_S))
 
@@ -151,6 +155,7 @@ class _Supervisor:
 
     def _fork(self) -> int:
         self._ready_at, self._failure, own_pid = None, "", os.getpid()
+        self._inherited.journal_words[Counter.HEARTBEAT] = 0
         for _, _, unread in self._workers_socket.receive():  # the inherited state has them
             for listener in unread:
                 listener.close()
@@ -173,6 +178,7 @@ class _Supervisor:
     def _watch(self, pid: int) -> int:
         """Gives its exit code."""
         kill_at, check_at = None, time.monotonic() + _CHECK_S
+        hangs = HangDetector(pid, self._inherited.settings.hang_timeout_s)
         while True:
             ended, status = os.waitpid(pid, os.WNOHANG)
             self._read_messages()  # after that, so that its last message counts
@@ -189,6 +195,10 @@ class _Supervisor:
             if time.monotonic() >= check_at and not self._stopping:
                 check_at = time.monotonic() + _CHECK_S
                 self._stay_reachable()
+                if not kill_at and hangs.has_hung(self._inherited.journal_words[Counter.HEARTBEAT]):
+                    self._failure = f"it had hung for {hangs.silent_s:.0f} s"
+                    os.kill(pid, loop.DUMP_SIGNAL)
+                    kill_at = time.monotonic() + _DUMP_S
             for fd, _ in self._poll.poll(1000 * _CHECK_S):
                 if fd in self._session_of:  # the client or the worker has hung up
                     self._poll.unregister(fd)

@@ -21,7 +21,7 @@ class Counters:
     def _begin(self, now: float) -> None:
         self.since_s = now
         self.transfers = self.moved_bytes = self.copied_bytes = 0
-        self.by_session: dict[int, list[int]] = {}  # transfers, and bytes copied
+        self.by_session: dict[int, list[int]] = {}  # transfers, bytes copied and bytes moved
         self._latency: Counter[int] = Counter()
 
     def is_on(self, now: float) -> bool:
@@ -57,10 +57,11 @@ class Counters:
             self._latency[_native.latency_bound(duration_ns)] += 1
 
     def _add(self, session: int, count: int, size_bytes: int, copied: bool) -> None:
-        row = self.by_session.setdefault(session, [0, 0])
+        row = self.by_session.setdefault(session, [0, 0, 0])
         self.transfers += count
         self.moved_bytes += size_bytes
         row[0] += count
+        row[2] += size_bytes
         if copied:
             self.copied_bytes += size_bytes
             row[1] += size_bytes

@@ -12,8 +12,9 @@ from bridge.common.policy import known_reason
 from bridge.errors import BridgeError
 from bridge.telemetry import events
 from bridge.telemetry.events import Event
-from bridge.wire.messages import ChannelEntry, ChannelListing, GetStats, ListChannels, Stats
-from bridge.wire.transport import Transport, all_caches
+from bridge.wire import listings
+from bridge.wire.messages import ChannelEntry, GetStats, Hello, Stats, Welcome
+from bridge.wire.transport import Transport
 
 _SECONDS = [round(step * 10.0**power, 9) for power in range(-6, 2) for step in (1, 2.5, 5)]
 _BYTES = [1 << power for power in range(10, 36, 2)]
@@ -80,8 +81,10 @@ class _Totals(Collector):
     def collect(self) -> Iterator[Metric]:
         try:
             stats = self._transport.ask(GetStats(), Stats)
-            channels = self._transport.ask(ListChannels(), ChannelListing).channels
-            caches = all_caches(self._transport)
+            restarts = self._transport.ask(Hello(), Welcome).restarts
+            channels = listings.all_channels(self._transport)
+            caches = listings.all_caches(self._transport)
+            pinned_bytes = listings.pinned(self._transport, 0).pinned_bytes
         except BridgeError:
             stats = None
         yield GaugeMetricFamily("bridge_up", "Whether the worker answers", float(bool(stats)))
@@ -90,6 +93,8 @@ class _Totals(Collector):
         queued = sum(group.queued for channel in channels for group in channel.groups)
         yield GaugeMetricFamily("bridge_handles", "Open handles", stats.handles)
         yield GaugeMetricFamily("bridge_clients", "Connected clients", stats.clients)
+        yield CounterMetricFamily("bridge_restarts", "Of the worker, by its supervisor", restarts)
+        yield GaugeMetricFamily("bridge_pinned_bytes", "In use, but by no handle", pinned_bytes)
         yield GaugeMetricFamily("bridge_channels", "Channels", len(channels))
         yield GaugeMetricFamily("bridge_channel_items", "Items queued, over all groups", queued)
         for field, meaning in (("used_bytes", "In use"), ("capacity_bytes", "The arena's size")):

@@ -34,12 +34,15 @@ class Publisher:
         socket: zmq.Socket[bytes],
         ids: RefIds,
         want_marks: Callable[[bool], None],
+        channel_of: Callable[[int], int],
         kept: memoryview,
     ) -> None:
         """`kept` outlives the worker: the two `seq`s, and whether anyone was subscribed."""
         self.counters = Counters()
         self.groups: dict[int, tuple[str, str | None]] = {}  # channel and group, by `group_key`
+        self.channels: dict[int, str] = {}  # by the number that `channel_of` gives
         self.queue = SendQueue(socket)
+        self._channel_of = channel_of
         self._kept = kept
         # Events count from the start, so that a subscriber who comes back learns what it missed.
         self._awaited_until = time.monotonic() + _RETURN_S if kept[_SUBSCRIBED] else 0
@@ -84,17 +87,25 @@ class Publisher:
         if self.wanted:
             marks = batch.count_marked() if self.marks_wanted else 0
             seq, mark_seq = self._number(_EVENTS, len(batch)), self._number(_MARKS, marks)
-            messages = self._messages_of(batch, callers, seq, mark_seq if marks else 0)
+            channels = {at: self.channels.get(number) for at, number in batch.channels()}
+            messages = self._messages_of(batch, callers, channels, seq, mark_seq if marks else 0)
             self.queue.add(messages, len(batch))
 
     def _messages_of(
-        self, batch: EventBatch, callers: Mapping[int, Caller], seq: int, mark_seq: int
+        self,
+        batch: EventBatch,
+        callers: Mapping[int, Caller],
+        channels: Mapping[int, str | None],
+        seq: int,
+        mark_seq: int,
     ) -> Iterator[Message]:
         epoch_s, arena = events.epoch(), self._ids.arena
         for position in range(len(batch)):
             found = batch.fields(position)
             caller = callers[found[1]]
             event = events.of_client_event(found, seq + position, arena, caller, epoch_s)
+            if channel := channels.get(position):
+                event.metadata["channel"] = channel
             if event.name == events.DROP:
                 names = self.groups.get(found[5], ("", None))
                 event.metadata.update(events.about_drop(*names, event.metadata["reason"]))
@@ -131,6 +142,8 @@ class Publisher:
         if not self.wanted:
             return
         about = {"ref": self._ids.format(handle), "pid": caller.pid, "rank": caller.rank}
+        if channel := self.channels.get(self._channel_of(handle)):
+            about["channel"] = channel
         metadata = events.describe(layout, layout.name) | about | extra
         seq = self._number(_EVENTS, 1)
         event = events.just_ended(name, seq, started_ns, layout.size_bytes, metadata)

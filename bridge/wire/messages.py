@@ -86,6 +86,13 @@ class List(Request):
 
     after: Name = ""
     limit: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 1000
+    largest: bool = False  # the largest of them all, in place of the first
+
+
+class ListPinned(Request, tag="pinned"):
+    """The largest of the blocks that no handle has, and that views or arrays keep in use."""
+
+    limit: Count = 1000
 
 
 class GetActivity(Request, tag="activity"):
@@ -390,6 +397,9 @@ class Welcome(msgspec.Struct):
     device_max_bytes: int | None = None
     listen: str | None = None
     has_data_dir: bool = False
+    release: str = ""
+    uptime_s: float = 0.0  # of the service
+    restarts: int = 0
 
 
 class DiskStats(msgspec.Struct, frozen=True):
@@ -448,6 +458,7 @@ class Holder(msgspec.Struct):
     pinned_bytes: int
     transfers: int
     copied_bytes: int
+    moved_bytes: int = 0
 
 
 class Activity(msgspec.Struct):
@@ -474,11 +485,30 @@ class Entry(msgspec.Struct):
     name: str | None = None
     spilled: bool = False
     persisted: bool = False
+    channel: str | None = None  # that it is an item of
 
 
 class Listing(msgspec.Struct):
     entries: list[Entry]
     more: bool
+
+
+class PinnedBlock(msgspec.Struct):
+    """A restart of the worker forgets all but its size and its holders."""
+
+    size_bytes: int
+    on_gpu: bool
+    pids: list[int]
+    age_s: float | None  # since its last handle closed, or else since it was allocated
+    ref: str | None  # the id of that handle
+    name: str | None
+    channel: str | None  # that the handle was an item of
+
+
+class PinnedListing(msgspec.Struct):
+    blocks: list[PinnedBlock]
+    count: int  # also of those that are past the limit
+    pinned_bytes: int  # of all those in the host arena
 
 
 class GroupEntry(msgspec.Struct):

@@ -43,6 +43,7 @@ OPERATIONS = (
     Operation(m.GetStats, m.Stats, "admin.stats"),
     Operation(m.GetActivity, m.Activity, "admin.activity"),
     Operation(m.List, m.Listing, "objects.list"),
+    Operation(m.ListPinned, m.PinnedListing, "admin.pinned"),
     Operation(m.Loan, m.Lent, "loans.lend", _ATTACHED | _WAITS),
     Operation(m.Reserve, m.Lent, "loans.reserve", _ATTACHED),
     Operation(m.GetSegment, m.Segment, "loans.segment", _ATTACHED),

@@ -17,21 +17,9 @@ from zmq.utils.monitor import recv_monitor_message
 from bridge._native import Progress
 from bridge.common import cooperative, interrupt
 from bridge.common.endpoint import Address, Remote
-from bridge.errors import BadRequest, BridgeError, NotAuthorized, WorkerTimeout, WorkerUnavailable
+from bridge.errors import BridgeError, NotAuthorized, WorkerTimeout, WorkerUnavailable
 from bridge.wire import encoding
-from bridge.wire.messages import (
-    CacheListing,
-    CacheStats,
-    Cancel,
-    Done,
-    Entry,
-    List,
-    ListCaches,
-    Listing,
-    Ping,
-    Reply,
-    Request,
-)
+from bridge.wire.messages import Cancel, Done, Ping, Reply, Request
 from bridge.wire.operations import Rule, has_rule
 from bridge.wire.sockets import (
     Socket,
@@ -102,6 +90,11 @@ class Transport:
             wait_s = attrgetter("wait_s")(request)
             timeout_s = None if wait_s is None else max(timeout_s, wait_s)
         return encoding.decode(self._exchange(request, payload, False, timeout_s)[0], result_type)
+
+    def ask_within(self, limit_s: float, request: Request, result_type: type[T]) -> T:
+        """For a check of health, which may be less patient than any other call."""
+        wait = time.monotonic(), limit_s
+        return encoding.decode(self._until_answered(request, None, False, wait)[0], result_type)
 
     def fetch(self, request: Request, result_type: type[T]) -> tuple[T, memoryview]:
         """Make a request whose reply carries a piece of data."""
@@ -467,22 +460,6 @@ def recorded(progress: Progress, request: R) -> R:
     """Record a request before it is sent. Only the latest of its type can have left anything."""
     progress.requests[type(request)] = request
     return request
-
-
-def all_entries(transport: Transport) -> Iterator[Entry]:
-    """The open handles, asked for a page at a time."""
-    page = transport.ask(List(), Listing)
-    yield from page.entries
-    while page.more:
-        page = transport.ask(List(after=page.entries[-1].ref.ref), Listing)
-        yield from page.entries
-
-
-def all_caches(transport: Transport) -> list[CacheStats]:
-    try:
-        return transport.ask(ListCaches(), CacheListing).caches
-    except BadRequest:  # a worker of an earlier release
-        return []
 
 
 def _wait_of(timeout_s: float | None) -> tuple[float, float]:

@@ -27,8 +27,10 @@ defmodule Bridge.MixProject do
   def project do
     [
       app: :bridge,
-      version: "0.1.0",
+      version: "0.2.0",
       elixir: "~> 1.14",
+      # These are used if the application has them, so they are no dependencies of this project.
+      xref: [exclude: [:telemetry, Nx, Nx.Container, Nx.Defn, Nx.Type]],
       compilers: [:bridge_nif | Mix.compilers()]
     ]
   end

@@ -1,4 +1,4 @@
-"""The model that `call_model.exs` calls. Start this first, or while that one waits."""
+"""The model that `call_model.exs` and `serving.exs` call. Start it first, or while they wait."""
 
 import numpy as np
 

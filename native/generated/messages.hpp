@@ -159,6 +159,9 @@ struct Welcome {
   std::optional<uint64_t> device_max_bytes{};
   std::optional<std::string> listen{};
   bool has_data_dir{false};
+  std::string release{""};
+  double uptime_s{0.0};
+  uint64_t restarts{0};
   template <typename Self, typename Visit>
   static void each_field(Self& self, Visit visit) {
     visit("version", self.version, false);
@@ -173,6 +176,9 @@ struct Welcome {
     visit("device_max_bytes", self.device_max_bytes, !self.device_max_bytes);
     visit("listen", self.listen, !self.listen);
     visit("has_data_dir", self.has_data_dir, self.has_data_dir == false);
+    visit("release", self.release, self.release == "");
+    visit("uptime_s", self.uptime_s, self.uptime_s == 0.0);
+    visit("restarts", self.restarts, self.restarts == 0);
   }
 };
 
@@ -321,11 +327,37 @@ struct List : Request {
   static constexpr const char* kOp = "list";
   std::string after{""};
   uint64_t limit{1000};
+  bool largest{false};
   template <typename Self, typename Visit>
   static void each_field(Self& self, Visit visit) {
     visit("op", kOp, false);
     Request::each_field(self, visit);
     visit("after", self.after, self.after == "");
+    visit("limit", self.limit, self.limit == 1000);
+    visit("largest", self.largest, self.largest == false);
+  }
+};
+
+struct PinnedListing {
+  Encoded blocks{};
+  uint64_t count{};
+  uint64_t pinned_bytes{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("blocks", self.blocks, false);
+    visit("count", self.count, false);
+    visit("pinned_bytes", self.pinned_bytes, false);
+  }
+};
+
+struct ListPinned : Request {
+  using Result = PinnedListing;
+  static constexpr const char* kOp = "pinned";
+  uint64_t limit{1000};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
     visit("limit", self.limit, self.limit == 1000);
   }
 };

@@ -1,18 +1,15 @@
 #include "os/os.hpp"
 
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <unistd.h>
-
-#ifdef __linux__
-#include <linux/futex.h>
-#include <sys/prctl.h>
 #include <sys/syscall.h>
-#endif
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -42,7 +39,6 @@ std::byte* map(void* at, uint64_t size, int protection, int flags, int fd, off_t
   return static_cast<std::byte*>(address);
 }
 
-#ifdef __linux__
 // Older headers lack these, and older kernels answer EINVAL.
 constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, from 5.14
 constexpr int kCollapse = 25;       // MADV_COLLAPSE, from 6.1
@@ -64,7 +60,6 @@ void prefer_huge_pages(std::byte* data, uint64_t size) {
 const void* high_half(const std::atomic<uint64_t>& word) {
   return reinterpret_cast<const char*>(&word) + (__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? 4 : 0);
 }
-#endif
 
 }  // namespace
 
@@ -101,10 +96,8 @@ Mapping::Mapping(int fd, const std::vector<Range>& ranges, Access access) {
     munmap(start_, reserved_);
     throw;
   }
-#ifdef MADV_DONTDUMP
   // A core dump would read, and so allocate, every page of a sparse segment.
   madvise(data_, size_, MADV_DONTDUMP);
-#endif
 }
 
 Mapping::~Mapping() { munmap(start_, reserved_); }
@@ -125,15 +118,7 @@ uint64_t now_ns() {
   return static_cast<uint64_t>(std::chrono::nanoseconds(since_boot).count());
 }
 
-uint32_t thread_id() {
-#ifdef __linux__
-  return static_cast<uint32_t>(syscall(SYS_gettid));
-#else
-  uint64_t id = 0;
-  pthread_threadid_np(nullptr, &id);
-  return static_cast<uint32_t>(id);
-#endif
-}
+uint32_t thread_id() { return static_cast<uint32_t>(syscall(SYS_gettid)); }
 
 int32_t process_rank() {
   for (const char* name : {"RANK", "RANK_ID"}) {
@@ -147,10 +132,8 @@ int32_t process_rank() {
 }
 
 unsigned usable_cpus() {
-#ifdef __linux__
   cpu_set_t set;
   if (sched_getaffinity(0, sizeof set, &set) == 0) return static_cast<unsigned>(CPU_COUNT(&set));
-#endif
   return std::max(1u, std::thread::hardware_concurrency());
 }
 
@@ -183,11 +166,7 @@ uint64_t max_mappings() {
   return most;
 }
 
-void die_with_parent() {
-#ifdef __linux__
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
-#endif
-}
+void die_with_parent() { prctl(PR_SET_PDEATHSIG, SIGKILL); }
 
 std::vector<std::pair<uint64_t, uint64_t>> ranges_with_pages(int fd) {
   std::vector<std::pair<uint64_t, uint64_t>> ranges;
@@ -200,32 +179,17 @@ std::vector<std::pair<uint64_t, uint64_t>> ranges_with_pages(int fd) {
 }
 
 UniqueFd create_segment(const char* label, uint64_t size) {
-#ifdef __linux__
   UniqueFd fd(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!fd) fail("memfd_create");
-#else
-  (void)label;
-  const std::string name = "/b" + std::to_string(getpid()) + "-" + std::to_string(now_ns());
-  UniqueFd fd(shm_open(name.c_str(), O_RDWR | O_CREAT | O_EXCL, 0600));
-  if (!fd) fail("shm_open");
-  shm_unlink(name.c_str());
-#endif
   if (ftruncate(fd.get(), static_cast<off_t>(size)) != 0) fail("ftruncate");
-#ifdef __linux__
   // Shrinking would turn every reader's access into SIGBUS.
   if (fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) fail("seal");
-#endif
   return fd;
 }
 
-bool release_pages([[maybe_unused]] int fd, [[maybe_unused]] uint64_t offset,
-                   [[maybe_unused]] uint64_t size) {
-#ifdef __linux__
+bool release_pages(int fd, uint64_t offset, uint64_t size) {
   return fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
                    static_cast<off_t>(size)) == 0;
-#else
-  return false;
-#endif
 }
 
 bool is_mapped(const std::byte* data, uint64_t size) {
@@ -233,46 +197,32 @@ bool is_mapped(const std::byte* data, uint64_t size) {
   return msync(const_cast<std::byte*>(data) - lead, size + lead, MS_ASYNC) == 0 || errno != ENOMEM;
 }
 
-bool populate([[maybe_unused]] std::byte* data, [[maybe_unused]] uint64_t size) {
-#ifdef __linux__
+bool populate(std::byte* data, uint64_t size) {
   prefer_huge_pages(data, size);
   const uint64_t lead = reinterpret_cast<uintptr_t>(data) % page_size();
   if (madvise(data - lead, size + lead, kPopulateWrite) != 0) {
     return errno != ENOMEM && errno != EFAULT;
   }
-#endif
   return true;
 }
 
-void futex_wait([[maybe_unused]] const std::atomic<uint64_t>& word, [[maybe_unused]] uint64_t seen,
-                uint64_t timeout_ns) {
-#ifdef __linux__
+void futex_wait(const std::atomic<uint64_t>& word, uint64_t seen, uint64_t timeout_ns) {
   const timespec timeout{static_cast<time_t>(timeout_ns / 1'000'000'000),
                          static_cast<long>(timeout_ns % 1'000'000'000)};
   syscall(SYS_futex, high_half(word), FUTEX_WAIT, static_cast<uint32_t>(seen >> 32), &timeout);
-#else
-  std::this_thread::sleep_for(std::chrono::nanoseconds(std::min<uint64_t>(timeout_ns, 100'000)));
-#endif
 }
 
-void futex_wake([[maybe_unused]] const std::atomic<uint64_t>& word) {
-#ifdef __linux__
+void futex_wake(const std::atomic<uint64_t>& word) {
   syscall(SYS_futex, high_half(word), FUTEX_WAKE, INT_MAX);
-#endif
 }
 
-bool futex_wake_one([[maybe_unused]] const std::atomic<uint64_t>& word) {
-#ifdef __linux__
+bool futex_wake_one(const std::atomic<uint64_t>& word) {
   return syscall(SYS_futex, high_half(word), FUTEX_WAKE, 1) > 0;
-#else
-  return false;
-#endif
 }
 
 std::pair<UniqueFd, UniqueFd> make_pipe() {
   int ends[2];
-  if (pipe(ends) != 0) return {};
-  for (const int end : ends) fcntl(end, F_SETFD, FD_CLOEXEC);
+  if (pipe2(ends, O_CLOEXEC) != 0) return {};
   return {UniqueFd(ends[0]), UniqueFd(ends[1])};
 }
 

@@ -76,8 +76,8 @@ unsigned usable_cpus();
 uint64_t last_cache_bytes();  // a guess, where the system does not tell
 
 uint64_t max_mappings();  // for one process
-void die_with_parent();   // where the system can arrange it
-uint32_t thread_id();     // the system's own; it takes a system call
+void die_with_parent();
+uint32_t thread_id();  // the system's own; it takes a system call
 
 // This process's place in a distributed job: RANK, else RANK_ID, else -1.
 int32_t process_rank();

@@ -4,14 +4,12 @@
 #include <cmath>
 #include <cstring>
 #include <functional>
-#include <map>
 
 namespace bridge {
 namespace {
 
 // Each of these slices takes a millisecond or two, with what the caller then does.
-constexpr size_t kSlotsAtOnce = 16'384, kBlocksAtOnce = 8192, kDueAtOnce = 256,
-                 kListedAtOnce = 2048;
+constexpr size_t kSlotsAtOnce = 16'384, kBlocksAtOnce = 8192, kDueAtOnce = 256;
 
 }  // namespace
 
@@ -39,14 +37,6 @@ HandleIndex::HandleIndex(TableAdmin& admin, Allocator& allocator, double orphan_
       slot_pool_(table_.geometry().entries, "handles"),
       block_pool_(table_.geometry().entries, "blocks"),
       area_pool_(table_.geometry().areas, "attached clients") {}
-
-template <typename Visit>
-void HandleIndex::each_handle(Visit visit, uint32_t first) const {
-  for (uint32_t index = first; index < slots_.size(); ++index) {
-    const SlotEntry& entry = slots_[index];
-    if (entry.use == Use::kHandle && !entry.cached_bytes && !visit(admin_.slot_at(index))) return;
-  }
-}
 
 // Clients
 
@@ -153,6 +143,7 @@ Id HandleIndex::lend_block(uint32_t area, Extent extent, bool cold) {
   const uint32_t index = block_pool_.take();
   if (index >= blocks_.size()) blocks_.resize(index + 1);
   blocks_[index] = {extent, 0, true, false, cold};
+  blocks_[index].since_ns = now_ns();
   without_handle_.set(index, true);
   return admin_.lend_block(index, area, extent.first, extent.second, cold);
 }
@@ -276,9 +267,21 @@ void HandleIndex::adopt(HandleId handle, const SlotContent& content, double now)
 
 void HandleIndex::retire(HandleId handle, const SlotContent& content) {
   if (const uint64_t file = table_.slot(handle).persisted_in()) closed_files_.push_back(file);
+  remember_in_blocks(handle);
   forget(handle);
   free_slot(handle);
   for (const SlotId slot : content.extensions) free_slot(slot);
+}
+
+void HandleIndex::remember_in_blocks(HandleId handle) {
+  const bool is_named = kind_of(table_.slot(handle).place.load()) == Placed::kNamed;
+  const auto named = is_named ? table_.read(handle) : std::nullopt;
+  const uint64_t now = now_ns();
+  each_block(index_of(handle), [&](uint32_t index) {
+    BlockEntry& block = blocks_[index];
+    block.since_ns = now, block.last_handle = handle, block.channel = admin_.channel_of(handle);
+    if (named) named_layouts_[index] = named->descriptor.layout;
+  });
 }
 
 // Takes a handle out of every index.
@@ -379,6 +382,7 @@ std::vector<Extent> HandleIndex::reclaim(double now) {
     }
     freed.push_back(entry.extent);
     entry = {};
+    if (!named_layouts_.empty()) named_layouts_.erase(index);
     without_handle_.set(index, false);
     block_pool_.give(index);
   }
@@ -427,140 +431,6 @@ std::vector<std::pair<Id, std::string>> HandleIndex::pop_due(double now) {
     deadlines_.pop_back();
   }
   return due;
-}
-
-// Reports
-
-uint64_t HandleIndex::producer_of(HandleId handle) const {
-  return table_.slot(handle).load().producer;
-}
-
-std::vector<Id> HandleIndex::handles_after(HandleId after, uint64_t limit) const {
-  std::vector<Id> found;
-  const auto add = [&](HandleId handle) {
-    if (handle > after) found.push_back(handle);
-    return found.size() < limit;
-  };
-  each_handle(add, index_of(after));
-  return found;
-}
-
-std::pair<std::vector<Id>, uint32_t> HandleIndex::cached(uint32_t cache, uint32_t first) const {
-  std::vector<Id> found;
-  for (uint32_t index = first; index < slots_.size(); ++index) {
-    if (found.size() == kListedAtOnce) return {found, index};
-    if (slots_[index].cached_bytes && slots_[index].cache == cache)
-      found.push_back(admin_.slot_at(index));
-  }
-  return {found, 0};
-}
-
-std::vector<Id> HandleIndex::transient(uint32_t first, size_t most) const {
-  std::vector<Id> found;
-  for (const uint32_t index : transient_.list(first, most)) found.push_back(admin_.slot_at(index));
-  return found;
-}
-
-std::vector<Id> HandleIndex::pending_from(uint64_t producer) const {
-  std::vector<Id> found;
-  for (const uint32_t index : once_pending_.list()) {
-    const HandleId handle = admin_.slot_at(index);
-    const bool is_pending = status_of(table_.slot(handle).state.load()) == Status::kPending;
-    if (is_pending && producer_of(handle) == producer) found.push_back(handle);
-  }
-  return found;
-}
-
-std::vector<Extent> HandleIndex::pinned_by(uint32_t area) const {
-  std::vector<Extent> extents;
-  for (const BlockId block : admin_.pinned_by(area)) {
-    const Block& entry = table_.block(block);
-    if (status_of(entry.state.load()) == Status::kOpen && !(entry.flags.load() & Block::kStaging) &&
-        !blocks_[index_of(block)].spilled && !table_.area(area).lingering.load() &&
-        table_.pins(area, index_of(block)).load() & Table::pin_bit(index_of(block))) {
-      extents.push_back(blocks_[index_of(block)].extent);
-    }
-  }
-  return extents;
-}
-
-std::map<uint64_t, uint64_t> HandleIndex::handles_by_producer() const {
-  std::map<uint64_t, uint64_t> counts;
-  each_handle([&](HandleId handle) {
-    ++counts[producer_of(handle)];
-    return true;
-  });
-  return counts;
-}
-
-std::vector<std::tuple<uint64_t, uint32_t, uint64_t>> HandleIndex::bytes_by_producer() const {
-  std::vector<std::pair<uint64_t, uint32_t>> uses;
-  each_handle([&](HandleId handle) {
-    const uint64_t producer = producer_of(handle);
-    each_block(index_of(handle), [&](uint32_t block) {
-      if (!blocks_[block].spilled) uses.emplace_back(producer, block);
-    });
-    return true;
-  });
-  std::sort(uses.begin(), uses.end());
-  uses.erase(std::unique(uses.begin(), uses.end()), uses.end());
-  std::map<std::pair<uint64_t, uint32_t>, uint64_t> totals;
-  for (const auto& [producer, block] : uses) {
-    const auto [offset, size] = blocks_[block].extent;
-    totals[{producer, segment_of(offset)}] += size;
-  }
-  std::vector<std::tuple<uint64_t, uint32_t, uint64_t>> rows;
-  for (const auto& [key, bytes] : totals) rows.emplace_back(key.first, key.second, bytes);
-  return rows;
-}
-
-void HandleIndex::recount() const {
-  std::vector<uint32_t> counts(blocks_.size());
-  std::unordered_map<uint64_t, uint64_t> produced;
-  uint64_t slots = 0, handles = 0, timed = 0, blocks = 0;
-  for (uint32_t index = 0; index < slots_.size(); ++index) {
-    const SlotEntry& entry = slots_[index];
-    const Slot& slot = table_.slot(make_id(index, 0));
-    const Status status = status_of(slot.state.load());
-    slots += entry.use != Use::kFree;
-    if (entry.use == Use::kSetAside) continue;
-    if (entry.use != Use::kHandle) {
-      require(status == (entry.use == Use::kFree ? Status::kFree : Status::kLent), "slots agree");
-      continue;
-    }
-    require(status == Status::kOpen || status == Status::kPending, "handles are open");
-    const auto buffers = table_.read(admin_.slot_at(index), false).value().buffers;
-    size_t listed = 0;
-    each_block(index, [&](uint32_t block) {
-      require(index_of(buffers.at(listed++).block) == block, "handles name their blocks");
-      ++counts[block];
-    });
-    require(listed == buffers.size(), "all of a handle's blocks are counted");
-    ++produced[slot.load().producer], ++handles;
-    timed += entry.due != kNever;
-  }
-  require(slots == slot_pool_.in_use() && handles == handles_, "slots are counted");
-  require(timed == with_deadline_ && deadlines_.size() <= 2 * timed + 65,
-          "deadlines do not pile up");
-  for (const auto& [id, producer] : produced_) {
-    uint64_t count = producer.transient;
-    for (uint32_t index = producer.first; index != kNone; index = slots_[index].next) ++count;
-    require(producer.has_left || produced[id] == count, "producers agree");
-  }
-  std::vector<Extent> on_host;
-  for (uint32_t index = 0; index < blocks_.size(); ++index) {
-    const BlockEntry& entry = blocks_[index];
-    require(counts[index] == entry.handles && (entry.live || !entry.handles), "blocks agree");
-    if (!entry.live) continue;
-    require(entry.handles || entry.awaits_scan || admin_.unpinned({index}).empty(),
-            "no block is forgotten");
-    ++blocks;
-    if (allocator_.holds(entry.extent) && !entry.spilled) on_host.push_back(entry.extent);
-  }
-  require(blocks == block_pool_.in_use(), "blocks are counted");
-  for (const uint32_t index : without_handle_.list())
-    require(blocks_[index].live && !blocks_[index].handles, "blocks with no handle are listed");
-  allocator_.recount(on_host);
 }
 
 }  // namespace bridge

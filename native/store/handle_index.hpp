@@ -57,6 +57,16 @@ struct DiskCopy {
   uint64_t file = 0, position = 0, checksum = 0;
 };
 
+// A block that no handle has, and that pins keep in use.
+struct PinnedBlock {
+  Extent extent;
+  std::vector<uint32_t> areas;
+  uint64_t since_ns;  // zero if that was before this worker's time
+  HandleId last_handle;
+  std::string layout;  // of that handle, if it had a name
+  uint16_t channel;    // its number, if that handle was an item
+};
+
 class HandleIndex {
   friend class Residency;
   TableAdmin& admin_;
@@ -136,6 +146,10 @@ class HandleIndex {
   // moment in which one cannot be told from them, this gives none.
   std::vector<Extent> pinned_by(uint32_t area) const;
 
+  // The largest come first in both.
+  std::vector<PinnedBlock> pinned_blocks() const;
+  std::vector<Id> largest_handles(uint64_t limit) const;
+
   std::map<uint64_t, uint64_t> handles_by_producer() const;
 
   // Producer, segment, and the bytes that its open handles hold there.
@@ -171,6 +185,10 @@ class HandleIndex {
     bool live = false, awaits_scan = false, cold = false;
     bool spilled = false;  // then only the size of its extent holds
     uint64_t left_at = 0;  // how many bytes had been spilled in all, when it last was
+    // Only for `pinned_blocks`
+    uint64_t since_ns = 0;  // when it was lent, or last lost a handle
+    HandleId last_handle = 0;
+    uint16_t channel = 0;
   };
 
   void record_lent(uint32_t index, uint32_t area);
@@ -182,6 +200,7 @@ class HandleIndex {
   void check_slots(double now);
   void adopt(HandleId handle, const SlotContent& content, double now);
   void retire(HandleId handle, const SlotContent& content);
+  void remember_in_blocks(HandleId handle);
   void free_slot(SlotId slot);
   void scan_later(uint32_t index);
   void scan_all_later();
@@ -204,6 +223,7 @@ class HandleIndex {
   std::vector<SlotEntry> slots_;
   std::unordered_map<uint32_t, std::vector<uint32_t>> further_blocks_;  // of handles with several
   std::vector<BlockEntry> blocks_;
+  std::unordered_map<uint32_t, std::string> named_layouts_;  // of blocks' last handles
   std::bitset<kSegments> lost_;
   uint64_t handles_ = 0, with_deadline_ = 0;
   IndexSet lent_, transient_, once_pending_;  // slots
@@ -220,6 +240,14 @@ class HandleIndex {
   uint64_t spilled_bytes_ = 0;
   std::optional<size_t> trim_from_;
 };
+
+template <typename Visit>
+void HandleIndex::each_handle(Visit visit, uint32_t first) const {
+  for (uint32_t index = first; index < slots_.size(); ++index) {
+    const SlotEntry& entry = slots_[index];
+    if (entry.use == Use::kHandle && !entry.cached_bytes && !visit(admin_.slot_at(index))) return;
+  }
+}
 
 template <typename Visit>
 void HandleIndex::each_block(uint32_t slot, Visit visit) const {

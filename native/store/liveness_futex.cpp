@@ -1,17 +1,14 @@
 #include "store/liveness_futex.hpp"
 
-#ifdef __linux__
 #include <linux/futex.h>
 #include <sys/syscall.h>
 #include <unistd.h>
-#endif
 
 #include "table/table.hpp"
 
 namespace bridge {
 
-LivenessFutex::LivenessFutex([[maybe_unused]] std::atomic<uint32_t>& word) {
-#ifdef __linux__
+LivenessFutex::LivenessFutex(std::atomic<uint32_t>& word) {
   static_assert(kServiceStopped == FUTEX_OWNER_DIED);
   thread_ = thread_without_signals([&word, stopped = stop_.get_future().share()] {
     robust_list entry{};
@@ -24,7 +21,6 @@ LivenessFutex::LivenessFutex([[maybe_unused]] std::atomic<uint32_t>& word) {
     word.store(kServiceStopped);
     syscall(SYS_set_robust_list, nullptr, sizeof head);  // the list is on this stack
   });
-#endif
 }
 
 LivenessFutex::~LivenessFutex() {

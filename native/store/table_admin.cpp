@@ -81,6 +81,12 @@ bool TableAdmin::is_sealed(SlotId slot) const {
          status_of(state) != Status::kLent;
 }
 
+uint16_t TableAdmin::channel_of(HandleId handle) const {
+  if (!table_.in_range(handle) || slot_at(index_of(handle)) != handle) return 0;
+  const uint64_t place = table_.slot(handle).place.load();
+  return kind_of(place) == Placed::kQueued ? channel_number(where_of(place)) : 0;
+}
+
 std::optional<Sealed> TableAdmin::inspect(SlotId slot, bool with_text) const {
   if (!is_sealed(slot)) return std::nullopt;
   const Status status = status_of(table_.slot(slot).state.load());
@@ -194,6 +200,10 @@ Drained TableAdmin::drain(bool to_publish) {
                    [](const ClientEvent& a, const ClientEvent& b) {
                      return a.head.started_ns < b.head.started_ns;
                    });
+  for (size_t at = 0; at < drained.events.size(); ++at) {
+    if (const uint16_t channel = channel_of(drained.events[at].head.id))
+      drained.channels.emplace_back(at, channel);
+  }
   return drained;
 }
 

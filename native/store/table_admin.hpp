@@ -15,10 +15,16 @@ struct Sealed {
   SlotContent content;
 };
 
+// Stands for a channel in reports. It is never zero, and a later channel may have the same.
+constexpr uint16_t channel_number(uint32_t queue) { return static_cast<uint16_t>(queue + 1); }
+static_assert(kQueues < UINT16_MAX);
+
 struct Drained {
   std::vector<ClientEvent> events;  // transfers, by start time
-  std::vector<Id> released;         // blocks that lost a pin
-  std::vector<uint32_t> left;       // areas whose client has disconnected
+  // The position of each event that is about an item of a channel, and that channel's number
+  std::vector<std::pair<size_t, uint16_t>> channels;
+  std::vector<Id> released;    // blocks that lost a pin
+  std::vector<uint32_t> left;  // areas whose client has disconnected
   bool rescan = false, unreported_close = false;
 };
 
@@ -42,6 +48,7 @@ class TableAdmin {
   std::optional<Sealed> inspect(SlotId slot,
                                 bool with_text) const;  // nothing unless it has been sealed
   bool is_sealed(SlotId slot) const;
+  uint16_t channel_of(HandleId handle) const;  // zero unless it is, or has just been, an item
 
   Id lend_block(uint32_t index, uint32_t area, uint64_t offset, uint64_t size, bool cold);
   bool revoke_block(BlockId block);              // unless it has been claimed

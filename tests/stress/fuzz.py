@@ -80,7 +80,9 @@ def _service():
         send=lambda _peer, _envelope, _id, reply, piece: replies.append(reply),
         refuse=lambda _peer, _envelope, id_, error: replies.append(encode_error(id_, error)),
     )
-    publisher = Publisher(events, store.ids, store.admin.want_marks, words[2:5])
+    publisher = Publisher(
+        events, store.ids, store.admin.want_marks, store.admin.channel_of, words[2:5]
+    )
     publisher._topics.add(b"")
     kept = journal.Journal(words), Checkpoint(checkpoint.new_memory())
     service = Service(config.Settings(), store, None, *kept, publisher, ([""], None), outbox, 0)

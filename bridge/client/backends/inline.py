@@ -129,10 +129,10 @@ class InlineRoute:
     ) -> tuple[m.Opened, Region]:
         opened, first = self._transport.fetch(request, m.Opened)
         region = allocate(size := opened.ref.bytes)
+        if region.is_cold:
+            region.populate()
         target, offset = memoryview(region), 0
         for piece in self._pieces(opened.transfer, first, size):
-            if region.is_cold:
-                region.slice(offset, len(piece)).populate()
             target[offset : offset + len(piece)] = piece
             offset += len(piece)
             on_piece()

@@ -6,7 +6,7 @@ from bridge import _native
 from bridge._native import Attachment, ExportOptions, Progress
 from bridge.client.attach import ask_for_another_grant
 from bridge.common.waiting import wait_s_of
-from bridge.errors import BadRequest, WaitTimeout
+from bridge.errors import BadRequest, HandleNotFound, WaitTimeout
 from bridge.gpu import api as gpu_api
 from bridge.ref import Ref, check_name
 from bridge.telemetry import hooks
@@ -53,7 +53,9 @@ class WorkerLink:
     def find_name(self, name: str) -> int:
         try:
             return self._ask(m.Lookup(check_name(name, "name")), m.Found).place
-        except (WaitTimeout, BadRequest):  # no handle has it, or none could
+        except WaitTimeout as error:
+            raise HandleNotFound(str(error).rpartition(" after ")[0] or str(error)) from None
+        except BadRequest:  # no handle could have it
             return 0
 
     def restore(self, handle: int) -> None:

@@ -11,6 +11,7 @@ import socketserver
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from typing import TypeVar
 
 import msgspec
@@ -32,6 +33,7 @@ T = TypeVar("T")
 
 _CHALLENGE_BYTES = _SIGNATURE_BYTES = 32
 _PIECE_BYTES = 1 << 20  # which stays in the CPU's cache between its two steps
+_HUGE_PAGE_BYTES = 2 << 20  # a block gets its pages one of these at a time, as the data arrives
 _LONGEST_WAIT_S = 3600.0
 
 
@@ -88,9 +90,10 @@ class _Peer:
         return message
 
     def read_into(self, block: Region, on_piece: Callable[[], None] = lambda: None) -> None:
-        for start in range(0, block.size, _PIECE_BYTES):
+        bounds = range(-(block.address % _HUGE_PAGE_BYTES), block.size, _HUGE_PAGE_BYTES)
+        for start, end in pairwise([0, *bounds[1:], block.size]):
             on_piece()
-            if (piece := block.slice(start, min(_PIECE_BYTES, block.size - start))).is_cold:
+            if (piece := block.slice(start, end - start)).is_cold:
                 piece.populate()
             self._fill(memoryview(piece))
 

@@ -4,12 +4,16 @@ import os
 from collections import Counter
 from collections.abc import Callable
 
+import bridge
+from bridge._native import now_ns
 from bridge.common.config import Switches
 from bridge.wire import messages as m
+from bridge.wire.descriptor import decode_layout
 from bridge.wire.limits import VERSION
 from bridge.worker.handlers.channel_proxy import ChannelProxy
 from bridge.worker.handlers.parts import Parts
 from bridge.worker.net.connections import check_descriptors
+from bridge.worker.recovery.journal import Counter as Kept
 from bridge.worker.sessions import Session
 from bridge.worker.store.wait_queue import PendingRequest, WaitQueue
 
@@ -32,6 +36,7 @@ class AdminHandlers:
 
     def hello(self, request: m.Hello, pending: PendingRequest, now: float) -> m.Welcome:
         store, policy, settings = self._parts.store, self._parts.policy, self._parts.settings
+        counters = self._parts.journal.counters
         if request.stays:
             check_descriptors()
         return m.Welcome(
@@ -47,6 +52,9 @@ class AdminHandlers:
             policy.device_max_bytes,
             self._listen,
             self._parts.disk is not None,
+            bridge.__version__,
+            (now_ns() - counters[Kept.STARTED_NS]) / 1e9,
+            counters[Kept.RESTARTS],
         )
 
     def ping(self, request: m.Ping, pending: PendingRequest, now: float) -> m.Done:
@@ -88,13 +96,40 @@ class AdminHandlers:
 
     def stats(self, request: m.GetStats, pending: PendingRequest, now: float) -> m.Stats:
         store = self._parts.store
-        for _ in range(_ROUNDS_FOR_STATS):
-            if store.follower.has_work or store.channel_admin.is_sweeping:
-                self._poll(now)
+        self._catch_up(now)
         totals = (len(store.index), store.used_bytes(now), store.capacity_bytes)
         disk = self._parts.disk.stats() if self._parts.disk else None
         clients = self._parts.sessions.count()
         return m.Stats(*totals, clients, store.devices.stats(), disk, store.index.caches.used_bytes)
+
+    def pinned(self, request: m.ListPinned, pending: PendingRequest, now: float) -> m.PinnedListing:
+        store, sessions = self._parts.store, self._parts.sessions
+        self._catch_up(now)
+        found, count, pinned_bytes = store.index.pinned_blocks(request.limit)
+
+        def pid_in(area: int) -> int:
+            """The worker pins what it is sending or receiving for a client."""
+            return (sessions.pid_of(own) or 0) if (own := sessions.in_area(area)) else os.getpid()
+
+        blocks = [
+            m.PinnedBlock(
+                size_bytes,
+                on_gpu,
+                sorted({*map(pid_in, areas)}),
+                (now_ns() - since_ns) / 1e9 if since_ns else None,
+                store.ids.format(handle) if handle else None,
+                decode_layout(layout).name if layout else None,
+                self._parts.publisher.channels.get(channel),
+            )
+            for size_bytes, on_gpu, areas, since_ns, handle, layout, channel in found
+        ]
+        return m.PinnedListing(blocks, count, pinned_bytes)
+
+    def _catch_up(self, now: float) -> None:
+        store = self._parts.store
+        for _ in range(_ROUNDS_FOR_STATS):
+            if store.follower.has_work or store.channel_admin.is_sweeping:
+                self._poll(now)
 
     def activity(self, request: m.GetActivity, pending: PendingRequest, now: float) -> m.Activity:
         index, sessions = self._parts.store.index, self._parts.sessions
@@ -111,7 +146,7 @@ class AdminHandlers:
                 handles.pop(session.id, 0),
                 held.pop(session.id, 0),
                 0 if session.area is None else sum(n for _, n in index.pinned_by(session.area)),
-                *counters.by_session.get(session.id, (0, 0)),
+                *counters.by_session.get(session.id, (0, 0, 0)),
             )
             for session in sessions
         ]

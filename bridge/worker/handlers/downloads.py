@@ -39,7 +39,9 @@ class DownloadHandlers:
         self._policy.check_fallback(request.reason)
         if (fetch := pending.fetch) is None:
             handle, trace = self._names.handle_of(request.ref), self._marks.trace("import", request)
-            ref_id = self._store.ids.format(handle) if handle else request.ref
+            if not handle:
+                raise self._names.not_found(request.ref)
+            ref_id = self._store.ids.format(handle)
             fetch = Fetch.begin(self._store, ref_id, trace, request.wait_s, now)
         if request.kind not in (None, fetch.layout.kind):
             raise invalid_kind(request.ref, fetch.layout.kind)

@@ -22,7 +22,7 @@ class NameHandlers:
         handle = self._names.handle_of(name := check_name(request.name, "name"))
         watched = (lambda: self._names.version), self._names.version
         if not handle:
-            raise Unmet(f"no handle has the name {name!r}", *watched)
+            raise Unmet(str(self._names.not_found(name)), *watched)
         if (ref := self._store.handles.ref_of(handle)[0]).ref == request.newer_than:
             raise Unmet(f"the name {name!r} has no newer version", *watched)
         place = self._names.place_of(name) if request.token else 0

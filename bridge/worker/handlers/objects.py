@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from bridge._native import now_ns
-from bridge.errors import HandleNotFound, handle_not_found
+from bridge.errors import HandleNotFound
 from bridge.ref import is_id
 from bridge.telemetry import events
 from bridge.telemetry.events import NOBODY, Caller
@@ -54,7 +54,10 @@ class ObjectHandlers:
 
     def list(self, request: m.List, pending: PendingRequest, now: float) -> m.Listing:
         store, sessions = self._store, self._sessions
-        handles = store.index.handles_after(store.ids.parse(request.after), request.limit + 1)
+        if request.largest:
+            handles = store.index.largest_handles(request.limit + 1)
+        else:
+            handles = store.index.handles_after(store.ids.parse(request.after), request.limit + 1)
         pids = {session.id: sessions.pid_of(session) for session in sessions if session.connected}
         listing, size = m.Listing([], more=True), 0
         for handle in handles:
@@ -68,6 +71,7 @@ class ObjectHandlers:
             size += details_bytes
             due, pid = store.index.due(handle), pids.get(store.index.producer_of(handle))
             entry = m.Entry(ref, pid, None if math.isinf(due) else max(due - now, 0.0), name)
+            entry.channel = self._publisher.channels.get(store.admin.channel_of(handle))
             if self._persistence is not None:
                 entry.spilled = any(block.is_spilled for block in store.residency.blocks_of(handle))
                 entry.persisted = bool(store.channel_admin.persisted_in(handle))
@@ -104,7 +108,7 @@ class ObjectHandlers:
             journal.begin(Step.TAKE, own_ids[0], request.id, handle)
             journal.end(taken := self._store.handles.session.close(handle))
         if not (described and taken):
-            raise handle_not_found(ref)
+            raise self._names.not_found(ref)
         self._store.index.reconcile(handle, now)
         return described[0]
 

@@ -5,7 +5,6 @@ import os
 import selectors
 import socket
 import struct
-import sys
 import time
 from contextlib import suppress
 from functools import partial
@@ -121,11 +120,6 @@ def _hang_up(peer: socket.socket) -> None:
 
 
 def _credentials(peer: socket.socket) -> tuple[int | None, int]:
-    """The peer's pid, where the system tells it, and its user."""
-    if sys.platform == "linux":
-        pid, uid, _ = struct.unpack(
-            "iII", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        )
-        return pid or None, uid
-    _, uid = struct.unpack_from("II", peer.getsockopt(0, socket.LOCAL_PEERCRED, 76))  # xucred
-    return None, uid
+    """The peer's pid, unless it is in a namespace that hides it, and its user."""
+    pid, uid, _ = struct.unpack("iII", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid or None, uid

@@ -1,5 +1,6 @@
 """The worker's sockets and its one thread."""
 
+import faulthandler
 import math
 import os
 import selectors
@@ -30,6 +31,7 @@ from bridge.worker.service import Service
 from bridge.worker.store.memory_limits import HostMemory
 from bridge.worker.store.store import Store
 
+DUMP_SIGNAL = signal.SIGUSR1  # makes the worker log where each of its threads is
 _HOUSEKEEPING_S = 1.0
 # While clients are busy their event rings are drained on a timer, so that they need not wake us.
 # Each round may hold up a hand-off on the same core, so they are rare unless someone listens.
@@ -99,8 +101,11 @@ class _Loop:
         self._old_peers = PeerConnection(is_remote=True)  # they cannot be told apart
         stack.callback(self._router.disable_monitor)
 
+        admin = store.admin
         kept = journal.counters[Counter.EVENTS : Counter.SUBSCRIBED + 1]
-        self._publisher = Publisher(self._events, store.ids, store.admin.want_marks, kept)
+        self._publisher = Publisher(
+            self._events, store.ids, admin.want_marks, admin.channel_of, kept
+        )
         urls = list(inherited.events), next(iter(list(inherited.requests)[1:]), None)
         self._service = Service(
             settings,
@@ -157,13 +162,16 @@ class _Loop:
 
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, stop)
+        faulthandler.register(DUMP_SIGNAL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGINT, signal.SIGTERM))
 
     def run(self) -> None:
         service, admin = self._service, self._store.admin
+        counters, heartbeat = self._counters, int(Counter.HEARTBEAT)
         busy_until = next_housekeeping = 0.0
         while not service.stopping:
             now = time.monotonic()
+            counters[heartbeat] += 1
             if guard.for_upkeep("follow the table", service.poll, now):
                 busy_until = now + _BUSY_FOR_S
             if now >= next_housekeeping:
@@ -182,6 +190,7 @@ class _Loop:
                 self._last_wanted = now = time.monotonic()
                 busy_until = now + _BUSY_FOR_S
             admin.wake()
+        counters[heartbeat] = 0  # finishing with the disk may take any time
         service.poll(time.monotonic())
         if service.disk:
             service.disk.close(time.monotonic())

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from bridge.wire.operations import Rule, has_rule
 
 RECORDS = 8192
-_HEADER_WORDS, _RECORD_WORDS = 8, 10
+_HEADER_WORDS, _RECORD_WORDS = 16, 10
 
 
 class Counter(IntEnum):
@@ -20,6 +20,9 @@ class Counter(IntEnum):
     ORPHANED = 5  # the process that started the supervisor has gone
     UNGRANTED = 6  # the session whose client may not have been sent its attach grant yet
     PERSISTED = 7  # the last value file that has been given its name
+    HEARTBEAT = 8  # rises with each turn of the worker's loop, and is zero outside that
+    RESTARTS = 9
+    STARTED_NS = 10  # when the supervisor did
 
 
 class Step(IntEnum):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from bridge._native import group_key, now_ns
+from bridge._native import channel_number, group_key, now_ns
 from bridge.telemetry import events
 from bridge.telemetry.events import NOBODY
 from bridge.telemetry.publisher import Publisher
@@ -19,6 +19,7 @@ class Drops:
     def name(self, channel_id: int, group_id: int, channel: str, group: str | None) -> None:
         """For the events of clients, which have only numbers."""
         known, key = self._publisher.groups, group_key(channel_id, group_id)
+        self._publisher.channels[channel_number(channel_id)] = channel
         known.pop(key, None)
         known[key] = channel, group
         if len(known) > _NAMED_GROUPS:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from bridge.errors import CapacityExceeded
+from bridge.errors import CapacityExceeded, HandleNotFound, handle_not_found
 from bridge.ref import is_id, name_hash
 from bridge.worker.store.store import Store
 
@@ -14,10 +14,12 @@ class Names:
         self._store = store
         self._places: dict[str, int] = {}  # also of some whose handle has closed since
         self._sweep_at = _FIRST_SWEEP
+        self._has_forgotten = False  # some of those
         self.version = 0
 
     def restore(self) -> None:
         for place, handle in self._store.channel_admin.names():
+            self._has_forgotten = True
             if name := self._name_of(handle):
                 self._places[name] = place
             else:
@@ -32,6 +34,16 @@ class Names:
             return self._store.ids.parse(id_or_name)
         place = self._places.get(id_or_name)
         return self._store.handles.attachment.resolve(place) if place else 0
+
+    def not_found(self, id_or_name: str) -> HandleNotFound:
+        if is_id(id_or_name):
+            return handle_not_found(id_or_name)
+        cause = "nothing has been put under that name"
+        if id_or_name in self._places:
+            cause = "the value that had that name has been closed or taken, or has expired"
+        elif self._has_forgotten:
+            cause += ", or its value was closed long ago"
+        return HandleNotFound(f"no open handle {id_or_name[:80]!r}: {cause}")
 
     def starting_with(self, prefix: str, after: str) -> Iterator[str]:
         """In order."""
@@ -76,4 +88,5 @@ class Names:
     def _sweep(self) -> None:
         for name in [name for name in self._places if not self.handle_of(name)]:
             self._store.channel_admin.remove_name(self._places.pop(name))
+            self._has_forgotten = True
         self._sweep_at = 2 * len(self._places) + _FIRST_SWEEP

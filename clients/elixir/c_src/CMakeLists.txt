@@ -4,7 +4,6 @@ project(bridge_nif LANGUAGES CXX)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
-option(BRIDGE_WERROR "Treat warnings as errors" ON)
 add_subdirectory(../../../native native EXCLUDE_FROM_ALL)
 
 add_library(bridge_nif MODULE nif.cpp)

@@ -34,7 +34,7 @@ Term map_of(Env env, bridge_ref* ref) {
   return env.binary(ref->map.data, ref->map.size);
 }
 
-// `{ref, data, form, fallback}`. A binary must never change, so a mutable handle is copied.
+// `{ref, data, form, fallback, framework}`. Binaries never change, so a mutable handle is copied.
 Term found(Env env, bridge_view* view, bool copy = false) {
   auto* resource = Resource<bridge_view>::make(view, bridge_view_free);
   const std::unique_ptr<void, void (*)(void*)> owner(resource, enif_release_resource);
@@ -42,7 +42,8 @@ Term found(Env env, bridge_view* view, bool copy = false) {
                         ? env.binary(view->data, view->ref->size)
                         : enif_make_resource_binary(env.raw, resource, view->data, view->ref->size);
   return env.tuple(env.binary(view->ref->map.data, view->ref->map.size), data, env.atom(view->form),
-                   env.atom(view->fallback ? view->fallback : "nil"));
+                   env.atom(view->fallback ? view->fallback : "nil"),
+                   env.binary(std::string(view->framework ? view->framework : "")));
 }
 
 // It lasts as long as the calling process.

@@ -168,7 +168,7 @@ struct Value : bridge_value {
   Value(Env env, Term term) : bridge_value{} {
     const Term* field;
     int count;
-    require(enif_get_tuple(env.raw, term, &count, &field) && count == 9, "expected a value");
+    require(enif_get_tuple(env.raw, term, &count, &field) && count == 10, "expected a value");
     kind = env.kind(field[0]);
     binaries = env.list(field[1], &Env::bytes);
     parts = binaries.data(), part_count = binaries.size();
@@ -179,7 +179,7 @@ struct Value : bridge_value {
     }
     form = env.text(field[4]), owner = env.text(field[5]), name = env.text(field[6]);
     metadata = env.bytes(field[7]);
-    ttl_s = env.seconds(field[8]);
+    ttl_s = env.seconds(field[8]), framework = env.text(field[9]);
   }
 
   std::vector<bridge_bytes> binaries;

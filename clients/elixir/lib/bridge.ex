@@ -12,7 +12,7 @@ defmodule Bridge do
   that binary and every part of it. Times are in milliseconds, or `:infinity`.
   """
   import Bridge.Call
-  alias Bridge.{Native, Ref, Table, Tensor, Value}
+  alias Bridge.{Native, Ref, Table, Tensor, Value, WithNx}
 
   @type connection :: GenServer.server()
   @type error ::
@@ -75,7 +75,8 @@ defmodule Bridge do
   end
 
   @doc """
-  Exports a `Bridge.Tensor`, a `Bridge.Table`, or maps, lists and tuples of them and of plain values.
+  Exports an `Nx.Tensor`, a `Bridge.Tensor`, a `Bridge.Table`, or containers of them and of plain
+  values.
 
   Atoms become strings, but for `nil`, booleans, `:nan`, `:infinity` and `:neg_infinity`. It takes
   `:owner`, `:metadata` (a map of JSON values), `:name`, `:ttl` and `:timeout`.
@@ -92,18 +93,25 @@ defmodule Bridge do
   """
   @spec from_dlpack(connection, Ref.like(), keyword) :: {:ok, binary} | error
   def from_dlpack(connection, ref, options \\ []) do
-    with {:ok, tensor} <- fetch(connection, ref, :dlpack, options), do: {:ok, tensor.data}
+    with {:ok, tensor} <- fetch(connection, ref, :dlpack, :none, options), do: {:ok, tensor.data}
   end
 
   @doc "Imports an Arrow IPC stream. Otherwise as `from_dlpack/3`."
   @spec from_arrow(connection, Ref.like(), keyword) :: {:ok, binary} | error
   def from_arrow(connection, ref, options \\ []) do
-    with {:ok, table} <- fetch(connection, ref, :arrow, options), do: {:ok, table.data}
+    with {:ok, table} <- fetch(connection, ref, :arrow, :none, options), do: {:ok, table.data}
   end
 
-  @doc "Imports any handle, as `put/3` takes it. Its options are those of `from_dlpack/3`."
+  @doc """
+  Imports any handle, as `put/3` takes it. It has the options of `from_dlpack/3`, and `:framework`.
+
+  A tensor that came from Nx is an `Nx.Tensor` again, and any other is a `Bridge.Tensor`. With
+  `framework: :nx` they are all of the first kind, and with `framework: :none` of the second.
+  """
   @spec get(connection, Ref.like(), keyword) :: {:ok, term} | error
-  def get(connection, ref, options \\ []), do: fetch(connection, ref, nil, options)
+  def get(connection, ref, options \\ []) do
+    fetch(connection, ref, nil, options[:framework], Keyword.delete(options, :framework))
+  end
 
   @doc "Closes a handle for everyone. Its imports stay valid. An unknown or closed one is fine."
   @spec close(connection, Ref.like()) :: :ok | error
@@ -145,13 +153,14 @@ defmodule Bridge do
     end)
   end
 
-  defp fetch(connection, ref, kind, options) do
+  defp fetch(connection, ref, kind, choice, options) do
     options = Keyword.validate!(options, take: false, copy: false)
 
     run(fn ->
       {started, {client, _}} = {System.monotonic_time(), client!(connection)}
+      choice = WithNx.choice!(choice)
       found = ok!(Native.get(client, Ref.id!(ref), kind, options[:take], options[:copy]))
-      {:ok, Value.from_native(found, started)}
+      {:ok, Value.from_native(found, started, choice)}
     end)
   end
 end

@@ -206,21 +206,4 @@ defmodule BridgeTest do
     conn = connect(endpoint: "/nowhere/bridge")
     assert {:error, {:worker_unavailable, "no worker is running" <> _}} = Bridge.put(conn, 1)
   end
-
-  test "events go to :telemetry once a module of that name is loaded" do
-    Process.register(self(), Listener)
-
-    defmodule :telemetry do
-      def execute(name, measurements, metadata),
-        do: send(Listener, {name, measurements, metadata})
-    end
-
-    on_exit(fn -> :code.delete(:telemetry) end)
-    {:ok, %Ref{ref: id}} = Bridge.to_arrow(connect([]), "abc")
-    Bridge.from_arrow(connect(enabled: false), id, take: true)
-    assert_received {[:bridge, :zero_copy, :export], %{bytes: 3, duration_ms: _}, %{ref: ^id}}
-
-    assert_received {[:bridge, :zero_copy, :fallback], _,
-                     %{operation: :import, reason: :disabled}}
-  end
 end

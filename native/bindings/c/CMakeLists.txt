@@ -7,7 +7,7 @@ find_path(MSGPACK_INCLUDE_DIR msgpack.hpp REQUIRED)
 # The Elixir client links this one in.
 add_library(bridge_client OBJECT
   api.cpp channel.cpp claim.cpp connection.cpp dtypes.cpp encoding.cpp endpoint.cpp inline.cpp text.cpp
-  transport.cpp value.cpp)
+  transport.cpp tree_builder.cpp tree_reader.cpp value.cpp)
 target_include_directories(bridge_client SYSTEM PRIVATE ${MSGPACK_INCLUDE_DIR})
 target_compile_definitions(bridge_client PRIVATE MSGPACK_NO_BOOST)
 target_include_directories(bridge_client PUBLIC include)

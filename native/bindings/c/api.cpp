@@ -4,6 +4,7 @@
 #include "channel.hpp"
 #include "dtypes.hpp"
 #include "generated/errors.hpp"
+#include "tree.hpp"
 
 using namespace bridge::client;
 namespace wire = bridge::wire;
@@ -11,6 +12,7 @@ namespace wire = bridge::wire;
 struct bridge_client {
   std::shared_ptr<Connection> connection;
 };
+struct bridge_builder : TreeBuilder {};
 struct bridge_channel : Channel {
   using Channel::Channel;
 };
@@ -166,6 +168,54 @@ bridge_status bridge_item_size(const char* dtype, size_t* size) {
 
 void bridge_view_free(bridge_view* view) { delete static_cast<View*>(view); }
 void bridge_ref_free(bridge_ref* ref) { delete static_cast<Ref*>(ref); }
+
+bridge_status bridge_tree_open(const bridge_view* view, bridge_node** root) {
+  return guard({view, root}, [&] { *root = new Tree(*static_cast<const View*>(view)); });
+}
+
+void bridge_tree_free(bridge_node* root) { delete static_cast<Tree*>(root); }
+
+bridge_status bridge_node_get(const bridge_node* dict, const char* key, const bridge_node** value) {
+  return guard({dict, key, value}, [&] { *value = &static_cast<const Node*>(dict)->get(key); });
+}
+
+bridge_status bridge_node_at(const bridge_node* container, size_t index, const bridge_node** key,
+                             const bridge_node** value) {
+  return guard({container, value}, [&] {
+    const auto item = static_cast<const Node*>(container)->at(index);
+    if (key) *key = item.first;
+    *value = item.second;
+  });
+}
+
+bridge_status bridge_node_view(const bridge_node* leaf, int flags, bridge_view** view) {
+  return guard({leaf, view},
+               [&] { *view = static_cast<const Node*>(leaf)->view(flags).release(); });
+}
+
+bridge_status bridge_builder_new(bridge_builder** builder) {
+  return guard({builder}, [&] { *builder = new bridge_builder; });
+}
+
+void bridge_builder_free(bridge_builder* builder) { delete builder; }
+
+bridge_status bridge_builder_add_leaf(bridge_builder* builder, const char* key,
+                                      const bridge_value* leaf) {
+  return guard({builder, leaf}, [&] { builder->add_leaf(key, *leaf); });
+}
+
+bridge_status bridge_builder_add(bridge_builder* builder, const char* key,
+                                 const bridge_node* node) {
+  return guard({builder, node}, [&] { builder->add(key, *node); });
+}
+
+bridge_status bridge_builder_end(bridge_builder* builder) {
+  return guard({builder}, [&] { builder->end(); });
+}
+
+bridge_status bridge_builder_finish(bridge_builder* builder, bridge_value* value) {
+  return guard({builder, value}, [&] { builder->finish(*value); });
+}
 
 bridge_status bridge_channel_open(bridge_client* client, const char* name,
                                   const bridge_channel_options* options, bridge_channel** channel) {

@@ -22,9 +22,10 @@ uint64_t random_number() {
 }
 
 Error not_found(const std::string& id) {
-  return {BRIDGE_HANDLE_NOT_FOUND, "no open handle '" + id.substr(0, 80) +
-                                       "': it was closed, taken or replaced, it " +
-                                       "expired, or it belongs to another worker"};
+  const char* cause =
+      is_id(id) ? "it was closed, taken or replaced, it expired, or it belongs to another worker"
+                : "nothing has been put under that name, or its value has been closed";
+  return {BRIDGE_HANDLE_NOT_FOUND, "no open handle '" + id.substr(0, 80) + "': " + cause};
 }
 
 // Waits for room in slices, so that the last refusal is the one that the caller sees.

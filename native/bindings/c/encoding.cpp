@@ -1,24 +1,13 @@
 #include "encoding.hpp"
 
-#include <endian.h>
-
 #include <cmath>
-#include <cstring>
-#include <msgpack.hpp>
 
-#include "error.hpp"
 #include "generated/limits.hpp"
+#include "packing.hpp"
 #include "text.hpp"
 
 namespace bridge::client {
 namespace {
-
-using msgpack::type::object_type;
-
-struct Output {
-  void write(const char* data, size_t size) { bytes.append(data, size); }
-  std::string bytes;
-};
 
 template <typename T>
 constexpr bool kIsOptional = false;
@@ -30,18 +19,11 @@ constexpr bool kIsMessage = false;
 template <typename T>
 constexpr bool kIsMessage<T, decltype(T::each_field(std::declval<T&>(), nullptr))> = true;
 
-std::string_view text_of(const msgpack::object& text) {
-  return {text.via.str.ptr, text.via.str.size};
-}
-
 // Like `pack`, which would turn 1.0 into the integer 1.
 void write_exactly(Output& out, const msgpack::object& value) {
   msgpack::packer<Output> packer(out);
   if (value.type == object_type::FLOAT32 || value.type == object_type::FLOAT64) {
-    uint64_t bits;
-    std::memcpy(&bits, &value.via.f64, sizeof bits);
-    bits = htobe64(bits);
-    (out.bytes += '\xcb').append(reinterpret_cast<const char*>(&bits), sizeof bits);
+    out.write_double(value.via.f64);
   } else if (value.type == object_type::ARRAY) {
     packer.pack_array(value.via.array.size);
     for (const msgpack::object& item : value.via.array) write_exactly(out, item);
@@ -84,35 +66,11 @@ void read(const msgpack::object& from, T& value) {
   } else if constexpr (kIsMessage<T>) {
     if (from.type != object_type::MAP) throw msgpack::type_error();
     T::each_field(value, [&](std::string_view name, auto& field, bool) {
-      for (const auto& [key, item] : from.via.map) {
-        if (key.type == object_type::STR && text_of(key) == name) return read(item, field);
-      }
+      if (const msgpack::object* item = field_of(from, name)) read(*item, field);
     });
   } else {
     from.convert(value);
   }
-}
-
-// Calls `use` with the one value that the bytes hold. Its texts borrow from them.
-template <typename Use>
-void parse(std::string_view bytes, const std::string& what, size_t depth, Use use) {
-  constexpr size_t kZoneBytes = 1024;
-  msgpack::zone zone(kZoneBytes);
-  size_t end = 0;
-  const size_t most = bytes.size();  // so that a false length takes no memory
-  try {
-    use(msgpack::unpack(
-        zone, bytes.data(), bytes.size(), end, [](object_type, size_t, void*) { return true; },
-        nullptr, msgpack::unpack_limit(most, most, most, most, most, depth)));
-  } catch (const msgpack::depth_size_overflow&) {
-    throw bad_request(what + ": nested deeper than " + std::to_string(kMaxMetadataDepth) +
-                      " levels");
-  } catch (const msgpack::unpack_error&) {
-    throw bad_request(what + ": malformed MessagePack");
-  } catch (const msgpack::type_error&) {
-    throw bad_request(what + ": a field has the wrong type");
-  }
-  if (end != bytes.size()) throw bad_request(what + ": bytes follow the map");
 }
 
 void check_json(const msgpack::object& value, uint32_t depth) {
@@ -150,13 +108,13 @@ std::string encode(const Message& message) {
 template <typename Message>
 Message decode(std::string_view bytes) {
   Message message;
-  parse(bytes, "the message", 2 * kMaxMetadataDepth,
+  parse(bytes, "the message", kMaxMetadataDepth,
         [&](const msgpack::object& found) { read(found, message); });
   return message;
 }
 
 void check_metadata(std::string_view bytes) {
-  parse(bytes, "metadata", 2 * kMaxMetadataDepth, [](const msgpack::object& found) {
+  parse(bytes, "metadata", kMaxMetadataDepth, [](const msgpack::object& found) {
     if (found.type != object_type::MAP) throw bad_request("metadata: expected a MessagePack map");
     check_json(found, 0);
   });

@@ -39,6 +39,7 @@ wire::Ref Inline::upload(const Outgoing& value, const std::string& reason, bool 
   request.kind = layout.kind, request.dtype = layout.dtype, request.shape = layout.shape;
   request.size_bytes = layout.size_bytes, request.form = layout.form, request.name = layout.name;
   request.owner = value.details.owner, request.metadata = value.details.metadata;
+  request.framework = layout.framework;
   request.reason = reason, request.transient = transient, request.wait_s = wait_s;
   if (value.ttl_s >= 0) request.ttl_s = value.ttl_s;
   const Region buffer = Region::allocate(std::min(value.size, piece_bytes));
@@ -75,6 +76,7 @@ Received Inline::download(Request request, const std::string& reason, double wai
         std::make_unique<View>(region, std::make_unique<Ref>(opened.ref), opened.form),
         std::stoull(opened.call.value_or("0"), nullptr, 16)};
     received.view->record_fallback(reason);
+    received.view->record_framework(opened.framework);
     if (opened.claim) {
       received.channel = std::stoull(opened.claim->substr(0, 16), nullptr, 16);
       received.claim = std::stoull(opened.claim->substr(16), nullptr, 16);

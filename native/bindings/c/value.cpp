@@ -10,6 +10,7 @@
 namespace bridge::client {
 namespace {
 
+constexpr size_t kMaxFrameworkCharacters = 128;
 constexpr const char* kKinds[] = {nullptr, "dlpack", "arrow", "tree"};
 
 int64_t times(int64_t a, int64_t b) {
@@ -56,6 +57,11 @@ void describe_tensor(const bridge_value& value, Outgoing& out) {
 
 void label(const bridge_value& value, Outgoing& out) {
   out.details.owner = value.owner ? value.owner : "c";
+  if (value.framework) {
+    if (count_characters(value.framework, "framework") > kMaxFrameworkCharacters)
+      throw bad_request("framework: expected a short name, such as \"torch\"");
+    out.layout.framework = value.framework;
+  }
   if (value.name) {
     if (!*value.name || count_characters(value.name, "name") > kMaxNameCharacters ||
         is_id(value.name)) {
@@ -126,8 +132,8 @@ Outgoing::Outgoing(const bridge_value& value)
     const std::string form = value.form ? value.form : "table";
     if (form != "table" && form != "array" && form != "chunked_array")
       throw bad_request("form: expected table, array or chunked_array");
-    layout.form =
-        form;  // its lack of a shape says that nobody has parsed it, so readers validate it
+    // Its lack of a shape says that nobody has parsed it, so readers validate it.
+    layout.form = form;
   }
   label(value, *this);
   if ((descriptor_.details = encode(details)).size() > kMaxDetailsBytes)
@@ -202,6 +208,29 @@ void View::record_fallback(std::string reason) {
   fallback = (fallback_ = std::move(reason)).c_str();
 }
 
+void View::record_framework(const std::optional<std::string>& name) {
+  if (name) framework = (framework_ = *name).c_str();
+}
+
+std::unique_ptr<View> View::of_leaf(const View& tree, uint64_t offset, uint64_t size,
+                                    const wire::Layout& layout, int flags) {
+  wire::Ref described = ref_of(tree.ref->id, layout, {});
+  described.route = tree.ref->route, described.copy = described.route != "shared";
+  auto view = std::make_unique<View>(tree.region_.slice(offset, size),
+                                     std::make_unique<Ref>(std::move(described)), layout.form);
+  view->record_framework(layout.framework);
+  if (tree.fallback) view->record_fallback(tree.fallback);
+  view->arrange(layout, flags);
+  view->is_mutable = tree.is_mutable && !needs_packing(layout, flags);
+  return view;
+}
+
+std::unique_ptr<View> View::another_hold() const {
+  wire::Layout whole;
+  whole.kind = "tree", whole.size_bytes = size;
+  return of_leaf(*this, 0, size, whole, 0);
+}
+
 bool View::needs_copy(const Opened& opened, const wire::Layout& layout, int flags) {
   return opened.buffers.size() > 1 ? !can_join(regions_of(opened)) : needs_packing(layout, flags);
 }
@@ -212,6 +241,7 @@ std::unique_ptr<View> View::of(const std::string& id, const Opened& opened,
       std::make_unique<Ref>(ref_of(id, layout, decode<wire::Details>(opened.descriptor.details)));
   auto view =
       std::make_unique<View>(std::get<Region>(opened.buffers[0]), std::move(ref), layout.form);
+  view->record_framework(layout.framework);
   if (opened.buffers.size() == 1) {
     view->arrange(layout, flags);
   } else if (auto regions = regions_of(opened); can_join(regions)) {

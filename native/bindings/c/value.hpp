@@ -57,7 +57,12 @@ class View : public bridge_view {
   static bool needs_copy(const Opened& opened, const wire::Layout& layout, int flags);
   static std::unique_ptr<View> of(const std::string& id, const Opened& opened,
                                   const wire::Layout& layout, int flags);
+  // Of a part of a tree's bytes, which the layout describes.
+  static std::unique_ptr<View> of_leaf(const View& tree, uint64_t offset, uint64_t size,
+                                       const wire::Layout& layout, int flags);
+  std::unique_ptr<View> another_hold() const;  // on a tree
   void record_fallback(std::string reason);
+  void record_framework(const std::optional<std::string>& name);
   struct DLManagedTensorVersioned* to_dlpack() const;
 
  private:
@@ -66,7 +71,7 @@ class View : public bridge_view {
 
   Region region_;
   std::unique_ptr<Ref> ref_;
-  std::string form_, fallback_;
+  std::string form_, fallback_, framework_;
   std::vector<int64_t> strides_;
 };
 

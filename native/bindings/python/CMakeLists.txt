@@ -10,8 +10,12 @@ set_source_files_properties(numpy.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_options(_native PRIVATE ${warnings})
 target_link_libraries(_native PRIVATE bridge_store bridge_gpu Python::NumPy)
 
-nanobind_add_stub(stub MODULE _native OUTPUT _native.pyi PATTERN_FILE
-  ${CMAKE_CURRENT_SOURCE_DIR}/stub_patterns.txt PYTHON_PATH $<TARGET_FILE_DIR:_native> DEPENDS _native)
+# Making the stub imports the module, so a build for another processor is given one.
+if(NOT BRIDGE_STUB)
+  set(BRIDGE_STUB ${CMAKE_CURRENT_BINARY_DIR}/_native.pyi)
+  nanobind_add_stub(stub MODULE _native OUTPUT _native.pyi PATTERN_FILE
+    ${CMAKE_CURRENT_SOURCE_DIR}/stub_patterns.txt PYTHON_PATH $<TARGET_FILE_DIR:_native> DEPENDS _native)
+endif()
 
 install(TARGETS _native LIBRARY DESTINATION bridge)
-install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_native.pyi DESTINATION bridge)
+install(FILES ${BRIDGE_STUB} DESTINATION bridge)

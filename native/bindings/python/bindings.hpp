@@ -91,6 +91,7 @@ EventFields fields_of(const ClientEvent& event);
 // The events of one drain. They stay native until they are published, which most may never be.
 struct EventBatch {
   std::vector<ClientEvent> events;
+  std::vector<std::pair<size_t, uint16_t>> channels;  // as in `Drained`
 };
 
 // A hold on a Python object that any thread may drop. `release_kept` then lets go of the object.

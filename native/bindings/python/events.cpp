@@ -84,6 +84,7 @@ void bind_events(nb::module_& module) {
              for (const ClientEvent& event : self.events) areas.insert(event.area);
              return std::vector(areas.begin(), areas.end());
            })
+      .def("channels", [](const EventBatch& self) { return self.channels; })
       .def("transfers", &transfers)
       .def("latencies", [](const EventBatch& self) {
         std::map<uint64_t, uint64_t> counts;

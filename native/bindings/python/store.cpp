@@ -16,12 +16,32 @@ std::tuple<bool, std::vector<uint32_t>, std::optional<EventBatch>> drain(HandleI
   Drained drained = handle_index.drain(now, with_events);
   std::vector<ClientEvent>& events = drained.events;
   const bool is_active = !events.empty() || !drained.released.empty();
-  if (!with_events) {
+  if (!with_events) {  // there are then no `channels`, whose positions this would change
     const auto is_plain = [](const ClientEvent& event) { return !is_fallback(event.head); };
     events.erase(std::remove_if(events.begin(), events.end(), is_plain), events.end());
   }
   if (events.empty()) return {is_active, drained.left, std::nullopt};
-  return {is_active, drained.left, EventBatch{std::move(events)}};
+  return {is_active, drained.left, EventBatch{std::move(events), std::move(drained.channels)}};
+}
+
+// The size, whether it is on a GPU, and the other fields of a `PinnedBlock`.
+using PinnedFields =
+    std::tuple<uint64_t, bool, std::vector<uint32_t>, uint64_t, HandleId, nb::bytes, uint16_t>;
+
+// The largest of them, how many there are, and the bytes of those on the host.
+std::tuple<std::vector<PinnedFields>, size_t, uint64_t> pinned_blocks(const HandleIndex& index,
+                                                                      size_t limit) {
+  const std::vector<PinnedBlock> blocks = index.pinned_blocks();
+  std::vector<PinnedFields> largest;
+  uint64_t on_host = 0;
+  for (const PinnedBlock& block : blocks) {
+    const auto [offset, size] = block.extent;
+    if (!segment_of(offset)) on_host += size;
+    if (largest.size() == limit) continue;
+    largest.emplace_back(size, segment_of(offset) != 0, block.areas, block.since_ns,
+                         block.last_handle, bytes_of(block.layout), block.channel);
+  }
+  return {std::move(largest), blocks.size(), on_host};
 }
 
 void bind_table_admin(nb::module_& module) {
@@ -49,6 +69,7 @@ void bind_table_admin(nb::module_& module) {
       .def("was_sealed", &TableAdmin::was_sealed)
       .def("was_closed_by_worker", &TableAdmin::was_closed_by_worker)
       .def_prop_ro("arena_fd", &TableAdmin::arena_fd)
+      .def("channel_of", &TableAdmin::channel_of)
       .def("area_pid", &TableAdmin::area_pid)
       .def("area_rank", &TableAdmin::area_rank)
       .def("descriptor",
@@ -165,6 +186,8 @@ void bind_handle_index(nb::module_& module) {
       .def("handles_after", &HandleIndex::handles_after)
       .def("pending_from", &HandleIndex::pending_from)
       .def("pinned_by", &HandleIndex::pinned_by)
+      .def("pinned_blocks", &pinned_blocks)
+      .def("largest_handles", &HandleIndex::largest_handles)
       .def("handles_by_producer", &HandleIndex::handles_by_producer)
       .def("bytes_by_producer", &HandleIndex::bytes_by_producer)
       .def("recount", &HandleIndex::recount);
@@ -248,6 +271,7 @@ void bind_store(nb::module_& module) {
   module.attr("SEGMENTS") = kSegments;
   module.attr("CACHES") = kCaches;
   module.attr("NAMES") = kNames;
+  module.def("channel_number", [](ChannelId id) { return channel_number(index_of(id)); });
   module.def("block_bytes", &block_bytes);
   module.attr("FREE_LISTS") = ClientArea::kFreeLists;
   module.def("size_class", [](uint64_t size) { return size_class(block_bytes(size)); });

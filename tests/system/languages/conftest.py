@@ -45,6 +45,26 @@ def mix(builds):
 
 
 @pytest.fixture(scope="session")
+def mix_with_nx(mix, builds):
+    """The same, with Nx and :telemetry on the path, and with the client compiled beside them."""
+    if not (script := ROOT.parent / "shared/nx/build").exists():
+        pytest.skip(f"needs the sources of Nx, and there is no {script}")
+
+    def command(endpoint, *arguments):
+        start = ["-e", "Application.ensure_all_started(:nx)"] * (arguments[0] == "run")
+        options = mix(endpoint, arguments[0], *start, *arguments[1:])
+        options["env"] |= {"ERL_LIBS": builds / "nx", "MIX_BUILD_PATH": builds / "elixir-nx"}
+        return options
+
+    with FileLock(builds / "nx.lock"):
+        if not (builds / "elixir-nx").exists():
+            build(script, builds / "nx", env=mix("")["env"])
+            options = command("", "compile", "--warnings-as-errors", "--no-protocol-consolidation")
+            build(*options.pop("args"), **options)
+    return command
+
+
+@pytest.fixture(scope="session")
 def node_example(tmp_path_factory):
     need("Node and npm", "npm", "--version")
     folder = tmp_path_factory.mktemp("node")

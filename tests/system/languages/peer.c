@@ -18,7 +18,7 @@
 static bridge_client* client;
 static bridge_channel* grouped;
 static bridge_claim* held;
-static bridge_view* views[64];
+static bridge_view* views[1024];
 static DLManagedTensorVersioned* tensors[64];
 static int view_count, tensor_count;
 static const int64_t kShape[] = {2, 3};
@@ -33,7 +33,8 @@ static bridge_value value_of(const bridge_view* view) {
                               .shape = ref->shape,
                               .strides = view->strides,
                               .form = view->form,
-                              .metadata = ref->metadata};
+                              .metadata = ref->metadata,
+                              .framework = view->framework};
   return value;
 }
 
@@ -68,6 +69,73 @@ static bridge_status pass_copy(const char* name, bridge_kind kind) {
   const bridge_bytes parts[] = {{value.data, half}, {(char*)value.data + half, value.size - half}};
   value.parts = parts, value.part_count = 2, value.name = "out";
   return bridge_export(client, &value, 5, NULL);
+}
+
+/* Adds the items of a list or a dict, each as it finds it. */
+static bridge_status add_items(bridge_builder* builder, const bridge_node* container) {
+  for (size_t index = 0; index < container->count; ++index) {
+    const bridge_node *key, *item, *by_key;
+    TRY(bridge_node_at(container, index, &key, &item));
+    const char* text = key ? key->bytes.data : NULL;
+    if (text) TRY(bridge_node_get(container, text, &by_key));
+    if (text && by_key != item) return BRIDGE_INTERNAL_ERROR;
+    if (item->kind == BRIDGE_NODE_TENSOR || item->kind == BRIDGE_NODE_ARROW) {
+      TRY(bridge_node_view(item, 0, &views[view_count]));
+      const bridge_value leaf = value_of(views[view_count++]);
+      TRY(bridge_builder_add_leaf(builder, text, &leaf));
+      continue;
+    }
+    TRY(bridge_builder_add(builder, text, item));
+    if (item->kind == BRIDGE_NODE_LIST || item->kind == BRIDGE_NODE_DICT) {
+      TRY(add_items(builder, item));
+      TRY(bridge_builder_end(builder));
+    }
+  }
+  return BRIDGE_OK;
+}
+
+/* Only the views of its leaves are left by the time that the new tree is exported. */
+static bridge_status rebuild(const char* name) {
+  bridge_view* view = NULL;
+  bridge_node* root = NULL;
+  bridge_builder* builder = NULL;
+  bridge_value value = {.name = "out"};
+  bridge_status status = bridge_import(client, name, BRIDGE_ANY, BRIDGE_TAKE, &view);
+  if (!status) status = bridge_tree_open(view, &root);
+  bridge_view_free(view);
+  if (!status) status = bridge_builder_new(&builder);
+  if (!status) status = add_items(builder, root);
+  bridge_tree_free(root);
+  if (!status) status = bridge_builder_finish(builder, &value);
+  if (!status) status = bridge_export(client, &value, 5, NULL);
+  bridge_builder_free(builder);
+  return status;
+}
+
+/* Prints the status of each misuse, and exports what is left. */
+static bridge_status misbuild(const char* name) {
+  const bridge_node list = {.kind = BRIDGE_NODE_LIST},
+                    one = {.kind = BRIDGE_NODE_INT, .integer = 1};
+  const bridge_node bad_text = {.kind = BRIDGE_NODE_TEXT, .bytes = {"\xff", 1}};
+  const bridge_value too_short = {.data = "x", .size = 1, .dtype = "float32"};
+  bridge_value value = {.name = name};
+  bridge_builder* builder;
+  TRY(bridge_builder_new(&builder));
+  TRY(bridge_builder_add(builder, "a", &one));
+  printf("%d", bridge_builder_add(builder, "a", &one));
+  printf("%d", bridge_builder_add(builder, NULL, &one));
+  printf("%d", bridge_builder_add(builder, "b", &bad_text));
+  printf("%d", bridge_builder_add_leaf(builder, "b", &too_short));
+  printf("%d", bridge_builder_end(builder));
+  TRY(bridge_builder_add(builder, "b", &list));
+  printf("%d", bridge_builder_add(builder, "c", &one));
+  printf("%d", bridge_builder_finish(builder, &value));
+  TRY(bridge_builder_end(builder));
+  TRY(bridge_builder_finish(builder, &value));
+  printf("%d ", bridge_builder_add(builder, "c", &one));
+  TRY(bridge_export(client, &value, 5, NULL));
+  bridge_builder_free(builder);
+  return BRIDGE_OK;
 }
 
 /* From ordinary memory, backwards. */
@@ -213,6 +281,8 @@ static bridge_status run(char command, const char* name) {
     case 'c': return pass_copy(name, BRIDGE_ANY);
     case 'a': return pass_copy(name, BRIDGE_ARROW);
     case 'b': return reversed(name);
+    case 'R': return rebuild(name);
+    case 'B': return misbuild(name);
     case 'r': return relay(name);
     case 'g': return in_a_group(name);
     case 'k':

@@ -1,20 +1,25 @@
 import ctypes
 import os
+import random
 import re
 import signal
 import subprocess
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 import zmq
 
 import bridge
 from bridge.wire import dtypes
 from bridge.wire.limits import MAX_ERROR_CHARACTERS
-from tests.support.common import ROOT, eventually
+from bridge.wire.messages import Export, Import, Opened, Written
+from tests.support.common import ROOT, eventually, snippets
 from tests.support.disk import flip_byte, is_noise, noise
 from tests.support.observe import groups_of, is_empty
 from tests.support.processes import cli, crash, kill_service, suspend
@@ -118,6 +123,41 @@ def test_every_kind_is_copied_whole(c, attached):
         attached.put(value, name="in", metadata=(metadata := {"a": [-300, 1.5, "é" * 900, None]}))
         assert c("c in") == "ok" and attached.lookup("out").metadata == metadata
         assert_same(attached.get("out"), value)
+
+
+def test_a_tree_is_read_and_built_by_key(c, attached):
+    plain = [None, True, -7, 2.0, "é", "", b"\xff", {}, [[]]]
+    square = np.arange(9.0).reshape(3, 3)
+    leaves = {**TENSORS, "turned": square.T, "table": TABLE, "column": pa.array([1])}
+    for tree in ({}, {"plain": plain, "a.b/c": leaves}, {"large": IN_SEVERAL_BLOCKS}):
+        attached.put(tree, name="in")
+        assert c("R in") == "ok"
+        found = attached.get("out")
+        assert_same(found, tree)
+    attached.put(OrderedDict(day=date(2024, 2, 29), pair=(1, 2), w=torch.ones(2)), name="in")
+    assert c("R in") == "ok"
+    found = attached.get("out")
+    assert torch.equal(found.pop("w"), torch.ones(2))
+    assert found == {"day": "2024-02-29", "pair": [1, 2]}
+    attached.put(OWN, name="in")
+    assert c("R in").startswith("invalid_zero_copy_kind (dlpack)")
+
+
+def test_a_misused_builder_refuses_and_adds_nothing(c, attached):
+    assert c("B out") == "77777777 ok" and attached.get("out") == {"a": 1, "b": []}
+
+
+def test_a_damaged_tree_is_refused_or_read_within_its_bounds(c, attached):
+    transport, chance = attached._connection.transport, random.Random(0)
+    ref = attached.put({"x": OWN.T, "t": TABLE, "l": [1, "a"]})
+    whole = bytes(transport.fetch(Import(ref.ref), Opened)[1])
+    index_bytes, outcomes = int.from_bytes(whole[-8:], "little") + 8, set()
+    for _ in range(300):
+        damaged = bytearray(whole)
+        damaged[-chance.randint(1, index_bytes)] = chance.choice([0, 0x7F, 0x90, 0xCF, 0xDD, 0xFF])
+        transport.ask(Export(kind="tree", name="in"), Written, damaged)
+        outcomes.add(c("R in").split()[0])
+    assert {"ok", "bad_request"} <= outcomes <= {"ok", "bad_request", "unsupported_type"}
 
 
 def test_a_readers_arrow_data_from_c_is_validated(c, attached):
@@ -336,3 +376,14 @@ def test_batches_of_items_and_of_requests(c, attached):
         assert c("M c") == "7 7 ok" and list(replies) == [7, 7]
     attached.channel("c").finish()
     assert c("m c").startswith("channel_closed (finished)")
+
+
+def test_the_manuals_program(prefix, worker, attached, tmp_path):
+    (source := tmp_path / "main.c").write_text(*snippets(ROOT / "docs/c.md", "c"))
+    attached.put({"image": OWN, "id": 7}, name="frame")
+    program = compiled(prefix, source, tmp_path / "main", *STRICT)
+    build(program, env={"BRIDGE_ENDPOINT": worker.endpoint})
+    assert_same(attached.get("result"), {"id": 7, "sum": np.array([21], "float32")})
+    attached.put({"id": 7}, name="frame")
+    result = subprocess.run(program, env={"BRIDGE_ENDPOINT": worker.endpoint}, capture_output=True)
+    assert (result.returncode, result.stderr) == (1, b"key: the dict has no 'image'\n")

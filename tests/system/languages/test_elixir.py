@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import torch
 
 import bridge
 from benchmarks.elixir import import_and_port
@@ -43,6 +44,24 @@ def elixir(mix, worker, stack):
 def test_its_own_suite(mix, worker, attached):
     assert " 0 failures" in output(mix(worker.endpoint, "test", "--no-compile"))
     eventually(lambda: is_empty(attached))
+
+
+def test_and_with_nx(mix_with_nx, worker):
+    printed = output(mix_with_nx(worker.endpoint, "test", "--no-compile", "test/nx_test.exs"))
+    assert "11 tests, 0 failures, 1 excluded" in printed
+
+
+def test_tensors_pass_between_nx_and_python(mix_with_nx, worker, attached):
+    attached.put({"x": torch.arange(6.0).reshape(2, 3).T.bfloat16()}, name="in")
+    code = """
+        {:ok, conn} = Bridge.start_link()
+        {:ok, %{"x" => x}} = Bridge.get(conn, "in", framework: :nx)
+        {:ok, _} = Bridge.put(conn, %{sum: Nx.sum(Nx.as_type(x, :f32), axes: [1])}, name: "tree")
+        {:ok, _} = Bridge.put(conn, Nx.iota({2, 2}, type: :s16), name: "tensor")
+    """
+    output(mix_with_nx(worker.endpoint, "run", "--no-compile", "-e", code))
+    assert_same(attached.get("tree"), {"sum": np.array([3, 5, 7], "float32")})
+    assert_same(attached.get("tensor"), np.array([[0, 1], [2, 3]], "int16"))
 
 
 class TestWithADataDir:
@@ -115,19 +134,29 @@ def test_a_mutable_handle_is_copied_and_a_new_worker_is_found(elixir, attached, 
     assert elixir("own") == "ok" and client.get("out").sum() == 21
 
 
-def test_the_example(mix, worker, attached):
+@pytest.mark.parametrize(
+    ("with_mix", "script", "expected"),
+    [
+        ("mix", "call_model.exs", "{[4.0, 5.0, 10.0, 9.0], [2, 2], [1, 0]}\n"),
+        ("mix_with_nx", "serving.exs", "[[4.0, 5.0]]\n[[10.0, 9.0]]\n"),
+    ],
+)
+def test_the_examples(request, worker, attached, with_mix, script, expected):
+    mix = request.getfixturevalue(with_mix)
     folder, channel = ROOT / "examples/elixir", attached.channel("model")
     environ = os.environ | {"BRIDGE_ENDPOINT": worker.endpoint}
     with subprocess.Popen([sys.executable, folder / "model.py"], env=environ):
         try:
-            printed = output(mix(worker.endpoint, "run", "--no-compile", folder / "call_model.exs"))
+            printed = output(mix(worker.endpoint, "run", "--no-compile", folder / script))
         finally:
             channel.finish()
-    assert printed == "{[4.0, 5.0, 10.0, 9.0], [2, 2], [1, 0]}\n"
+    assert printed == expected
 
 
-def test_the_manuals_snippet(mix, worker):
-    (code,) = snippets(ROOT / "docs/elixir.md", "elixir")
+@pytest.mark.parametrize(("with_mix", "count"), [("mix", 1), ("mix_with_nx", 2)])
+def test_the_manuals_snippets(request, worker, with_mix, count):
+    mix = request.getfixturevalue(with_mix)
+    code = "\n".join(snippets(ROOT / "docs/elixir.md", "elixir")[:count])
     assert output(mix(worker.endpoint, "run", "--no-compile", "-e", code)) == ""
 
 

@@ -1,5 +1,6 @@
 """What is in `protocol/` agrees with the worker."""
 
+import hashlib
 import json
 import os
 import re
@@ -11,9 +12,11 @@ import jsonschema
 import msgpack
 import numpy as np
 import pytest
+import zmq
 
 import bridge
 from bridge.common import keys
+from bridge.common.endpoint import Endpoint
 from bridge.telemetry import events
 from bridge.wire.messages import Export, Import, Opened, Written
 from bridge.wire.operations import BY_NAME
@@ -21,7 +24,7 @@ from codegen import schema
 from protocol import conformance
 from tests.support.common import ROOT, snippets
 from tests.support.observe import is_empty
-from tests.support.processes import python
+from tests.support.processes import crash, python
 
 FOLDER = ROOT / "protocol"
 SCHEMA = json.loads((FOLDER / "schema.json").read_text())
@@ -73,6 +76,42 @@ def test_the_worker_gives_the_vectors_exact_bytes(worker):
         assert fits(request, SCHEMA) == (request["op"] != "launch") and fits(reply, named("Reply"))
 
 
+@pytest.mark.parametrize("name", VECTORS["dialogues"])
+def test_and_those_of_each_dialogue(worker, name):
+    exchanges = VECTORS["dialogues"][name]
+    replies = conformance.replay_dialogue(peer_of(worker), exchanges)
+    for exchange, reply in zip(exchanges, replies, strict=True):
+        assert msgpack.packb(exchange["request"]).hex() == exchange["request_frames"][0]
+        assert msgpack.packb(reply).hex() == exchange["reply_frames"][0]
+        assert reply == exchange["reply"] and fits(exchange["request"], SCHEMA)
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_an_interrupted_export_is_retried_as_the_text_says(worker, attached, is_whole):
+    peer, begin = peer_of(worker), {"id": 1, "size_bytes": 6, "name": "x"}
+    arena, transfer = peer.ask("hello")["arena"], peer.ask("export", b"ab", **begin)["transfer"]
+    peer.ask("write", b"cdef"[: 2 + 2 * is_whole], id=2, transfer=transfer, offset=2)
+    crash(worker)
+    peer.socket = peer.dial(zmq.DEALER, worker.endpoint)
+    peer.refused("bad_request", "write", b"ef", id=3, retry=arena, transfer=transfer, offset=4)
+    result = peer.ask("export", b"ab", retry=arena, **begin)
+    assert ("ref" in result) == is_whole
+    if not is_whole:
+        peer.ask("write", b"cdef", id=4, transfer=result["transfer"], offset=2)
+    assert bytes(attached.get("x")) == b"abcdef" and attached.stats().handles == 1
+
+
+@pytest.mark.parametrize("length", [90, 91])
+def test_the_default_endpoint_is_where_the_text_says(monkeypatch, short_dir, length):
+    own = f"/bridge-{os.geteuid()}"
+    os.mkdir(base := f"{short_dir}/".ljust(length - len(own), "x"))
+    monkeypatch.setenv("XDG_RUNTIME_DIR", "/nowhere")
+    monkeypatch.setenv("TMPDIR", base)
+    short = f"/tmp{own}-{hashlib.sha256((base + own).encode()).hexdigest()[:10]}"
+    assert Endpoint.resolve(None).path == f"{base + own if length <= 90 else short}/default"
+    os.rmdir(os.path.dirname(Endpoint.resolve(None).path))
+
+
 def test_every_reply_of_a_conformance_run_fits_the_schema(worker, monkeypatch):
     ask, seen = conformance.Peer.ask, set()
 
@@ -114,7 +153,7 @@ def test_the_runner_passes_with_keys_and_leaves_nothing(serve, tmp_path):
     public, secret = keys.create(f"{tmp_path}/both")
     worker = serve(listen="tcp://127.0.0.1:0", secret_key=secret, authorized_keys=public)
     result = run_conformance(worker.listen, "--client-key", secret, "--worker-key", public)
-    assert (result.returncode, result.stderr, result.stdout.count("ok  ")) == (0, "", 20)
+    assert (result.returncode, result.stderr, result.stdout.count("ok  ")) == (0, "", 21)
     assert is_empty(bridge.connect(worker.endpoint))
 
 

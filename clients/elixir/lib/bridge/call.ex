@@ -3,7 +3,6 @@ defmodule Bridge.Call do
   # What every public call does: waiting, errors and telemetry.
   require Logger
 
-  @compile {:no_warn_undefined, :telemetry}
   @slice_ms 100
   @most_pause_ms 20
 

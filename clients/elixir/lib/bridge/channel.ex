@@ -6,24 +6,33 @@ defmodule Bridge.Channel do
   connection ends. Each wait takes `:timeout`, by default the connection's.
   """
   import Bridge.Call
-  alias Bridge.{Native, Request, Value}
+  alias Bridge.{Native, Request, Value, WithNx}
 
-  defstruct [:name, :native, :client, :timeout]
+  defstruct [:name, :native, :client, :timeout, :framework]
   @opaque t :: %__MODULE__{}
 
   @most 65_536
 
   @doc """
   Takes `:depth`, `:overflow` (`:block` or `:drop_oldest`), `:group`, `:durable`, `:senders` and
-  `:max_tries`.
+  `:max_tries`. `:framework` applies to its items and replies, as in `Bridge.get/3`.
   """
   @spec open(Bridge.connection(), String.t(), keyword) :: {:ok, t} | Bridge.error()
   def open(connection, name, options \\ []) do
     options =
-      Keyword.validate!(options, [:depth, :overflow, :group, :durable, :senders, :max_tries])
+      Keyword.validate!(options, [
+        :depth,
+        :overflow,
+        :group,
+        :durable,
+        :senders,
+        :max_tries,
+        :framework
+      ])
 
     run(fn ->
       {client, timeout} = client!(connection)
+      choice = WithNx.choice!(options[:framework])
       depth = count(options, :depth, @most, "items")
       senders = count(options, :senders, @most, "senders")
       tries = count(options, :max_tries, 255, "tries")
@@ -33,7 +42,15 @@ defmodule Bridge.Channel do
 
       durable = !!options[:durable]
       native = ok!(Native.open(client, name, group, depth, overflow, durable, senders, tries))
-      {:ok, %__MODULE__{name: name, native: native, client: client, timeout: timeout}}
+
+      {:ok,
+       %__MODULE__{
+         name: name,
+         native: native,
+         client: client,
+         timeout: timeout,
+         framework: choice
+       }}
     end)
   end
 
@@ -51,7 +68,7 @@ defmodule Bridge.Channel do
     run(fn ->
       started = System.monotonic_time()
       found = wait!(deadline(channel, options), &Native.next(channel.native, &1))
-      {:ok, Value.from_native(found, started)}
+      {:ok, Value.from_native(found, started, channel.framework)}
     end)
   end
 
@@ -84,7 +101,7 @@ defmodule Bridge.Channel do
       {found, claim} = wait!(deadline(channel, options), &Native.claim(channel.native, &1))
 
       try do
-        result = function.(Value.from_native(found, started))
+        result = function.(Value.from_native(found, started, channel.framework))
         ok!(Native.acknowledge(claim))
         {:ok, result}
       after
@@ -169,7 +186,7 @@ defmodule Bridge.Channel do
     take = &Native.batch(channel.native, serves, min(most, @most), &1)
 
     for {found, call} <- wait!(deadline(channel, options), take),
-        do: {run(fn -> {:ok, Value.from_native(found, started)} end), call}
+        do: {run(fn -> {:ok, Value.from_native(found, started, channel.framework)} end), call}
   end
 
   defp as_request(channel, {result, call}) do
@@ -193,7 +210,13 @@ defmodule Bridge.Channel do
         execute(:send, started, %{bytes: bytes}, %{kind: elem(native, 0), channel: channel.name})
 
         if as_request,
-          do: {:ok, Value.from_native(wait!(deadline, &Native.await(message, &1)), started)},
+          do:
+            {:ok,
+             Value.from_native(
+               wait!(deadline, &Native.await(message, &1)),
+               started,
+               channel.framework
+             )},
           else: :ok
       after
         Native.discard(message)

@@ -1,9 +1,6 @@
 defmodule Bridge.Tensor do
   @moduledoc """
-  A tensor's bytes, packed in row-major order. To and from Nx:
-
-      %Bridge.Tensor{data: Nx.to_binary(t), dtype: Nx.type(t), shape: Nx.shape(t)}
-      data |> Nx.from_binary(Bridge.Tensor.nx_type(dtype)) |> Nx.reshape(List.to_tuple(shape))
+  A tensor's bytes, packed in row-major order. With Nx, you can use an `Nx.Tensor` in its place.
   """
 
   @enforce_keys [:data]

@@ -1,7 +1,7 @@
 defmodule Bridge.Tree do
   @moduledoc false
   # Nested values to and from the bytes that `protocol/data.md` describes.
-  alias Bridge.{Call, Msgpack, Native, Table, Tensor}
+  alias Bridge.{Call, Msgpack, Native, Table, Tensor, WithNx}
 
   @max_depth 64
   @forms %{nil => :table, "table" => :table, "array" => :array, "chunked_array" => :chunked_array}
@@ -10,12 +10,12 @@ defmodule Bridge.Tree do
   def pack(value) do
     {root, found} = to_node(value, %{parts: [], size: 0, tensors: [], count: 0, tables: []}, 0)
     tensors = Enum.reverse(found.tensors)
-    dtypes = tensors |> Enum.map(& &1.dtype) |> Enum.uniq()
+    types = tensors |> Enum.map(& &1.type) |> Enum.uniq()
 
     index = %{
       root: root,
-      types: for(dtype <- dtypes, do: %{dtype: dtype}),
-      type_of: for(t <- tensors, do: Enum.find_index(dtypes, &(&1 == t.dtype))),
+      types: types,
+      type_of: for(t <- tensors, do: Enum.find_index(types, &(&1 == t.type))),
       shapes: Enum.map(tensors, & &1.shape),
       offsets: Enum.map(tensors, & &1.offset),
       tables: Enum.reverse(found.tables)
@@ -25,7 +25,7 @@ defmodule Bridge.Tree do
     Enum.reverse(found.parts, [encoded, <<byte_size(encoded)::little-64>>])
   end
 
-  defp to_node(%Tensor{data: data} = tensor, found, _) when is_binary(data) do
+  defp add_tensor(%Tensor{data: data} = tensor, type, found) do
     dtype = Tensor.name(tensor.dtype)
     item = Call.ok!(Native.item_size(dtype))
     shape = Tensor.extents(tensor.shape) || [div(byte_size(data), max(item, 1))]
@@ -35,9 +35,17 @@ defmodule Bridge.Tree do
       Call.refuse("shape: #{inspect(shape)} of #{dtype} is not #{byte_size(data)} bytes")
     end
 
-    tensors = [%{dtype: dtype, shape: shape, offset: found.size} | found.tensors]
-    {found.count, append(%{found | tensors: tensors, count: found.count + 1}, data)}
+    leaf = %{type: Map.put(type, :dtype, dtype), shape: shape, offset: found.size}
+
+    {found.count,
+     append(%{found | tensors: [leaf | found.tensors], count: found.count + 1}, data)}
   end
+
+  defp to_node(%Tensor{data: data} = tensor, found, _) when is_binary(data),
+    do: add_tensor(tensor, %{}, found)
+
+  defp to_node(x, found, _) when is_struct(x, Nx.Tensor),
+    do: add_tensor(WithNx.from_nx(x), %{framework: WithNx.origin()}, found)
 
   defp to_node(%Table{data: data, form: form}, found, _) when is_binary(data) do
     tables = [%{offset: found.size, size_bytes: byte_size(data), form: form} | found.tables]
@@ -69,8 +77,17 @@ defmodule Bridge.Tree do
     {["dict", keys, values], found}
   end
 
-  defp to_node(x, _, _) do
-    Call.refuse(:unsupported_type, "#{inspect(x, limit: 5)} is no tensor, table or plain value")
+  defp to_node(x, found, depth) do
+    case WithNx.simplify(x) do
+      ^x ->
+        Call.refuse(
+          :unsupported_type,
+          "#{inspect(x, limit: 5)} is no tensor, table or plain value"
+        )
+
+      simpler ->
+        to_node(simpler, found, depth)
+    end
   end
 
   defp to_nodes(items, found, depth),
@@ -83,7 +100,7 @@ defmodule Bridge.Tree do
   end
 
   @doc "The leaves are parts of `data`, except for tensors that are not row-major."
-  def unpack(data) do
+  def unpack(data, choice) do
     <<size::little-64>> = binary_part(data, byte_size(data), -8)
     index = Msgpack.decode(binary_part(data, byte_size(data) - 8, -size))
     types = List.to_tuple(index["types"] || [])
@@ -98,11 +115,9 @@ defmodule Bridge.Tree do
         item = Call.ok!(Native.item_size(dtype))
         true = Enum.all?(shape, &(&1 >= 0)) and Enum.product(shape) * item <= byte_size(data)
 
-        %Tensor{
-          data: leaf(data, offset, shape, index["strides"][number], item),
-          dtype: dtype,
-          shape: shape
-        }
+        bytes = leaf(data, offset, shape, index["strides"][number], item)
+        tensor = %Tensor{data: bytes, dtype: dtype, shape: shape}
+        WithNx.open(tensor, elem(types, type)["framework"], choice)
       end
 
     tables =

@@ -1,9 +1,15 @@
 defmodule Bridge.Value do
   @moduledoc false
   # What callers give and get, to and from the NIF's tuples.
-  alias Bridge.{Call, Msgpack, Ref, Table, Tensor, Tree}
+  alias Bridge.{Call, Msgpack, Ref, Table, Tensor, Tree, WithNx}
 
   def to_native(value, options \\ []) do
+    {value, framework} =
+      case WithNx.simplify(value) do
+        tensor when is_struct(tensor, Nx.Tensor) -> {WithNx.from_nx(tensor), WithNx.origin()}
+        other -> {other, nil}
+      end
+
     {kind, binaries, dtype, shape, form} =
       case value do
         %Tensor{} ->
@@ -20,7 +26,7 @@ defmodule Bridge.Value do
     owner = text(options[:owner] || :elixir)
 
     {kind, binaries, dtype, shape, form, owner, text(options[:name]), metadata,
-     ttl(options[:ttl])}
+     ttl(options[:ttl]), framework}
   end
 
   def text(name), do: if(name && is_atom(name), do: Atom.to_string(name), else: name)
@@ -28,14 +34,19 @@ defmodule Bridge.Value do
   def ref(encoded), do: encoded |> Msgpack.decode() |> Ref.from_map()
 
   @doc "Also emits the import's event."
-  def from_native({encoded, data, form, fallback}, started) do
+  def from_native({encoded, data, form, fallback, origin}, started, choice) do
     ref = ref(encoded)
     Call.emit(:import, started, ref, fallback)
 
     case ref.kind do
-      :dlpack -> %Tensor{data: data, dtype: ref.dtype, shape: ref.shape}
-      :arrow -> %Table{data: data, form: form}
-      :tree -> Tree.unpack(data)
+      :dlpack ->
+        WithNx.open(%Tensor{data: data, dtype: ref.dtype, shape: ref.shape}, origin, choice)
+
+      :arrow ->
+        %Table{data: data, form: form}
+
+      :tree ->
+        Tree.unpack(data, choice)
     end
   end
 

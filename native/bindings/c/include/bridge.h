@@ -2,9 +2,10 @@
  *
  * - A call that can fail returns a `bridge_status`, and sets its last argument only on success.
  * - Whatever a call gives through a `**` is the caller's, to free once with the function that its
- *   type names. Each of those takes NULL. Nothing that is passed in is kept.
- * - Any thread may make any call, except that a `bridge_message`, a `bridge_call` or a
- *   `bridge_claim` serves one thread at a time, and nothing may be freed while it is in use.
+ *   type names. Each of those takes NULL. Nothing that is passed in is kept. The comments on trees
+ *   name the exceptions.
+ * - Any thread may make any call, except that a message, a call, a claim or a builder
+ *   serves one thread at a time, and nothing may be freed while it is in use.
  * - A `timeout_s` of zero tries once, and BRIDGE_FOREVER has no limit.
  * - A forked child must connect for itself, and must not read its parent's views.
  */
@@ -133,7 +134,8 @@ typedef struct {
   const char* name;      /* replaces the handle that has this name */
   bridge_bytes metadata; /* a MessagePack map of JSON values */
   double ttl_s;          /* by default none */
-  uint64_t reserved[4];
+  const char* framework; /* that readers open it in, such as "torch"; by default their own */
+  uint64_t reserved[3];
 } bridge_value;
 
 /* Describes a handle, and holds nothing. Free it with `bridge_ref_free`. */
@@ -160,6 +162,7 @@ typedef struct {
   int is_mutable;       /* other processes may write to it */
   const char* fallback; /* why the import had to copy, or NULL */
   const bridge_ref* ref;
+  const char* framework; /* that it came from, or NULL */
 } bridge_view;
 
 enum {
@@ -201,6 +204,63 @@ bridge_status bridge_view_to_dlpack(const bridge_view* view,
 bridge_status bridge_item_size(const char* dtype, size_t* size);
 void bridge_view_free(bridge_view* view);
 void bridge_ref_free(bridge_ref* ref);
+
+/* Trees: dicts and lists of tensors, Arrow data and plain values */
+
+typedef enum {
+  BRIDGE_NODE_NONE,
+  BRIDGE_NODE_BOOL,  /* in `integer` */
+  BRIDGE_NODE_INT,   /* in `integer` */
+  BRIDGE_NODE_FLOAT, /* in `number` */
+  BRIDGE_NODE_TEXT,  /* UTF-8, in `bytes`. In a tree that is read, a zero byte follows it. */
+  BRIDGE_NODE_BYTES, /* in `bytes` */
+  BRIDGE_NODE_TENSOR,
+  BRIDGE_NODE_ARROW,
+  BRIDGE_NODE_LIST, /* or a tuple, of `count` items */
+  BRIDGE_NODE_DICT, /* of `count` items */
+  BRIDGE_NODE_OTHER /* a complex number, or an integer that `int64_t` cannot hold */
+} bridge_node_kind;
+
+/* One value in a tree. The root owns all the others, and has its own hold on the memory. */
+typedef struct {
+  bridge_node_kind kind;
+  int64_t integer;
+  double number;
+  bridge_bytes bytes;
+  size_t count;
+} bridge_node;
+
+/* Checks the whole tree. Free the root with `bridge_tree_free`. */
+bridge_status bridge_tree_open(const bridge_view* view, bridge_node** root);
+void bridge_tree_free(bridge_node* root);
+
+/* These two lend nodes, which last as long as the root and are not freed. A key that the dict does
+ * not have is a BRIDGE_BAD_REQUEST. `key` may be NULL, and is set to NULL for a list's item. */
+bridge_status bridge_node_get(const bridge_node* dict, const char* key, const bridge_node** value);
+bridge_status bridge_node_at(const bridge_node* container, size_t index, const bridge_node** key,
+                             const bridge_node** value);
+
+/* A tensor or Arrow data, with no copy unless `flags` ask for one. Free it with `bridge_view_free`,
+ * before or after the root. Its `ref` describes the leaf, and has the tree's id. */
+bridge_status bridge_node_view(const bridge_node* leaf, int flags, bridge_view** view);
+
+/* Builds a tree, whose root is a dict. Each call adds to the dict or list that was begun last, and
+ * `key` is NULL in a list. A call that fails adds nothing. Free it with `bridge_builder_free`. */
+typedef struct bridge_builder bridge_builder;
+
+bridge_status bridge_builder_new(bridge_builder** builder);
+void bridge_builder_free(bridge_builder* builder);
+
+/* A tensor or Arrow data. Its data is borrowed until the tree has been exported or sent. */
+bridge_status bridge_builder_add_leaf(bridge_builder* builder, const char* key,
+                                      const bridge_value* leaf);
+/* A plain value, which is copied. A list or a dict begins one, which `bridge_builder_end` ends. */
+bridge_status bridge_builder_add(bridge_builder* builder, const char* key, const bridge_node* node);
+bridge_status bridge_builder_end(bridge_builder* builder);
+
+/* Ends the root. It sets the fields that describe the tree, pointing into the builder, and leaves
+ * the labels alone. */
+bridge_status bridge_builder_finish(bridge_builder* builder, bridge_value* value);
 
 /* Channels */
 
