@@ -1,8 +1,8 @@
 """Tells a worker that has hung from one that somebody has stopped."""
 
 import math
-import time
 from pathlib import Path
+from time import monotonic
 
 _MOST_STEP_S = 1.0  # a longer gap between two looks means that the supervisor was paused too
 _LEAST_S = 2.0  # an idle worker's loop turns once a second
@@ -12,12 +12,12 @@ class HangDetector:
     def __init__(self, pid: int, limit_s: float | None) -> None:
         self._pid = pid
         self._limit_s = math.inf if limit_s is None else max(limit_s, _LEAST_S)
-        self._heartbeat, self._looked_at = 0, time.monotonic()
+        self._heartbeat, self._looked_at = 0, monotonic()
         self.silent_s = 0.0
 
     def has_hung(self, heartbeat: int) -> bool:
         """Call it a few times a second. A heartbeat of zero is never late."""
-        now = time.monotonic()
+        now = monotonic()
         step_s, self._looked_at = min(now - self._looked_at, _MOST_STEP_S), now
         is_late = heartbeat == self._heartbeat != 0 and not self._is_held()
         self._heartbeat, self.silent_s = heartbeat, self.silent_s + step_s if is_late else 0.0

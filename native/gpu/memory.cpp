@@ -104,7 +104,7 @@ void DeviceMemory::use_on(Stream stream, Hold keep) {
 }
 
 void DeviceMemory::order_after_uses(Stream stream) {
-  const auto uses = (std::lock_guard(mutex_), streams_);
+  const auto uses = (void(std::lock_guard(mutex_)), streams_);
   const Scope scope(device);
   for (const auto& use : uses) {
     const Stream named = for_any_thread(use.first);

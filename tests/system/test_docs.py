@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ PAGES = {
     for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
     if (found := snippets(page, "python"))
 }
+del PAGES["recipes.md"]  # whose snippets are whole programs
 GPU_PAGE = PAGES.pop("gpu.md")  # run by the GPU tests
 
 
@@ -27,6 +29,18 @@ def test_a_pages_snippets_run_in_order(page, short_dir):
     result = python(PAGES[page], env=environment)
     cli("stop", env=environment)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    "number", range(len(RECIPES := snippets(ROOT / "docs/recipes.md", "python")))
+)
+@pytest.mark.slow
+def test_a_recipe_runs_and_runs_again(number, worker, tmp_path):
+    (program := tmp_path / "recipe.py").write_text(RECIPES[number])
+    environment = os.environ | {"BRIDGE_ENDPOINT": worker.endpoint}
+    for _ in range(2):
+        result = subprocess.run([sys.executable, program], env=environment, capture_output=True)
+        assert (result.returncode, result.stderr.decode()) == (0, "")
 
 
 @pytest.mark.parametrize(

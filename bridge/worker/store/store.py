@@ -29,6 +29,8 @@ from bridge.worker.store.preallocation import PreallocationPolicy
 
 AREAS = 1024
 _LEAST_ENTRIES, _MOST_ENTRIES = 1 << 21, 1 << 23
+# With less address space than this beside the arena's two mappings, the table is made smaller.
+_ROOMY_BYTES, _CRAMPED_ENTRIES = 5 << 30, 1 << 18
 _BYTES_PER_ENTRY = 128  # of capacity
 _NO_LIMIT = (1 << 64) - 1  # the handlers apply the policy
 
@@ -39,6 +41,9 @@ def new_memory(capacity_bytes: int) -> SharedMemory:
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_FSIZE))
     most = min([1 << 40, *(limit // 64 for limit in limits if limit != resource.RLIM_INFINITY)])
     width = round_up(capacity_bytes + min(3 * capacity_bytes, most), mmap.PAGESIZE)
+    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if address_space != resource.RLIM_INFINITY and address_space < _ROOMY_BYTES + 2 * width:
+        entries = _CRAMPED_ENTRIES
     return SharedMemory(int.from_bytes(os.urandom(8)), entries, AREAS, width)
 
 

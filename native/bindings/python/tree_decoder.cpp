@@ -165,14 +165,14 @@ class Assembler {
     while (stack_.size() < first + size) stack_.push_back(node(depth + 1));
     is_in_keys_ = was_in_keys;
     require(count(depth) == size, "a dict's keys and values differ in number");
-    nb::dict entries;
+    nb::object entries = nb::dict();
     for (size_t i = first; i < first + size; ++i) {
       const nb::object value = node(depth + 1);
       if (into_python([&] { return PyDict_SetItem(entries.ptr(), stack_[i].ptr(), value.ptr()); }))
         throw nb::python_error();
     }
     stack_.resize(first);
-    return std::move(entries);
+    return entries;
   }
 
   nb::object ordered(uint32_t depth) {

@@ -83,9 +83,11 @@ def test_ls_top_and_the_metrics_show_each_group(attached, worker):
     for _ in range(3):
         channel.send(np.ones(1))
     with channel.claim():
-        listing, top = (cli(*c, "--endpoint", worker.endpoint) for c in (["ls"], ["top", "--once"]))
+        listing, top = (
+            cli(*c, "--endpoint", worker.endpoint) for c in (["ls", "--wide"], ["top", "--once"])
+        )
         page = generate_latest(Metrics(attached._connection.transport).registry).decode()
-    row = 'c a"b 1/2 drop_oldest 1 open,durable - 1 1 0 0'
+    row = 'c a"b 1/2 1 open,durable 1 1 drop_oldest - 0 0'
     assert row in " ".join(listing.stdout.split())
     assert "1/2 (1 claimed, 1 dropped)" in top.stdout
     for name in ("queued", "claimed", "dropped_total"):

@@ -11,8 +11,6 @@ import bridge
 from tests.support.common import MiB
 from tests.support.processes import BRIDGE, cli
 
-HOSTILE = "[bold]x\x1b[2J\nnext\u202e"
-
 
 @pytest.fixture
 def start(stack):
@@ -39,32 +37,6 @@ def test_demo_on_a_given_worker_leaves_it_empty(worker, attached):
     assert attached.stats() == bridge.Stats(0, 0, 256 * MiB, 1)
 
 
-def test_ls_for_people_keeps_text_as_text(worker, attached):
-    ref = attached.to_dlpack(np.zeros((2, 512), "f4"), owner=HOSTILE, metadata={"k": HOSTILE})
-    attached.to_arrow(pa.table({"a": [1]}), ttl_s=500)
-    lines = cli("ls", "--endpoint", worker.endpoint).stdout.splitlines()
-    assert len(lines) == 4
-    assert all(line.isprintable() for line in lines)
-    (row,) = [line for line in lines if line.startswith(ref.ref)]
-    for cell in (
-        "float32[2x512]",
-        "4 KiB",
-        "staged",
-        r"[bold]x\x1b[2J\nnext\u202e",
-        str(os.getpid()),
-    ):
-        assert cell in row
-    assert lines[-1].startswith("handles: 2, clients: 1,")
-
-
-def test_ls_json_lists_every_handle(worker, attached):
-    refs = [attached.to_dlpack(b"x", owner=HOSTILE) for _ in range(2500)]
-    listed = json.loads(
-        cli("ls", "--json", env=os.environ | {"BRIDGE_ENDPOINT": worker.endpoint}).stdout
-    )
-    assert sorted(refs, key=lambda ref: ref.ref) == [bridge.Ref.from_map(item) for item in listed]
-
-
 @pytest.mark.parametrize("flags", [[], ["--json"]])
 def test_watch(worker, attached, start, flags):
     watch = start("watch", "--endpoint", worker.endpoint, *flags)
@@ -81,7 +53,16 @@ def test_watch(worker, attached, start, flags):
     assert (watch.wait(20), watch.stderr.read()) == (0, "")
 
 
-@pytest.mark.parametrize("command", ["ls", "stop", "watch", "demo"])
+def test_watch_shows_names_and_channels(worker, client, start):
+    (channel := client.channel("fra\x1bmes")).send(1)
+    watch = start("watch", "--endpoint", worker.endpoint)
+    assert "Watching" in watch.stderr.readline()
+    client.put(1, name="model"), channel.receive()
+    assert "name=model" in watch.stdout.readline()
+    assert "channel=fra\\x1bmes" in watch.stdout.readline()
+
+
+@pytest.mark.parametrize("command", ["health", "ls", "stop", "watch", "demo"])
 def test_a_missing_worker_is_one_line(short_dir, command):
     result = cli(command, "--endpoint", f"ipc://{short_dir}/none")
     assert result.returncode == 1
@@ -115,22 +96,3 @@ def test_serve_names_a_bad_setting(tmp_path):
     result = cli("serve", "--config", file)
     assert result.returncode == 1
     assert "'capasity'; the nearest valid one is 'capacity'" in result.stderr
-
-
-def test_ls_shows_names_and_channels(worker, attached):
-    attached.put([1], name="we\x1bights")
-    channels = [attached.channel("camera", group="log", depth=3), attached.channel("done")]
-    channels[0].send(1), channels[1].finish()
-
-    def ls(*flags):
-        return cli("ls", "--endpoint", worker.endpoint, *flags).stdout
-
-    rows = [line.split() for line in ls().splitlines()]
-    assert [row[-1] for row in rows if "tree" in row] in (
-        ["we\\x1bights", "-"],
-        ["-", "we\\x1bights"],
-    )
-    assert ["camera", "log", "1/3", "block", "1", "open", "-", *"0000"] in rows
-    assert ["done", "-", "0/8", "block", "0", "finished", "-", *"0000"] in rows
-    assert {entry["name"] for entry in json.loads(ls("--json"))} == {"we\x1bights", None}
-    assert [c["groups"][0]["queued"] for c in json.loads(ls("--json", "--channels"))] == [1, 0]

@@ -257,7 +257,7 @@ def test_the_default_worker_sees_every_gpu(one_standin, short_dir):
 def test_commands_show_the_device(one_standin):
     worker = one_standin.serve(device_capacity="8MiB")
     export(one_standin.peer(worker), "kit.array(np.zeros(128))")
-    listing = cli("ls", "--endpoint", worker.endpoint).stdout
+    listing = cli("ls", "--wide", "--endpoint", worker.endpoint).stdout
     assert "float64[128]@cuda:0" in listing
     assert "cuda:0: used: 1 KiB of 8 MiB, reserved: 8 MiB" in listing
     assert (

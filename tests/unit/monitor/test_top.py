@@ -1,5 +1,6 @@
 import asyncio
 import fcntl
+import itertools
 import json
 import os
 import pty
@@ -10,11 +11,15 @@ import termios
 
 import numpy as np
 import pytest
+from rich.cells import cell_len
 
 import bridge
 from bridge.common.endpoint import Endpoint
 from bridge.monitor.app import Top
+from bridge.monitor.drawing import BAD
+from bridge.monitor.history import graph
 from bridge.monitor.sampler import Sampler
+from bridge.monitor.screen import VIEWS, Screen
 from tests.support.common import MiB
 from tests.support.processes import cli, crash, python
 from tests.unit.monitor.test_probes import Scripted
@@ -53,10 +58,12 @@ def test_rates_are_those_of_the_interval(worker, client):
         assert 0 < rates.latency_ms["p50"] <= rates.latency_ms["p90"] <= rates.latency_ms["p99"]
         (own,) = (row for row in snapshot.processes if row.pid == os.getpid())
         assert own.copied_bytes_per_s == pytest.approx(rates.copied_bytes_per_s)
+        assert own.bytes_per_s == pytest.approx(rates.bytes_per_s)
+        assert own.transfers_per_s == pytest.approx(rates.transfers_per_s)
         crash(worker)
         client.stats()
         after = sampler.sample(10).bridge
-        assert after.pid == worker.pid and after.stats.handles == 1
+        assert after.pid == worker.pid and (after.stats.handles, after.restarts) == (1, 1)
 
 
 def test_an_attached_clients_fallback_counts_though_nobody_was_looking(worker, attached):
@@ -109,7 +116,11 @@ def test_the_screen_sorts_filters_and_outlives_its_worker(peer):
             await until(lambda: any("util 50%" in line and "▅▅" in line for line in lines()))
             assert any("[red]gpu chip" in line for line in lines())
             assert any("COMMAND" in line for line in lines()) and "q quit" in lines()[-1]
-            await pilot.press("r")
+            await pilot.press("?")
+            await until(lambda: any("Show this help" in line for line in lines()))
+            await pilot.press("4")
+            await until(lambda: any("float64[131072]" in line for line in lines()) and not order())
+            await pilot.press("1", "r")
             await until(lambda: order() == [small.pid, large.pid])
             await pilot.press("<")
             await until(lambda: any("HNDLv" in line for line in lines()))
@@ -130,6 +141,55 @@ def test_the_screen_sorts_filters_and_outlives_its_worker(peer):
         small("refs = [client.put(np.ones(3)) for _ in range(3)]")
         large("ref = client.put(np.ones(1 << 17))")
         asyncio.run(drive(Top(sampler), worker, small, large))
+
+
+@pytest.fixture
+def busy_screen(serve, stack, tmp_path):
+    worker = serve(capacity="16MiB", data_dir=tmp_path)
+    client = stack.enter_context(bridge.connect(worker.endpoint))
+    stack.enter_context(client.channel("st\x1buck", depth=1)).send(1)
+    stack.enter_context(client.channel("flowing"))
+    for size in range(1, 40):
+        client.put(np.ones(size * 64, "u1"), name=f"名{size}")
+    held = client.get(client.put(np.ones(15 * MiB, "u1"), name="leaked"), take=True)
+    with Sampler(Endpoint.parse(worker.endpoint), 1, {}) as sampler:
+        screen = Screen()
+        for _ in range(2):
+            screen.add(sampler.sample(10))
+    yield screen
+    del held
+
+
+def texts(lines):
+    return ["".join(text for text, _ in line) for line in lines]
+
+
+@pytest.mark.parametrize("size", [(80, 24), (160, 50), (100, 30)])
+def test_the_overview_fills_the_screen_and_has_no_empty_columns(busy_screen, size):
+    shown = texts(lines := busy_screen.draw(*size))
+    assert all(line.strip() for line in shown) and "DMEM" not in (page := "\n".join(shown))
+    for words in ("ipc://", "restarts 0", "Arena", "Throughput", "Disk", "MOVE/s", "pinned for"):
+        assert words in page
+
+    def styles(words):
+        return {
+            s for text, line in zip(shown, lines, strict=True) if words in text for _, s in line
+        }
+
+    assert BAD in styles("blocked") and BAD in styles("Arena") and BAD not in styles("flowing")
+
+
+def test_every_view_fits_any_terminal(busy_screen):
+    for view, width, height in itertools.product(VIEWS, (1, 20, 79, 200), (1, 5, 24, 99)):
+        busy_screen.view = view
+        shown = texts(busy_screen.draw(width, height))
+        assert [*map(cell_len, shown)] == [width] * height and all(map(str.isprintable, shown))
+    busy_screen.view, busy_screen.scroll = "Handles", 999
+    assert "of 41" in (shown := texts(busy_screen.draw(80, 24)))[2] and "名2 " in "".join(shown)
+
+
+def test_a_graph():
+    assert graph([None, 0, 1, 2, 3, 4], 4, 2) == ["    ▄█", " ▁▄███"]
 
 
 @pytest.mark.slow
