@@ -164,8 +164,8 @@ def main() -> None:
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if not options.inside:
-        if (prefix := isolated.prefix()) is None:
-            sys.exit("This needs network namespaces, and this system allows none")
+        if (reason := hosts.why_not()) or not (prefix := isolated.prefix()):
+            sys.exit(reason)
         os.execvp(prefix[0], [*prefix, *sys.orig_argv, "--inside"])
     warnings.simplefilter("ignore")
     print(*(made := tables(options.scale)).values(), sep="\n")

@@ -36,6 +36,20 @@ _QUIET = {
 }
 
 
+def why_not() -> str | None:
+    """What this system lacks for such a cluster, if anything."""
+    needs = [
+        "ip link add switch type bridge",
+        "ip link add one type veth peer name two",
+        "tc qdisc add dev one root tbf rate 1mbit burst 1mb latency 1ms",
+        " ".join([*_UNSHARE, "true"]),
+    ]
+    if not (prefix := isolated.prefix()):
+        return "this system allows no network namespace"
+    tried = subprocess.run([*prefix, "sh", "-ec", "\n".join(needs)], capture_output=True, text=True)
+    return f"this system allows no virtual hosts: {tried.stderr}" if tried.returncode else None
+
+
 def _run(command: str) -> None:
     subprocess.run(command.split(), check=True)
 

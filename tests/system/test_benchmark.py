@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from benchmarks import isolated
+from benchmarks import hosts, isolated
 from benchmarks.systems import SYSTEMS
 from tests.support.common import ROOT
 
@@ -29,13 +29,16 @@ def test_the_benchmark_rebuilds_the_docs(tmp_path):
     assert "64 MiB" in (tmp_path / "docs/handoff.svg").read_text()
 
 
-@pytest.mark.parametrize("table", ["models", "caches", "spilling", "persistence", "channels"])
+@pytest.mark.parametrize(
+    "table", ["models", "caches", "spilling", "persistence", "channels", "dask"]
+)
 def test_so_do_the_other_benchmarks(table, tmp_path):
     (tmp_path / "docs").mkdir()
     (page := tmp_path / "docs/performance.md").write_text(f"<!-- {table} -->\n")
-    module = (
-        ["benchmarks.channels"] if table == "channels" else ["benchmarks.keeping", "--only", table]
-    )
+    others = {"channels": ["benchmarks.channels"], "dask": ["benchmarks.cluster"]}
+    module = others.get(table, ["benchmarks.keeping", "--only", table])
+    if table == "dask" and (reason := hosts.why_not()):
+        pytest.skip(reason)
     command = [sys.executable, "-m", *module, "--scale", "0.02", "--write", tmp_path]
     done = subprocess.run(command, cwd=ROOT, stderr=subprocess.PIPE, text=True)
     if done.returncode and "hf_hub_download" in done.stderr:

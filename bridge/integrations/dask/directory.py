@@ -119,7 +119,7 @@ class Directory(distributed.SchedulerPlugin):
         self._scheduler = scheduler
         self.values: dict[str, Replicas] = {}
         self._names: dict[str, tuple[Any, str]] = {}  # each one's version and key
-        self._named_keys: set[str] = set()
+        self._users: dict[str, set[str]] = {}  # the workers that have asked for each of those keys
         self._changes: dict[str, asyncio.Event] = {}  # of the values that somebody waits for
         scheduler.handlers.update(
             bridge_locate=self._locate,
@@ -135,6 +135,8 @@ class Directory(distributed.SchedulerPlugin):
         )
 
     def remove_worker(self, scheduler: Any, worker: str, **_: Any) -> None:
+        for users in self._users.values():
+            users.discard(worker)
         for key, replicas in list(self.values.items()):
             replicas.remove(worker)
             replicas.jobs = {t: job for t, job in replicas.jobs.items() if job.worker != worker}
@@ -157,23 +159,24 @@ class Directory(distributed.SchedulerPlugin):
         hosts = self.values.get(key, Replicas()).holders.values()
         return [place for places in hosts for place in places.values()]
 
-    def _key(self, name: str, version: Any) -> str:
+    def _key(self, name: str, version: Any, worker: str) -> str:
         """As with `Client.get_or_put`, a caller that names no version takes any."""
         if name not in self._names or version not in (None, self._names[name][0]):
             self._close(name)
-            self._names[name] = version, (key := _NAMED + os.urandom(16).hex())
-            self._named_keys.add(key)
-        return self._names[name][1]
+            self._names[name] = version, _NAMED + os.urandom(16).hex()
+        self._users.setdefault(key := self._names[name][1], set()).add(worker)
+        return key
 
     def _close(self, name: str) -> None:
         if old := self._names.pop(name, None):
-            self._named_keys.remove(old[1])
-            for worker in self._scheduler.workers:
+            for worker in self._users.pop(old[1]) & self._scheduler.workers.keys():
                 self._scheduler.worker_send(worker, {"op": DROP, "key": old[1]})
 
     def _have(self, worker: str, key: str, place: Place) -> None:
+        if worker not in self._scheduler.workers:
+            return
         self.values.setdefault(key, Replicas()).add(worker, place)
-        if key.startswith(_NAMED) and key not in self._named_keys:  # it was closed on its way
+        if key.startswith(_NAMED) and key not in self._users:  # it was closed on its way
             self._scheduler.worker_send(worker, {"op": DROP, "key": key})
         self._changed(key)
 

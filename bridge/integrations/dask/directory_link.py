@@ -51,7 +51,8 @@ class DirectoryLink:
 
     def key_of(self, name: str, version: object, wait_s: float | None) -> str:
         """Raises `OSError` if the scheduler does not answer."""
-        reply = self._call(self._worker.scheduler.bridge_key, name=name, version=version)
+        ask = self._worker.scheduler.bridge_key
+        reply = self._call(ask, name=name, version=version, worker=self.address)
         return str(reply.result(wait_s))
 
     def end(self, ticket: str, silent_s: float, had_job: bool = True) -> None:

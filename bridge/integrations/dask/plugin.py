@@ -72,13 +72,13 @@ class BridgePlugin(distributed.WorkerPlugin):
                 "encrypt: this cluster's own connections are encrypted, so leave it on"
             )
         self._link = DirectoryLink(worker)
+        await self._link.install()
         self.host = await asyncio.to_thread(self._open_store, worker)
         worker.stream_handlers[DROP] = self.host.drop
         self._worker = worker
         self._kept: dict[Any, dict[str, Shared]] = {}  # by Dask's key, and then by its own
         self._fetcher = ThreadPoolExecutor(4, "bridge-fetch")
         self._chores = [*map(asyncio.create_task, (self._sweep(), self._renew()))]
-        await self._link.install()
 
     def _open_store(self, worker: Any) -> HostStore:
         folder, port = runtime_directory(), self._port

@@ -207,7 +207,7 @@ def test_unencrypted_data_is_only_for_those_with_the_key(with_plugin):
         assert len(reply.read()) == 64  # a challenge and a signature, and then it hangs up
 
 
-def test_a_cluster_with_tls_keeps_its_data_encrypted(stack):
+def test_a_cluster_of_threads_with_tls_keeps_its_data_encrypted(stack):
     options = {"dashboard_address": "127.0.0.1:0", "host": "127.0.0.1", "processes": False}
     cluster = stack.enter_context(
         LocalCluster(n_workers=1, security=True, protocol="tls", **options)
@@ -215,6 +215,9 @@ def test_a_cluster_with_tls_keeps_its_data_encrypted(stack):
     client = stack.enter_context(Client(cluster, set_as_default=False))
     with pytest.raises(bridge.BadRequest, match="own connections are encrypted"):
         client.register_plugin(bd.BridgePlugin(encrypt=False))
+    client.register_plugin(bd.BridgePlugin(capacity="256MiB"))
+    assert client.submit(read, bd.broadcast(client, MODEL)).result() == TOTAL
+    assert client.submit(bd.get_or_put, "one", lambda: 1).result() == 1
 
 
 @pytest.mark.parametrize("encrypt", [True, False])
