@@ -60,9 +60,11 @@ def table_of(ref):
 
 def words_of(ref, section):
     """A handle's slot, or its block, as `native/table/table.hpp` lays them out."""
-    slots = table_of(ref) + (64 << 10)
-    slot = (ctypes.c_uint64 * 32).from_address(slots + 256 * (int(ref.ref[16:], 16) >> 40))
+    slots, handle = table_of(ref) + (128 << 10), int(ref.ref[16:], 16)
+    slot = (ctypes.c_uint64 * 32).from_address(slots + 256 * (handle >> 40))
     block = (ctypes.c_uint64 * 8).from_address(slots + (256 << 21) + 64 * (slot[5] >> 40))
+    for words, its_id in ((slot, handle), (block, slot[5])):
+        assert words[0] and (words[0] ^ its_id) % (1 << 40) == 0, "the table's layout has changed"
     return slot if section == "slot" else block
 
 
@@ -90,7 +92,7 @@ def test_recovery_sets_a_corrupt_record_aside(worker, attached, section, word, v
         assert attached.stats().handles == 1 and attached.get("good").tolist() == list(range(9))
         with pytest.raises(bridge.HandleNotFound):
             attached.get(bad)
-    assert good.ref in cli("ls", "--endpoint", worker.endpoint).stdout
+    assert good.ref in cli("ls", "--json", "--endpoint", worker.endpoint).stdout
     log = Path(Endpoint.parse(worker.endpoint).log_path).read_text()
     when = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3}"
     assert re.search(rf"^{when} ERROR handle \w+ was corrupt, and has been set aside$", log, re.M)
