@@ -190,6 +190,6 @@ def test_it_shows_everywhere(start, stack):
     assert value("bridge_disk_moved_bytes_total", {"operation": "restore"}) == MiB
     assert value("bridge_disk_spilled_bytes") >= 24 * MiB < value("bridge_disk_used_bytes")
     shown = cli("ls", "--endpoint", worker.endpoint).stdout
-    assert all(words in shown for words in (" spilled ", "persisted  memory", "in 1 names"))
+    assert all(words in shown for words in ("  spilled\n", "persisted  memory", "in 1 names"))
     stack.callback((source := WorkerSource(address, 1)).close)
     assert "persisted 1 MiB" in dict(text._bridge(source.read()))["Disk"]

@@ -51,8 +51,7 @@ def mix_with_nx(mix, builds):
         pytest.skip(f"needs the sources of Nx, and there is no {script}")
 
     def command(endpoint, *arguments):
-        start = ["-e", "Application.ensure_all_started(:nx)"] * (arguments[0] == "run")
-        options = mix(endpoint, arguments[0], *start, *arguments[1:])
+        options = mix(endpoint, *arguments)
         options["env"] |= {"ERL_LIBS": builds / "nx", "MIX_BUILD_PATH": builds / "elixir-nx"}
         return options
 

@@ -54,6 +54,7 @@ def test_and_with_nx(mix_with_nx, worker):
 def test_tensors_pass_between_nx_and_python(mix_with_nx, worker, attached):
     attached.put({"x": torch.arange(6.0).reshape(2, 3).T.bfloat16()}, name="in")
     code = """
+        {:ok, _} = Application.ensure_all_started(:nx)
         {:ok, conn} = Bridge.start_link()
         {:ok, %{"x" => x}} = Bridge.get(conn, "in", framework: :nx)
         {:ok, _} = Bridge.put(conn, %{sum: Nx.sum(Nx.as_type(x, :f32), axes: [1])}, name: "tree")
