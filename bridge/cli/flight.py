@@ -1,4 +1,4 @@
-import os
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +10,7 @@ from bridge.cli.terminal import say, stop_signals
 from bridge.common.config import read_text
 from bridge.errors import BadRequest
 
+_SLICE_S = 0.1
 _DRAIN_S = 5.0  # for the calls that are under way
 
 
@@ -48,16 +49,19 @@ def flight(
     with stop_signals() as stop, bridge.connect(**given(context)) as client:
         serving = server.Server(client, f"{place}:{port}", tls, token)
         say(f"Serving Arrow Flight at {place}:{serving.port}")
-        stop.wait()
+        while not stop.is_set():  # a signal that one of gRPC's threads takes would not end a wait
+            time.sleep(_SLICE_S)
         serving.stop(_DRAIN_S)
 
 
 def _read_tls(cert: Path, key: Path) -> tuple[bytes, bytes]:
     """gRPC would only say that it could not start."""
+    import ctypes
     import ssl
 
     texts = read_text(cert, "certificate").encode(), read_text(key, "key").encode()
-    with open(os.memfd_create("tls"), "wb") as both:  # so that the key reaches no disk
+    # In memory, so that the key reaches no disk. Conda's Python has no `os.memfd_create`.
+    with open(ctypes.CDLL(None).memfd_create(b"tls", 0), "wb") as both:
         both.write(b"\n".join(texts))
         both.flush()
         try:
