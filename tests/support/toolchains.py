@@ -15,7 +15,7 @@ from tests.support.common import ROOT
 from tests.support.standin import build as standin
 
 SANITIZERS = {
-    "thread": ["-fsanitize=thread"],
+    "thread": ["-fsanitize=thread", "-O1"],
     "address": ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
 }
 
@@ -64,7 +64,7 @@ def sanitized(builds, sanitizer, target="all"):
     """Builds `tests/unit/native/CMakeLists.txt` under that sanitizer, and gives the folder."""
     need_c_client_tools()
     need("GoogleTest", "pkg-config", "--exists", "gtest")
-    folder, flags = builds / sanitizer, ["-O1", "-g1", *SANITIZERS[sanitizer]]
+    folder, flags = builds / sanitizer, ["-g1", *SANITIZERS[sanitizer]]
     with FileLock(builds / f"{sanitizer}.lock"):
         if not (folder / "CMakeCache.txt").exists():
             folder.mkdir(exist_ok=True)
@@ -72,8 +72,7 @@ def sanitized(builds, sanitizer, target="all"):
             settings = {
                 "CMAKE_BUILD_TYPE": "None",
                 "CMAKE_C_FLAGS": " ".join(flags),
-                # Under this sanitizer, GCC gives that warning for its own `std::regex`.
-                "CMAKE_CXX_FLAGS": " ".join([*flags, "-Wno-maybe-uninitialized"]),
+                "CMAKE_CXX_FLAGS": " ".join(flags),
                 "BRIDGE_WERROR": sanitizer == "address",  # GCC warns that the other ignores fences
                 "BRIDGE_C_CLIENT": sanitizer == "address",
                 "STANDIN": driver,

@@ -19,6 +19,8 @@ from tests.support.samples import IN_SEVERAL_BLOCKS, OWN, TABLE, TENSORS, assert
 from tests.support.values import Colour, Key, Pair
 from tests.unit.codecs.test_trees import assert_same
 
+START_NX = "{:ok, _} = Application.ensure_all_started(:nx)\n"  # as Mix does for a dependency
+
 
 def output(command):
     result = subprocess.run(**command, capture_output=True, text=True)
@@ -54,13 +56,12 @@ def test_and_with_nx(mix_with_nx, worker):
 def test_tensors_pass_between_nx_and_python(mix_with_nx, worker, attached):
     attached.put({"x": torch.arange(6.0).reshape(2, 3).T.bfloat16()}, name="in")
     code = """
-        {:ok, _} = Application.ensure_all_started(:nx)
         {:ok, conn} = Bridge.start_link()
         {:ok, %{"x" => x}} = Bridge.get(conn, "in", framework: :nx)
         {:ok, _} = Bridge.put(conn, %{sum: Nx.sum(Nx.as_type(x, :f32), axes: [1])}, name: "tree")
         {:ok, _} = Bridge.put(conn, Nx.iota({2, 2}, type: :s16), name: "tensor")
     """
-    output(mix_with_nx(worker.endpoint, "run", "--no-compile", "-e", code))
+    output(mix_with_nx(worker.endpoint, "run", "--no-compile", "-e", START_NX + code))
     assert_same(attached.get("tree"), {"sum": np.array([3, 5, 7], "float32")})
     assert_same(attached.get("tensor"), np.array([[0, 1], [2, 3]], "int16"))
 
@@ -158,6 +159,7 @@ def test_the_examples(request, worker, attached, with_mix, script, expected):
 def test_the_manuals_snippets(request, worker, with_mix, count):
     mix = request.getfixturevalue(with_mix)
     code = "\n".join(snippets(ROOT / "docs/elixir.md", "elixir")[:count])
+    code = START_NX * (with_mix == "mix_with_nx") + code
     assert output(mix(worker.endpoint, "run", "--no-compile", "-e", code)) == ""
 
 
