@@ -34,7 +34,8 @@ def released(builds):
             source.mkdir()
             build("git", "archive", "--output", source / "all.tar", RELEASE, cwd=ROOT)
             build("tar", "xf", "all.tar", cwd=source)
-            settings = ["-Ccmake.define.BRIDGE_WERROR=OFF", "-Ccmake.build-type=None"]
+            own = ("define.BRIDGE_WERROR=OFF", "build-type=None")
+            settings = [f"--config-settings=cmake.{setting}" for setting in own]
             pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation"]
             path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
             build(*pip, *settings, "--target", site, source, env=os.environ | {"PATH": path})

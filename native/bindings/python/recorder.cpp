@@ -22,8 +22,9 @@ constexpr size_t kMaxEventBytes = 64 << 10;
                          nb::handle value) {
   PyErr_Clear();
   const nb::object type = nb::module_::import_("bridge.errors").attr(error);
-  PyErr_Format(type.ptr(), "%s: expected %s, got %.80A", field, expected, value.ptr());
-  if (!PyErr_ExceptionMatches(type.ptr())) {  // the value cannot be shown
+  if (const nb::object shown = nb::steal(PyObject_ASCII(value.ptr())); shown.is_valid()) {
+    PyErr_Format(type.ptr(), "%s: expected %s, got %.80U", field, expected, shown.ptr());
+  } else {
     PyErr_Format(type.ptr(), "%s: expected %s", field, expected);
   }
   throw nb::python_error();

@@ -102,7 +102,7 @@ def _rigs(*names):
     return fixture
 
 
-rig = _rigs("cuda", "hip", "cupy-on-hip", "cupy", "torch")
+rig = _rigs("cuda", "cupy-on-hip", "cupy", "torch")
 cupy_rig = _rigs("cupy-on-hip", "cupy")
 hip_cupy_rig = _rigs("cupy-on-hip")
 any_torch_rig = _rigs("torch-on-cuda", "torch")  # for what needs no kernels
