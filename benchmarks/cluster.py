@@ -61,13 +61,17 @@ def _read_everywhere(client: Any, future: Any) -> None:
     client.gather([client.submit(read, future, workers=[w], pure=False) for w in names])
 
 
-def _broadcast(size_bytes: int, processes: list[int], tls: bool, rounds: int) -> list[str]:
+def _broadcast(
+    size_bytes: int, rounds: int, processes: list[int], tls: bool, reserved: bool = False
+) -> list[str]:
+    reserve = size_bytes * 9 // 8 if reserved else 0
     model = {f"layer{n}": np.full(size_bytes // 64, n, np.uint8) for n in range(64)}
     with hosts.cluster(processes, tls) as (client, machines):
 
         def start_afresh() -> None:
-            """A new arena has no pages yet."""
-            client.register_plugin(bridged.BridgePlugin(capacity="2GiB", encrypt=tls))
+            """A new arena has no pages yet, other than its reserve."""
+            plugin = bridged.BridgePlugin(capacity="2GiB", reserve=reserve, encrypt=tls)
+            client.register_plugin(plugin)
             _read_everywhere(client, bridged.broadcast(client, {"small": np.ones(1)}))
 
         start_afresh()
@@ -88,7 +92,9 @@ def _broadcast(size_bytes: int, processes: list[int], tls: bool, rounds: int) ->
             partial(spread, lambda: client.scatter([model], broadcast=True, hash=False)[0]),
         )
     where = f"{sum(processes)} processes on {len(processes)} hosts"
-    ratios = (f"{ratio:.2f}" for ratio in (theirs[0] / ours[0], copies, sent))
+    ratios = [f"{ratio:.2f}" for ratio in (theirs[0] / ours[0], copies, sent)]
+    if reserved:  # then the host's memory does not grow with the copy
+        where, ratios[1] = f"{where}, with a `reserve`", ""
     return [where, _TITLES[tls], _shown(ours), _shown(theirs), *ratios]
 
 
@@ -141,14 +147,14 @@ def _flight(size_bytes: int, rounds: int) -> list[list[str]]:
 
 def tables(scale: float) -> dict[str, str]:
     size_bytes, rounds = int(scale * (512 << 20)), 3 if scale >= 1 else 1
-    cases = (
-        [([2] * 4, False), ([2] * 4, True), ([1] * 8, False)] if scale >= 1 else [([1] * 2, True)]
-    )
+    cases = [([2] * 4, False, False), ([2] * 4, False, True), ([2] * 4, True, False)]
+    cases += [([1] * 8, False, False), ([1] * 8, False, True)]
+    cases = cases if scale >= 1 else [([1] * 2, True, False)]
     headings = ["Readers", "Connections", "Bridge (CPU)", "`scatter` (CPU)", "Times as fast"]
     return {
         "dask": markdown(
             [*headings, "Copies on a host", "Copies that a host sends"],
-            [_broadcast(size_bytes, processes, tls, rounds) for processes, tls in cases],
+            [_broadcast(size_bytes, rounds, *case) for case in cases],
         ),
         "flight": markdown(
             ["The bare server sends", "Bridge (CPU)", "The bare server (CPU)", "Ratio"],

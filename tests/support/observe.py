@@ -30,6 +30,14 @@ def mappings(pid, label):
     return [range(*(int(n, 16) for n in x.split()[0].split("-"))) for x in lines if label in x]
 
 
+def resident_mib(pid):
+    """Of that worker's arena."""
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        if path.exists() and "bridge-arena" in str(path.readlink()):
+            return path.stat().st_blocks * 512 / MiB
+    raise AssertionError("the worker has no arena")
+
+
 def _asleep_on_a_table(pid):
     """How many of its threads are in a system call on a word of a table, which is a futex wait."""
     tables, count = mappings(pid, "bridge-control"), 0

@@ -28,7 +28,15 @@ from bridge.integrations.dask.sharing import Shared
 log = logging.getLogger("bridge.dask")
 
 _SWEEP_S = 0.5
-_SETTINGS = ("capacity", "max_bytes", "lease_s", "max_restarts", "data_dir", "disk_capacity")
+_SETTINGS = (
+    "capacity",
+    "reserve",
+    "max_bytes",
+    "lease_s",
+    "max_restarts",
+    "data_dir",
+    "disk_capacity",
+)
 
 
 class BridgePlugin(distributed.WorkerPlugin):

@@ -14,12 +14,13 @@ import pytest
 from distributed import Client, LocalCluster, get_worker
 
 import bridge
+from bridge.common.endpoint import Endpoint
 from bridge.common.keys import Keys
 from bridge.integrations import dask as bd
 from bridge.integrations.dask import plain
 from bridge.integrations.dask.search import Attempt
 from tests.support.common import MiB, eventually
-from tests.support.observe import address, in_arena
+from tests.support.observe import address, in_arena, resident_mib
 from tests.support.processes import kill, kill_service
 
 MODEL = {"w": np.arange(MiB), "rows": pa.table({"a": ["x", "y"]})}
@@ -226,6 +227,11 @@ def test_a_host_that_is_short_of_memory_spills(with_plugin, tmp_path, encrypt):
     futures = [on(client, 0, bd.put, MODEL) for _ in range(5)]
     assert [on(client, 2, read, future).result() for future in futures] == [TOTAL] * 5
     assert len(list(tmp_path.iterdir())) == 2 and max(copies(client)) < 2.5
+
+
+def test_each_host_takes_its_reserve(with_plugin):
+    hosts = map(Endpoint.parse, with_plugin(reserve="64MiB").hosts)
+    assert [resident_mib(host.worker_pid()) for host in hosts] == [64, 64]
 
 
 def test_a_fetch_never_lists_handles(cluster):
