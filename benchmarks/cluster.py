@@ -62,7 +62,7 @@ def _read_everywhere(client: Any, future: Any) -> None:
 
 
 def _broadcast(
-    size_bytes: int, rounds: int, processes: list[int], tls: bool, reserved: bool = False
+    size_bytes: int, rounds: int, processes: list[int], tls: bool, reserved: bool
 ) -> list[str]:
     reserve = size_bytes * 9 // 8 if reserved else 0
     model = {f"layer{n}": np.full(size_bytes // 64, n, np.uint8) for n in range(64)}

@@ -1,6 +1,7 @@
 """Looks at what a worker and its clients are doing."""
 
 import contextlib
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -30,12 +31,12 @@ def mappings(pid, label):
     return [range(*(int(n, 16) for n in x.split()[0].split("-"))) for x in lines if label in x]
 
 
-def resident_mib(pid):
-    """Of that worker's arena."""
+def resident_bytes(pid, label="bridge-arena"):
+    """Of a shared memory file that the process has open."""
     for path in Path(f"/proc/{pid}/fd").iterdir():
-        if path.exists() and "bridge-arena" in str(path.readlink()):
-            return path.stat().st_blocks * 512 / MiB
-    raise AssertionError("the worker has no arena")
+        if path.exists() and label in os.path.realpath(path):
+            return path.stat().st_blocks * 512
+    raise AssertionError(f"the process has no {label}")
 
 
 def _asleep_on_a_table(pid):

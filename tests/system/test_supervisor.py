@@ -19,7 +19,7 @@ from bridge.wire import transport
 from bridge.worker.store.host import IDLE_PAGES_S
 from protocol import conformance
 from tests.support.common import MiB, eventually
-from tests.support.observe import await_waiters, churn, is_empty
+from tests.support.observe import await_waiters, churn, is_empty, resident_bytes
 from tests.support.processes import BRIDGE, crash, is_running, kill, kill_service
 
 
@@ -119,13 +119,9 @@ def test_a_new_worker_gives_free_pages_back(serve, clock):
     with bridge.connect((worker := serve()).endpoint) as client:
         client.close(client.put(np.ones(64 * MiB, "u1")))
         crash(worker)
-        folder = f"/proc/{worker.pid}/fd"
-        arena = next(
-            p for n in os.listdir(folder) if "bridge-arena" in os.readlink(p := f"{folder}/{n}")
-        )
-        assert os.stat(arena).st_blocks * 512 >= 64 * MiB
+        assert resident_bytes(worker.pid) >= 64 * MiB
         client.stats(), clock.advance(IDLE_PAGES_S + 1)
-        eventually(lambda: os.stat(arena).st_blocks == 0)
+        eventually(lambda: resident_bytes(worker.pid) == 0)
 
 
 def test_repeated_crashes_back_off_and_stop_with_the_cause(serve, connect):

@@ -20,7 +20,7 @@ from bridge.integrations import dask as bd
 from bridge.integrations.dask import plain
 from bridge.integrations.dask.search import Attempt
 from tests.support.common import MiB, eventually
-from tests.support.observe import address, in_arena, resident_mib
+from tests.support.observe import address, in_arena, resident_bytes
 from tests.support.processes import kill, kill_service
 
 MODEL = {"w": np.arange(MiB), "rows": pa.table({"a": ["x", "y"]})}
@@ -231,7 +231,7 @@ def test_a_host_that_is_short_of_memory_spills(with_plugin, tmp_path, encrypt):
 
 def test_each_host_takes_its_reserve(with_plugin):
     hosts = map(Endpoint.parse, with_plugin(reserve="64MiB").hosts)
-    assert [resident_mib(host.worker_pid()) for host in hosts] == [64, 64]
+    assert [resident_bytes(host.worker_pid()) for host in hosts] == [64 * MiB] * 2
 
 
 def test_a_fetch_never_lists_handles(cluster):

@@ -1,7 +1,6 @@
 """Free memory can be used however it is scattered, and goes back after a burst."""
 
 import math
-import os
 import random
 
 import numpy as np
@@ -9,14 +8,8 @@ import pytest
 
 import bridge
 from tests.support.common import MiB, eventually
+from tests.support.observe import resident_bytes
 from tests.support.processes import crash
-
-
-def resident_bytes(worker, label):
-    folder = f"/proc/{worker.pid}/fd"
-    paths = (f"{folder}/{name}" for name in os.listdir(folder))
-    path = next(path for path in paths if label in os.path.realpath(path))
-    return os.stat(path).st_blocks * 512
 
 
 @pytest.mark.parametrize("largest", [4 * MiB, 64 * MiB])
@@ -33,7 +26,7 @@ def test_no_put_is_refused_at_nine_tenths_full(serve, stack, largest):
             block[::4096] = 1
         ref = client.put(block)
         del block
-        assert resident_bytes(worker, "bridge-arena") < (256 + 64) * MiB
+        assert resident_bytes(worker.pid) < (256 + 64) * MiB
         if size > 16_000 or rng.random() > 0.05:  # the rest stay for good
             live.append(ref)
             used += size
@@ -44,12 +37,12 @@ def test_no_put_is_refused_at_nine_tenths_full(serve, stack, largest):
 def test_the_tables_pages_go_back_and_old_ids_stay_closed(attached, worker):
     refs = [attached.put(np.array([n])) for n in range(100_000)]
     kept = {n: refs[n] for n in range(7, len(refs), 5000)}
-    assert resident_bytes(worker, "bridge-control") > 30 * MiB
+    assert resident_bytes(worker.pid, "bridge-control") > 30 * MiB
     for n, ref in enumerate(refs):
         if n not in kept:
             attached.close(ref)
     for _ in range(2):
-        eventually(lambda: resident_bytes(worker, "bridge-control") < 3 * MiB)
+        eventually(lambda: resident_bytes(worker.pid, "bridge-control") < 3 * MiB)
         crash(worker)
     later = {attached.put(np.array([-1])).ref for _ in range(30_000)}
     assert not later & {ref.ref for ref in refs}

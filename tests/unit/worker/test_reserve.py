@@ -7,7 +7,7 @@ import bridge
 from bridge._native import SharedMemory
 from bridge.worker.store.host import IDLE_PAGES_S, make_resident
 from tests.support.common import MiB, eventually
-from tests.support.observe import resident_mib
+from tests.support.observe import resident_bytes
 from tests.support.processes import cli, crash
 
 
@@ -17,7 +17,7 @@ def test_it_is_in_memory_before_any_client_comes(serve, source, monkeypatch, tmp
     if source == "variable":
         monkeypatch.setenv("BRIDGE_RESERVE", "32MiB")
     worker = serve(**{"keyword": {"reserve": "32MiB"}, "file": {"config": file}}.get(source, {}))
-    assert resident_mib(worker.pid) == (0 if source == "nowhere" else 32)
+    assert resident_bytes(worker.pid) == (0 if source == "nowhere" else 32 * MiB)
 
 
 @pytest.mark.parametrize("restarts", [False, True])
@@ -26,9 +26,9 @@ def test_it_is_used_first_and_never_given_back(clock, serve, stack, restarts):
     client = stack.enter_context(bridge.connect(worker.endpoint))
     assert client.stats().used_bytes == 0
     refs = [client.put(np.ones(30 * MiB, "u1"))]
-    assert resident_mib(worker.pid) == 32
+    assert resident_bytes(worker.pid) == 32 * MiB
     refs.append(client.put(np.ones(30 * MiB, "u1")))
-    assert resident_mib(worker.pid) >= 60
+    assert resident_bytes(worker.pid) >= 60 * MiB
     if restarts:
         crash(worker)
     for ref in refs:
@@ -37,10 +37,10 @@ def test_it_is_used_first_and_never_given_back(clock, serve, stack, restarts):
     def has_given_back_the_rest():
         clock.advance(IDLE_PAGES_S + 1)
         client.stats()
-        return resident_mib(worker.pid) <= 32
+        return resident_bytes(worker.pid) <= 32 * MiB
 
     eventually(has_given_back_the_rest)
-    assert has_given_back_the_rest() and resident_mib(worker.pid) == 32
+    assert has_given_back_the_rest() and resident_bytes(worker.pid) == 32 * MiB
 
 
 def test_more_than_the_capacity_is_refused(short_dir):
