@@ -55,15 +55,19 @@ def test_a_send_wakes_one_waiter_and_every_item_finds_one(attached, peer, worker
         [thread.start() or thread.native_id for thread in all]
     """)
 
-    def switches():
-        paths = (Path(f"/proc/{other.pid}/task/{thread}/status") for thread in threads)
-        return {(path, path.read_text().split("ctxt")[1]) for path in paths if path.exists()}
+    def running():
+        tasks = (Path(f"/proc/{other.pid}/task/{thread}") for thread in threads)
+        return [task for task in tasks if task.exists()]
 
-    await_waiters(worker, 20, other)
-    before = switches()
+    def sleeps_once_settled(count):
+        """The kernel counts a sleep as it begins, and lists a thread after Python has let it go."""
+        eventually(lambda: len(running()) == count)
+        await_waiters(worker, count, other)
+        return {(task, (task / "status").read_text().split("ctxt")[1]) for task in running()}
+
+    before = sleeps_once_settled(20)
     channel.send(0)
-    eventually(lambda: other("sum(thread.is_alive() for thread in all)") == 19)
-    assert len(before & switches()) == 19
+    assert sleeps_once_settled(19) < before
     for number in range(19):
         channel.send(number)
     assert other("[thread.join() for thread in all]") == [None] * 20
