@@ -1,5 +1,6 @@
 """Forks a worker, keeps what it leaves, and forks another when it crashes."""
 
+import gc
 import os
 import resource
 import select
@@ -48,6 +49,7 @@ def run(
     on_locked: Callable[[], None] = lambda: None,
 ) -> None:
     """Serve until stopped. Exits with status 1 if the worker keeps crashing."""
+    gc.freeze()  # the modules are never garbage, and a collection would copy their pages in a fork
     os.umask(0o077)
     log_to_stderr()
     with suppress(ValueError, OSError):  # each client takes a few descriptors

@@ -3,6 +3,7 @@
 import errno
 import mmap
 import os
+import struct
 from contextlib import ExitStack
 from typing import cast
 
@@ -87,3 +88,10 @@ def prepare_remote(socket: zmq.Socket[bytes], keys: Keys | None) -> None:
 
 def has_message(socket: zmq.Socket[bytes]) -> bool:
     return bool(cast(int, socket.get(_EVENTS)) & _POLLIN)
+
+
+def monitor_event(monitor: zmq.Socket[bytes]) -> tuple[int, int, bytes]:
+    """Its number, value and URL. The function in pyzmq loads asyncio, which slows every start."""
+    header, url = monitor.recv_multipart()
+    event, value = struct.unpack("=Hi", header)
+    return event, value, url

@@ -12,7 +12,6 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from bridge._native import Progress
 from bridge.common import cooperative, interrupt
@@ -24,6 +23,7 @@ from bridge.wire.operations import Rule, has_rule
 from bridge.wire.sockets import (
     Socket,
     has_message,
+    monitor_event,
     open_socket,
     prepare_remote,
     require_descriptors,
@@ -426,7 +426,7 @@ class Transport:
                 while not _poll(events, _SLICE_MS / 1000):
                     require_descriptors(1)  # or ZeroMQ has given up without a word
                     self._check_deadline(*wait)
-                if recv_monitor_message(events)["event"] & _FAILURES:
+                if monitor_event(events)[0] & _FAILURES:
                     return None
             finally:
                 socket.disable_monitor()  # or ZeroMQ's thread would wait to tell it more

@@ -9,10 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from bridge.errors import CapacityExceeded
-from bridge.wire.sockets import has_message
+from bridge.wire.sockets import has_message, monitor_event
 
 _SOURCE = int(zmq.SRCFD)
 _LAST_DESCRIPTORS = 16
@@ -54,10 +53,9 @@ class PeerConnections:
 
     def follow(self) -> None:
         while has_message(self._events):
-            event = recv_monitor_message(self._events)
-            fd = int(event["value"])
-            if event["event"] == zmq.EVENT_ACCEPTED:
-                self._by_fd[fd] = PeerConnection(not event["endpoint"].startswith(b"ipc://"))
+            event, fd, url = monitor_event(self._events)
+            if event == zmq.EVENT_ACCEPTED:
+                self._by_fd[fd] = PeerConnection(not url.startswith(b"ipc://"))
                 if fd >= _most_descriptors() - _LAST_DESCRIPTORS:
                     _hang_up(fd)
             elif connection := self._by_fd.get(fd):

@@ -187,7 +187,7 @@ def test_importing_and_connecting_load_no_framework(worker):
     result = python(
         f"""
         import sys, bridge
-        heavy = {{"numpy", "pyarrow", "torch", "jax", "ml_dtypes", "pandas"}}
+        heavy = {{"numpy", "pyarrow", "torch", "jax", "ml_dtypes", "pandas", "asyncio"}}
         print(sorted(heavy & sys.modules.keys()))
         bridge.connect({worker.endpoint!r}).to_dlpack(b"x")
         print(sorted(heavy & sys.modules.keys()))
