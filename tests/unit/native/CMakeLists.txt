@@ -27,7 +27,7 @@ gtest_add_tests(TARGET table_test)
 if(CMAKE_CXX_FLAGS MATCHES "sanitize=thread")
   add_test(NAME Sanitizer.ReportsAReadAfterAnUnpin COMMAND table_test --gtest_filter=Table.Views*)
   set_tests_properties(Sanitizer.ReportsAReadAfterAnUnpin PROPERTIES
-    ENVIRONMENT READ_AFTER_UNPIN=1 PASS_REGULAR_EXPRESSION "data race")
+    ENVIRONMENT "READ_AFTER_UNPIN=1;TSAN_OPTIONS=halt_on_error=1" PASS_REGULAR_EXPRESSION "data race")
 endif()
 
 if(STANDIN)
