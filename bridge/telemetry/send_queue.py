@@ -4,6 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 import zmq
 import zmq.backend
@@ -14,6 +15,8 @@ MOST_EVENTS = 65_536
 _SHARE = 0.35  # of the worker's time, at most. Clients may need the same cores.
 _SLICE_S = 0.0006  # a busy client's event ring takes a few times as long to fill
 _PAUSE_S = 0.0009
+# Messages that are encoded and then sent together. Sent singly, each would wake ZeroMQ's thread.
+BURST = 64
 _MORE = int(zmq.SNDMORE)
 _send_frame = zmq.backend.Socket.send  # without the Python wrapper
 
@@ -55,10 +58,12 @@ class SendQueue:
         deadline = clock() + seconds
         while self._runs:
             events, messages = self._runs[0]
-            for topic, data in messages:
+            burst = list(islice(messages, BURST))
+            for topic, data in burst:
                 _send_frame(socket, topic, _MORE)
                 _send_frame(socket, data)
-                if clock() > deadline:
-                    return
-            self._runs.popleft()
-            self._events -= events
+            if len(burst) < BURST:
+                self._runs.popleft()
+                self._events -= events
+            if clock() > deadline:
+                return

@@ -3,7 +3,7 @@ import math
 import pytest
 import zmq
 
-from bridge.telemetry.send_queue import MOST_EVENTS, SendQueue
+from bridge.telemetry.send_queue import BURST, MOST_EVENTS, SendQueue
 
 
 @pytest.fixture
@@ -31,11 +31,12 @@ def test_a_full_queue_drops_events_but_keeps_positions_in_their_place(ends):
     assert not queue and queue.next_due(0) == math.inf
 
 
-def test_a_run_is_encoded_as_it_is_sent_and_goes_on_where_it_stopped(ends):
-    (queue, far), encoded = ends, []
-    queue.add(((encoded.append(n) or b"%d" % n, b"") for n in range(3)), 3)
+@pytest.mark.parametrize("count", [BURST, BURST + 1, 3 * BURST])
+def test_a_run_is_encoded_as_it_is_sent_and_goes_on_where_it_stopped(ends, count):
+    (queue, far), encoded, topics = ends, [], [b"%d" % n for n in range(count)]
+    queue.add(((encoded.append(topic) or topic, b"") for topic in topics), count)
     assert not encoded
     queue.send_for(-1)
-    assert (topics_at(far), encoded) == ([b"0"], [0]) and queue.next_due(0) < math.inf
+    assert topics_at(far) == encoded == topics[:BURST] and queue.next_due(0) < math.inf
     queue.send_for(math.inf)
-    assert topics_at(far) == [b"1", b"2"]
+    assert topics_at(far) == topics[BURST:] and not queue
