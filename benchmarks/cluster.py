@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+import timeit
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 import psutil
 import pyarrow as pa
+from distributed import get_worker
 from pyarrow import flight
 
 import bridge
@@ -40,7 +42,7 @@ def _timed(run: Callable[[], object]) -> tuple[float, float]:
     return time.perf_counter() - started, busy_s() - was_busy_s
 
 
-def _compare(rounds: int, *systems: Callable[[], tuple[float, float]]) -> list[tuple[float, ...]]:
+def _compare(rounds: int, *systems: Callable[[], tuple[float, ...]]) -> list[tuple[float, ...]]:
     """Each one's median times. They take turns, so that all meet the same noise."""
     turns = [[system() for system in systems] for _ in range(rounds)]
     return [
@@ -96,6 +98,36 @@ def _broadcast(
     if reserved:  # then the host's memory does not grow with the copy
         where, ratios[1] = f"{where}, with a `reserve`", ""
     return [where, _TITLES[tls], _shown(ours), _shown(theirs), *ratios]
+
+
+def _fetch_among_handles(counts: tuple[int, int], rounds: int) -> list[str]:
+    """The median time of a small fetch, between two hosts that have each count of other handles."""
+
+    def add_handles(count: int) -> None:
+        (plugin,) = (p for p in get_worker().plugins.values() if type(p) is bridged.BridgePlugin)
+        store = plugin.host.bridge.live()
+        for _ in range(count):
+            store.put(np.zeros(8))
+
+    def put() -> list[bridged.Shared]:  # inside a list, none is fetched before its first use
+        return [bridged.put(np.ones(512)) for _ in range(10)]
+
+    def fetch(values: list[bridged.Shared]) -> float:
+        return statistics.median(timeit.timeit(value.get, number=1) for value in values)
+
+    with hosts.cluster([1] * 4) as (client, machines):
+        client.register_plugin(bridged.BridgePlugin(capacity="2GiB"))
+        submit, pairs = partial(client.submit, pure=False), (machines[:2], machines[2:])
+        for count, pair in zip(counts, pairs, strict=True):
+            client.gather([submit(add_handles, count, workers=host.workers) for host in pair])
+
+        def turn(source: hosts.Host, target: hosts.Host) -> tuple[float]:
+            values = submit(put, workers=source.workers)
+            return (submit(fetch, values, workers=target.workers).result(),)
+
+        (few_s,), (many_s,) = _compare(rounds, *(partial(turn, *pair) for pair in pairs))
+    shown = [f"{1e3 * seconds:.2f} ms" for seconds in (few_s, many_s)]
+    return [f"{counts[0]:,} or {counts[1]:,}", *shown, f"{many_s / few_s:.2f}"]
 
 
 def _table(size_bytes: int) -> Any:
@@ -155,6 +187,10 @@ def tables(scale: float) -> dict[str, str]:
         "dask": markdown(
             [*headings, "Copies on a host", "Copies that a host sends"],
             [_broadcast(size_bytes, rounds, *case) for case in cases],
+        ),
+        "fetches": markdown(
+            ["Handles on each host", "With few", "With many", "Ratio"],
+            [_fetch_among_handles((10, int(scale**2 * 1_000_000)), rounds**3)],
         ),
         "flight": markdown(
             ["The bare server sends", "Bridge (CPU)", "The bare server (CPU)", "Ratio"],
