@@ -26,6 +26,7 @@ from benchmarks.measure import second_process
 from benchmarks.systems import touch
 from benchmarks.tables import markdown, put_in
 from bridge.integrations import dask as bridged
+from bridge.integrations.dask.sharing import NAME
 
 _TITLES = {False: "Neither encrypted", True: "Bridge encrypted, Dask with TLS"}
 
@@ -104,7 +105,7 @@ def _fetch_among_handles(counts: tuple[int, int], rounds: int) -> list[str]:
     """The median time of a small fetch, between two hosts that have each count of other handles."""
 
     def add_handles(count: int) -> None:
-        (plugin,) = (p for p in get_worker().plugins.values() if type(p) is bridged.BridgePlugin)
+        plugin: Any = get_worker().plugins[NAME]
         store = plugin.host.bridge.live()
         for _ in range(count):
             store.put(np.zeros(8))
