@@ -44,6 +44,10 @@ def serve(
     orphan_ttl_s: Annotated[
         str | None, _value("SECONDS", "How long a handle outlives its producer. Default: 300.")
     ] = None,
+    unused_ttl_s: Annotated[
+        str | None,
+        _value("SECONDS", "How long an unused built value or cache entry stays. Default: 3600."),
+    ] = None,
     lease_s: Annotated[
         str | None, _value("SECONDS", "How long an unattached client may be silent. Default: 15.")
     ] = None,

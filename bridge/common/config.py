@@ -57,6 +57,8 @@ class Settings(Switches, frozen=True, kw_only=True):
     disk_capacity: int | None = None  # nine tenths of what its disk has room for
     wait_s: float | None = 0.0
     hang_timeout_s: float | None = 60.0
+    unused_ttl_s: float | None = 3600.0
+    reuse: bool = True
 
 
 def _flag(value: Any) -> bool:
@@ -123,6 +125,7 @@ _SETTINGS: dict[str, tuple[Callable[[Any], Any], Side | None]] = {
     "timeout_s": (_seconds, "client"),
     "wait_s": (_seconds, "client"),
     "pickle": (_flag, "client"),
+    "reuse": (_flag, "client"),
     "data_dir": (_path, "worker"),
     "disk_capacity": (_size(1), "worker"),
     "capacity": (_size(1), "worker"),
@@ -131,6 +134,7 @@ _SETTINGS: dict[str, tuple[Callable[[Any], Any], Side | None]] = {
     "max_bytes": (_size(1), "worker"),
     "max_frame_bytes": (_size(1024), "worker"),
     "orphan_ttl_s": (_seconds, "worker"),
+    "unused_ttl_s": (_seconds, "worker"),
     "lease_s": (_lease, "worker"),
     "idle_exit_s": (_seconds, "worker"),
     "max_restarts": (_count, "worker"),

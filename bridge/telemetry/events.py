@@ -27,7 +27,8 @@ ON_DISK = (SPILL, RESTORE, PERSIST)
 DROP = "bridge.channel.drop"
 SET_ASIDE = "bridge.channel.set_aside"
 IN_CHANNELS = (DROP, SET_ASIDE)
-NO_CALLS = (*ON_DISK, *IN_CHANNELS)  # these are no client's export, import or close
+BUILD = "bridge.build"
+NO_CALLS = (*ON_DISK, *IN_CHANNELS, BUILD)  # these are no client's export, import or close
 
 # The reasons for which a group loses an item because somebody asked for that
 _WANTED_DROPS = ("overflow", "deleted", "closed", "taken")

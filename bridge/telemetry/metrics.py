@@ -41,6 +41,7 @@ class Metrics:
         self._copied = Counter("copied_bytes", "The size of those that copied", labels, **own)
         self._fallbacks = Counter("fallbacks", "Fallback copies", ("operation", "reason"), **own)
         self._closes = Counter("closes", "Handles that ended", ("reason",), **own)
+        self._builds = Counter("builds", "Values that were built and stored", **own)
         self._disk_count = Counter("disk_moves", "Spills, restores and persists", **by_operation)
         self._disk_bytes = Counter("disk_moved_bytes", "Their size", **by_operation)
         self._seconds = Histogram(
@@ -55,6 +56,9 @@ class Metrics:
             series(self._closes, about["reason"] if about["reason"] in _CLOSES else "other").inc()
             return
         if event.name in events.IN_CHANNELS:  # the worker counts those
+            return
+        if event.name == events.BUILD:
+            self._builds.inc()
             return
         operation, size_bytes = events.operation_of(event), event.measurements["bytes"]
         if event.name in events.ON_DISK:

@@ -77,8 +77,11 @@ class Timeline:
                 "args": about | {"bytes": event.measurements["bytes"]},
             }
         )
-        if not is_mark and event.name not in events.NO_CALLS:
-            self._follow(operation, about["ref"], (pid, tid, round(start + length / 2, 3)), length)
+        place = pid, tid, round(start + length / 2, 3)
+        if event.name == events.BUILD:  # readers import the handle that this names
+            self._follow("export", about["ref"], place, length)
+        elif not is_mark and event.name not in events.NO_CALLS:
+            self._follow(operation, about["ref"], place, length)
 
     def _follow(self, operation: str, ref_id: str, place: _Place, length: float) -> None:
         if operation == "export":

@@ -11,6 +11,7 @@ from bridge.errors import BadRequest
 from bridge.ref import Ref, Route
 from bridge.wire.dtypes import Field
 from bridge.wire.limits import MAX_DIMENSIONS
+from bridge.wire.manifest import Manifest
 
 Kind = Literal["dlpack", "arrow", "tree"]
 Form = Literal["table", "array", "chunked_array"]
@@ -47,6 +48,7 @@ class Details(msgspec.Struct, frozen=True, omit_defaults=True):
     owner: str = "python"
     metadata: dict[str, Any] = {}
     fields: tuple[Field, ...] | None = None
+    built: Manifest | None = None  # None for a value that was published
 
 
 encode = msgspec.msgpack.Encoder().encode

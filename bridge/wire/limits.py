@@ -8,6 +8,7 @@ MAX_DETAILS_BYTES = 1 << 20  # of a handle's owner and metadata, encoded
 MAX_METADATA_DEPTH = 32
 MAX_HEADER_BYTES = MAX_DETAILS_BYTES + (64 << 10)  # of a request
 MAX_KEY_BYTES = 4096  # of a key in a cache, encoded
+MAX_VERSIONS = 32  # under one key of a cache, counting its entry
 MAX_SPANS = 1024  # in one request
 MAX_DEPTH = 65_536  # of a channel
 MAX_GROUPS = 64  # of a channel

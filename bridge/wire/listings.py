@@ -23,6 +23,10 @@ def all_caches(transport: Transport) -> list[m.CacheStats]:
     return _if_known(transport, m.ListCaches(), m.CacheListing([])).caches
 
 
+def built(transport: Transport) -> m.BuiltListing:
+    return _if_known(transport, m.ListBuilt(), m.BuiltListing([], False))
+
+
 def all_channels(transport: Transport) -> list[m.ChannelEntry]:
     return _if_known(transport, m.ListChannels(), m.ChannelListing([])).channels
 

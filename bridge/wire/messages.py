@@ -18,8 +18,10 @@ from bridge.wire.limits import (
     MAX_SENDERS,
     MAX_SPANS,
     MAX_TRIES,
+    MAX_VERSIONS,
     VERSION,
 )
+from bridge.wire.manifest import Manifest
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
@@ -82,6 +84,12 @@ class Stop(Request):
     """Makes the worker exit. The reply comes once it has saved its durable groups."""
 
     force: bool = False  # even if their items cannot be saved
+
+
+class Retire(Request):
+    """Stops a default worker of another build, unless that would lose or disturb anything."""
+
+    build: Name  # the caller's
 
 
 class GetStats(Request, tag="stats"):
@@ -272,6 +280,7 @@ class OpenCache(Request, tag="cache"):
 
     name: str
     max_bytes: Annotated[int, msgspec.Meta(ge=1, le=1 << 45)] | None = None
+    ttl_s: Seconds | None = None  # infinite, to take the limit away
 
 
 class ListCaches(Request, tag="caches"):
@@ -292,6 +301,67 @@ class EraseKey(Request, tag="erase"):
 class ListKeys(Request, tag="keys"):
     cache: CacheId
     cursor: Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)] = 0
+    versions: bool = False  # also those that have no entry, but versions of a built value
+
+
+class SetDefault(Request, tag="set_default"):
+    """Makes a transient handle of the caller's the key's entry, unless the key has one."""
+
+    cache: CacheId
+    key: str | int
+    ref: Name
+
+
+class Shelf(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Where the versions of one built value are."""
+
+    key: str | int
+    cache: CacheId | None = None  # None for the versions of a name
+    name: str | None = None  # that is to have the latest version
+    has_entry: bool = False  # the key's entry is to be the latest version
+
+
+class Build(Request):
+    """Takes the turn to build a value, or else waits until its builder is done."""
+
+    lock: Name
+    ticket: Count  # as for a lock. `Keep` or `Unlock` ends the turn.
+    label: Annotated[str, msgspec.Meta(max_length=1024)]  # for errors
+    family: Name = ""  # builds of one family explain each other
+    within: Annotated[list[Count], msgspec.Meta(max_length=4096)] = []  # the caller's own turns
+    wait_s: Seconds | None = 0
+
+
+class Keep(Request):
+    """Makes a transient handle of the caller's the latest version of a built value."""
+
+    shelf: Shelf
+    ref: Name
+    manifest: Manifest
+    ticket: Count = 0
+    family: Name = ""
+    reason: Annotated[str, msgspec.Meta(max_length=MAX_ERROR_CHARACTERS)] = ""
+    replaces: Annotated[list[Name], msgspec.Meta(max_length=MAX_VERSIONS + 1)] = []
+    persist: bool | None = None  # as in `Export`
+
+
+class Use(Request):
+    """Counts a hit on a version, or with no `ref` a miss."""
+
+    shelf: Shelf
+    ref: Name | None = None
+    to_front: bool = False  # make it the latest version
+    persist: bool | None = None
+
+
+class ListVersions(Request, tag="versions"):
+    shelf: Shelf
+
+
+class ListBuilt(Request, tag="built"):
+    """The built values that have names, and then the largest of those in caches."""
+
+    limit: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 1000
 
 
 class Open(Request):
@@ -426,6 +496,7 @@ class Welcome(msgspec.Struct):
     restarts: int = 0
     sees_process: bool = False  # it can tell when the caller's process ends
     settings: dict[str, Any] = {}  # its own, for a local caller
+    keeps_versions: bool = False  # it has the requests about built values
 
 
 class Pong(msgspec.Struct, omit_defaults=True):
@@ -453,6 +524,8 @@ class CacheStats(msgspec.Struct, frozen=True):
     hits: int
     misses: int
     evictions: int
+    versions: int = 0  # of built values, beside the `entries`
+    ttl_s: float | None = None
 
 
 class DeviceStats(msgspec.Struct, frozen=True):
@@ -607,6 +680,55 @@ class CacheListing(msgspec.Struct):
 
 class FoundKey(msgspec.Struct):
     ref: str | None  # the id of its entry
+
+
+class LatestBuild(msgspec.Struct):
+    parts: bytes  # of its manifest
+    pid: int | None  # of its builder, if that is another client and is still connected
+
+
+class Turn(msgspec.Struct, omit_defaults=True):
+    is_granted: bool
+    is_building: bool = False  # another is, still
+    pid: int | None = None  # of that one
+    latest: LatestBuild | None = None
+
+
+class Kept(msgspec.Struct):
+    ref: str  # the id that it has now
+    latest: LatestBuild | None  # before this one
+
+
+class Version(msgspec.Struct, array_like=True):
+    ref: str
+    details: bytes
+    persisted: bool
+
+
+class VersionListing(msgspec.Struct):
+    front: Version | None
+    behind: list[Version]
+
+
+class BuiltEntry(msgspec.Struct):
+    ref: Ref
+    function: str
+    age_s: float
+    unused_s: float | None  # None if it has not been used since it was read from the disk
+    name: str | None = None
+    cache: str | None = None
+    key: str | int | None = None
+    persisted: bool = False
+
+
+class BuiltListing(msgspec.Struct):
+    entries: list[BuiltEntry]
+    more: bool
+
+
+class Retired(msgspec.Struct):
+    is_stopping: bool
+    settings: dict[str, Any] = {}  # for the worker that takes its place
 
 
 class Erased(msgspec.Struct):

@@ -20,6 +20,7 @@ from bridge.wire import encoding
 from bridge.wire.operations import Rule, has_rule
 from bridge.worker import guard
 from bridge.worker.disk.directory import DataDir
+from bridge.worker.eviction import Eviction
 from bridge.worker.handlers.parts import Parts
 from bridge.worker.handlers.table import Handlers
 from bridge.worker.marks import WorkerMarks
@@ -96,6 +97,7 @@ class Service:
             self.disk,
         )
         self._handlers = Handlers(parts, self.wait_queue, self.poll, urls)
+        self._eviction = Eviction(parts, self._evict)
         replay(parts, self._handlers, now)
 
     @property
@@ -177,6 +179,7 @@ class Service:
         for handle, reason in store.index.pop_due(now):
             self._expire(handle, reason, now)
         self._caches.poll(now)
+        self._eviction.poll(now)
         has_moved = self.disk is not None and self.disk.poll(now)
         if self._registry.has_changes or self._landing:
             self._registry.poll(now)
@@ -193,6 +196,7 @@ class Service:
         """End the leases that have lapsed, and take back preallocated blocks that lie unused."""
         store = self._store
         store.preallocation.housekeeping(now)
+        self._eviction.housekeeping(now)
         if self.disk:
             self.disk.housekeeping(now)
         for ref_id in map(store.ids.format, corrupt := store.index.take_set_aside()):
@@ -212,7 +216,7 @@ class Service:
         store = self._store
         if store.follower.has_work or store.channel_admin.is_sweeping or self._caches.has_work:
             return now
-        if self.disk and self.disk.has_work:
+        if self._eviction.has_work or (self.disk and self.disk.has_work):
             return now
         if self._marks.is_pending or self._registry.has_changes:
             return now + GPU_POLL_S
@@ -260,12 +264,12 @@ class Service:
         self._handlers.objects.evict(entries, now)
 
     def _make_room(self, no_room: NoRoom, now: float) -> bool:
-        """Caches give way first, since that takes no time."""
+        """What can be made again gives way first, since that takes no time."""
         if (space := no_room.space) is not self._store.allocator:
-            return False
+            return self._eviction.make_room_on_gpu(space, now)
         lacking = no_room.size_bytes + space.used_bytes - space.capacity_bytes
         lacking = lacking if lacking > 0 else no_room.size_bytes  # its gaps or the host are short
-        if self._caches.make_room(lacking, now):
+        if self._eviction.make_room(lacking, now):
             return True
         return self.disk is not None and self.disk.make_room(lacking, no_room, now)
 

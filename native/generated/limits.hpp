@@ -13,6 +13,7 @@ constexpr uint32_t kMaxDetailsBytes = 1048576;
 constexpr uint32_t kMaxMetadataDepth = 32;
 constexpr uint32_t kMaxHeaderBytes = 1114112;
 constexpr uint32_t kMaxKeyBytes = 4096;
+constexpr uint32_t kMaxVersions = 32;
 constexpr uint32_t kMaxSpans = 1024;
 constexpr uint32_t kMaxDepth = 65536;
 constexpr uint32_t kMaxGroups = 64;

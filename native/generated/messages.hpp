@@ -118,11 +118,13 @@ struct Details {
   std::string owner{"python"};
   Encoded metadata{};
   std::optional<Encoded> fields{};
+  std::optional<Encoded> built{};
   template <typename Self, typename Visit>
   static void each_field(Self& self, Visit visit) {
     visit("owner", self.owner, self.owner == "python");
     visit("metadata", self.metadata, self.metadata.bytes.empty());
     visit("fields", self.fields, !self.fields);
+    visit("built", self.built, !self.built);
   }
 };
 
@@ -162,6 +164,7 @@ struct Welcome {
   uint64_t restarts{0};
   bool sees_process{false};
   Encoded settings{};
+  bool keeps_versions{false};
   template <typename Self, typename Visit>
   static void each_field(Self& self, Visit visit) {
     visit("version", self.version, false);
@@ -181,6 +184,7 @@ struct Welcome {
     visit("restarts", self.restarts, self.restarts == 0);
     visit("sees_process", self.sees_process, self.sees_process == false);
     visit("settings", self.settings, self.settings.bytes.empty());
+    visit("keeps_versions", self.keeps_versions, self.keeps_versions == false);
   }
 };
 
@@ -245,6 +249,28 @@ struct Stop : Request {
     visit("op", kOp, false);
     Request::each_field(self, visit);
     visit("force", self.force, self.force == false);
+  }
+};
+
+struct Retired {
+  bool is_stopping{};
+  Encoded settings{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("is_stopping", self.is_stopping, false);
+    visit("settings", self.settings, self.settings.bytes.empty());
+  }
+};
+
+struct Retire : Request {
+  using Result = Retired;
+  static constexpr const char* kOp = "retire";
+  std::string build{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("build", self.build, false);
   }
 };
 
@@ -837,6 +863,8 @@ struct CacheStats {
   uint64_t hits{};
   uint64_t misses{};
   uint64_t evictions{};
+  uint64_t versions{0};
+  std::optional<double> ttl_s{};
   template <typename Self, typename Visit>
   static void each_field(Self& self, Visit visit) {
     visit("name", self.name, false);
@@ -847,6 +875,8 @@ struct CacheStats {
     visit("hits", self.hits, false);
     visit("misses", self.misses, false);
     visit("evictions", self.evictions, false);
+    visit("versions", self.versions, self.versions == 0);
+    visit("ttl_s", self.ttl_s, !self.ttl_s);
   }
 };
 
@@ -855,12 +885,14 @@ struct OpenCache : Request {
   static constexpr const char* kOp = "cache";
   std::string name{};
   std::optional<uint64_t> max_bytes{};
+  std::optional<double> ttl_s{};
   template <typename Self, typename Visit>
   static void each_field(Self& self, Visit visit) {
     visit("op", kOp, false);
     Request::each_field(self, visit);
     visit("name", self.name, false);
     visit("max_bytes", self.max_bytes, !self.max_bytes);
+    visit("ttl_s", self.ttl_s, !self.ttl_s);
   }
 };
 
@@ -943,12 +975,188 @@ struct ListKeys : Request {
   static constexpr const char* kOp = "keys";
   uint64_t cache{};
   uint64_t cursor{0};
+  bool versions{false};
   template <typename Self, typename Visit>
   static void each_field(Self& self, Visit visit) {
     visit("op", kOp, false);
     Request::each_field(self, visit);
     visit("cache", self.cache, false);
     visit("cursor", self.cursor, self.cursor == 0);
+    visit("versions", self.versions, self.versions == false);
+  }
+};
+
+struct SetDefault : Request {
+  using Result = FoundKey;
+  static constexpr const char* kOp = "set_default";
+  uint64_t cache{};
+  Encoded key{};
+  std::string ref{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("cache", self.cache, false);
+    visit("key", self.key, false);
+    visit("ref", self.ref, false);
+  }
+};
+
+struct LatestBuild {
+  Encoded parts{};
+  std::optional<uint64_t> pid{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("parts", self.parts, false);
+    visit("pid", self.pid, false);
+  }
+};
+
+struct Turn {
+  bool is_granted{};
+  bool is_building{false};
+  std::optional<uint64_t> pid{};
+  std::optional<LatestBuild> latest{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("is_granted", self.is_granted, false);
+    visit("is_building", self.is_building, self.is_building == false);
+    visit("pid", self.pid, !self.pid);
+    visit("latest", self.latest, !self.latest);
+  }
+};
+
+struct Build : Request {
+  using Result = Turn;
+  static constexpr const char* kOp = "build";
+  std::string lock{};
+  uint64_t ticket{};
+  std::string label{};
+  std::string family{""};
+  std::vector<uint64_t> within{};
+  std::optional<double> wait_s{0};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("lock", self.lock, false);
+    visit("ticket", self.ticket, false);
+    visit("label", self.label, false);
+    visit("family", self.family, self.family == "");
+    visit("within", self.within, self.within.empty());
+    visit("wait_s", self.wait_s, self.wait_s == 0);
+  }
+};
+
+struct Kept {
+  std::string ref{};
+  std::optional<LatestBuild> latest{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("ref", self.ref, false);
+    visit("latest", self.latest, false);
+  }
+};
+
+struct Shelf {
+  Encoded key{};
+  std::optional<uint64_t> cache{};
+  std::optional<std::string> name{};
+  bool has_entry{false};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("key", self.key, false);
+    visit("cache", self.cache, !self.cache);
+    visit("name", self.name, !self.name);
+    visit("has_entry", self.has_entry, self.has_entry == false);
+  }
+};
+
+struct Keep : Request {
+  using Result = Kept;
+  static constexpr const char* kOp = "keep";
+  Shelf shelf{};
+  std::string ref{};
+  Encoded manifest{};
+  uint64_t ticket{0};
+  std::string family{""};
+  std::string reason{""};
+  Encoded replaces{};
+  std::optional<bool> persist{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("shelf", self.shelf, false);
+    visit("ref", self.ref, false);
+    visit("manifest", self.manifest, false);
+    visit("ticket", self.ticket, self.ticket == 0);
+    visit("family", self.family, self.family == "");
+    visit("reason", self.reason, self.reason == "");
+    visit("replaces", self.replaces, self.replaces.bytes.empty());
+    visit("persist", self.persist, !self.persist);
+  }
+};
+
+struct Use : Request {
+  using Result = FoundKey;
+  static constexpr const char* kOp = "use";
+  Shelf shelf{};
+  std::optional<std::string> ref{};
+  bool to_front{false};
+  std::optional<bool> persist{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("shelf", self.shelf, false);
+    visit("ref", self.ref, !self.ref);
+    visit("to_front", self.to_front, self.to_front == false);
+    visit("persist", self.persist, !self.persist);
+  }
+};
+
+struct VersionListing {
+  std::optional<Encoded> front{};
+  Encoded behind{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("front", self.front, false);
+    visit("behind", self.behind, false);
+  }
+};
+
+struct ListVersions : Request {
+  using Result = VersionListing;
+  static constexpr const char* kOp = "versions";
+  Shelf shelf{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("shelf", self.shelf, false);
+  }
+};
+
+struct BuiltListing {
+  Encoded entries{};
+  bool more{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("entries", self.entries, false);
+    visit("more", self.more, false);
+  }
+};
+
+struct ListBuilt : Request {
+  using Result = BuiltListing;
+  static constexpr const char* kOp = "built";
+  uint64_t limit{1000};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("limit", self.limit, self.limit == 1000);
   }
 };
 

@@ -80,7 +80,7 @@ HandleId Handles::seal(const std::vector<Buffer>& buffers, const Descriptor& des
   uint64_t place = lifetime.transient ? unplaced(handle) : 0, call = place;
   if (!descriptor.key.empty()) {
     place = CacheIndex::place_for(lifetime.cache, descriptor.key);
-    call = make_note(now_ns(), false);
+    call = make_note(now_ns(), false, lifetime.yields);
   }
   slot.place.store(place, std::memory_order_relaxed);
   slot.call.store(call, std::memory_order_relaxed);
@@ -110,7 +110,9 @@ std::optional<Opened> Handles::open(HandleId handle, bool as_item) {
   {
     const Lock lock(Attachment::mutex());
     const uint64_t importer = uint64_t{1} << attachment_.grant().area % 64;
-    const bool is_alias = !as_item && table.slot(handle).place.load();
+    const uint64_t place = table.slot(handle).place.load();
+    const bool is_alias = !as_item && place;
+    if (kind_of(place) == Placed::kNamed && !is_cached(place)) table.touch(handle);
     for (const BufferEntry& entry : entries) {
       Block& block = table.block(entry.block);
       if (!(block.importers.load() & importer)) block.importers |= importer;

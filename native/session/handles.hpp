@@ -24,6 +24,7 @@ struct Lifetime {
   uint64_t producer = 0;   // the session that it counts as from; zero for this client's own
   bool transient = false;  // it is about to be sent or named, and ends with its producer if not
   uint32_t cache = 0;      // that it is to be an entry of, if its descriptor has a key
+  bool yields = false;     // to any entry that the key has
 };
 
 struct Opened {

@@ -9,7 +9,7 @@
 namespace bridge {
 namespace {
 
-constexpr size_t kRememberedNames = 1024;
+constexpr size_t kRememberedNames = kNames;
 
 std::atomic<uint64_t> last_correlation_id;
 

@@ -7,6 +7,10 @@ namespace {
 
 constexpr size_t kUsesAtOnce = 8192, kVictimsAtOnce = 2048;
 
+bool is_in_slice(size_t steps, const std::vector<HandleId>& victims) {
+  return steps < kUsesAtOnce && victims.size() < kVictimsAtOnce;
+}
+
 }  // namespace
 
 uint64_t cached_bytes(const SlotContent& content) {
@@ -18,9 +22,10 @@ uint64_t cached_bytes(const SlotContent& content) {
 void CacheUsage::add(uint32_t index, HandleId handle, uint64_t bytes) {
   Cache& cache = caches_[index];
   ++entries_, ++cache.entries;
+  cache.versions += is_version(handle);
   used_bytes_ += bytes, cache.used_bytes += bytes;
   is_over_limit_ |= cache.used_bytes > cache.max_bytes;
-  cache.uses.push_back({last_use(handle), handle});
+  cache.uses.push_back({table_.last_use(handle), handle});
   std::push_heap(cache.uses.begin(), cache.uses.end());
 }
 
@@ -28,6 +33,7 @@ void CacheUsage::remove(uint32_t index, HandleId handle, uint64_t bytes) {
   CacheIndex(table_).remove(handle, table_.slot(handle).place.load());
   Cache& cache = caches_[index];
   --entries_, --cache.entries;
+  cache.versions -= is_version(handle);
   used_bytes_ -= bytes, cache.used_bytes -= bytes;
   std::vector<Use>& uses = cache.uses;
   if (uses.size() <= 2 * cache.entries + 64) return;
@@ -52,7 +58,7 @@ uint64_t CacheUsage::pop_oldest(Cache& cache, std::vector<HandleId>& victims) {
   std::vector<Use>& uses = cache.uses;
   std::pop_heap(uses.begin(), uses.end());
   const auto [time, handle] = uses.back();
-  if (is_open(handle) && (uses.back().time = last_use(handle)) > time)
+  if (is_open(handle) && (uses.back().time = table_.last_use(handle)) > time)
     return std::push_heap(uses.begin(), uses.end()), 0;
   uses.pop_back();
   if (!is_open(handle)) return 0;
@@ -62,29 +68,42 @@ uint64_t CacheUsage::pop_oldest(Cache& cache, std::vector<HandleId>& victims) {
   return content ? cached_bytes(*content) : 0;
 }
 
-std::vector<HandleId> CacheUsage::pop_victims(uint64_t bytes, uint64_t count) {
+std::vector<HandleId> CacheUsage::pop_over_limit() {
   std::vector<HandleId> victims;
   size_t steps = 0;
-  const auto may_go_on = [&] { return ++steps < kUsesAtOnce && victims.size() < kVictimsAtOnce; };
-  if (std::exchange(is_over_limit_, false)) {
-    for (auto& [index, cache] : caches_) {
-      for (uint64_t used = cache.used_bytes; used > cache.max_bytes && !cache.uses.empty();) {
-        if ((is_over_limit_ = !may_go_on())) return victims;
-        used -= std::min(used, pop_oldest(cache, victims));
-      }
+  is_over_limit_ = false;
+  for (auto& [index, cache] : caches_) {
+    for (uint64_t used = cache.used_bytes; used > cache.max_bytes && !cache.uses.empty();) {
+      is_over_limit_ = !is_in_slice(++steps, victims);
+      if (is_over_limit_) return victims;
+      used -= std::min(used, pop_oldest(cache, victims));
     }
-    if (!victims.empty()) return victims;
   }
-  for (uint64_t freed = 0; (freed < bytes || victims.size() < count) && may_go_on();) {
+  return victims;
+}
+
+std::vector<HandleId> CacheUsage::pop_unused(uint64_t bytes, uint64_t count, uint64_t before_ns) {
+  std::vector<HandleId> victims;
+  size_t steps = 0;
+  uint64_t freed = 0;
+  while ((freed < bytes || victims.size() < count) && is_in_slice(++steps, victims)) {
     Cache* oldest = nullptr;
     for (auto& [index, cache] : caches_) {
       if (!cache.uses.empty() && (!oldest || oldest->uses.front() < cache.uses.front()))
         oldest = &cache;
     }
-    if (!oldest) break;
+    if (!oldest || oldest->uses.front().time >= before_ns) break;
     freed += pop_oldest(*oldest, victims);
   }
   return victims;
+}
+
+uint64_t CacheUsage::oldest_use() const {
+  uint64_t oldest = UINT64_MAX;
+  for (const auto& [index, cache] : caches_) {
+    if (!cache.uses.empty()) oldest = std::min(oldest, cache.uses.front().time);
+  }
+  return oldest;
 }
 
 }  // namespace bridge

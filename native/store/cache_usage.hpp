@@ -1,6 +1,7 @@
 // What each cache holds, and which of its entries was used longest ago. Use it from one thread.
 #pragma once
 
+#include <limits>
 #include <map>
 
 #include "table/cache_index.hpp"
@@ -11,6 +12,7 @@ class CacheUsage {
  public:
   struct Totals {
     uint64_t entries = 0, used_bytes = 0;
+    uint64_t versions = 0;  // those of the `entries` that are not version zero
   };
 
   explicit CacheUsage(const Table& table) : table_(table) {}
@@ -19,15 +21,19 @@ class CacheUsage {
   void remove(uint32_t cache, HandleId handle, uint64_t bytes);
 
   void set_limit(uint32_t cache, uint64_t max_bytes);
+  void set_ttl(uint32_t cache, double ttl_s) { caches_[cache].ttl_s = ttl_s; }
+  double ttl_s(uint32_t cache) const { return caches_.at(cache).ttl_s; }
   uint64_t entries() const { return entries_; }
   uint64_t used_bytes() const { return used_bytes_; }
   Totals totals(uint32_t cache) const;
   bool is_over_limit() const { return is_over_limit_; }
 
-  // A slice of the entries that the caller must now close: those of caches that are over their
-  // limits, or else the oldest of all, to that many bytes and entries. It may be empty while the
+  // These two give a slice of the entries that the caller must now close. It may be empty while the
   // order is brought up to date.
-  std::vector<HandleId> pop_victims(uint64_t bytes, uint64_t count);
+  std::vector<HandleId> pop_over_limit();
+  // The oldest of all, to that many bytes and entries, of those last used before that time.
+  std::vector<HandleId> pop_unused(uint64_t bytes, uint64_t count, uint64_t before_ns);
+  uint64_t oldest_use() const;  // no entry was last used before this
 
  private:
   struct Use {
@@ -37,11 +43,12 @@ class CacheUsage {
   };
   struct Cache : Totals {
     uint64_t max_bytes = UINT64_MAX;
+    double ttl_s = std::numeric_limits<double>::infinity();
     std::vector<Use> uses;  // a heap, with stale entries and with times that are out of date
   };
 
   bool is_open(HandleId handle) const { return is_live(table_.slot(handle).state.load(), handle); }
-  uint64_t last_use(HandleId handle) const { return table_.slot(handle).call.load() & kNoteMask; }
+  bool is_version(HandleId handle) const { return version_of(table_.slot(handle).place.load()); }
   uint64_t pop_oldest(Cache& cache, std::vector<HandleId>& victims);
 
   const Table& table_;

@@ -220,6 +220,24 @@ void HandleIndex::evict_silently(const std::vector<Id>& handles, double now) {
   }
 }
 
+void HandleIndex::set_cache_ttl(uint32_t cache, double ttl_s, double now) {
+  caches.set_ttl(cache, ttl_s);
+  if (!caches.totals(cache).entries) return;
+  for (uint32_t index = 0; index < slots_.size(); ++index) {
+    if (slots_[index].cached_bytes && slots_[index].cache == cache)
+      set_deadline(admin_.slot_at(index), now + ttl_s, false);
+  }
+}
+
+void HandleIndex::touch_held() {
+  for (const uint32_t area : admin_.areas()) {
+    for (const BlockId block : admin_.pinned_by(area)) {
+      const HandleId handle = blocks_.at(index_of(block)).last_handle;
+      if (handle && is_settled(table_.slot(handle).call.load())) table_.touch(handle);
+    }
+  }
+}
+
 bool HandleIndex::is_sound(const Sealed& sealed) const {
   const auto is_in_block = [&](const BufferEntry& buffer) {
     const uint32_t index = index_of(buffer.block);
@@ -256,6 +274,7 @@ void HandleIndex::adopt(HandleId handle, const SlotContent& content, double now)
   bool is_lost = false;
   each_block(index, [&](uint32_t block) {
     ++blocks_[block].handles;
+    blocks_[block].last_handle = handle;
     without_handle_.set(block, false);
     is_lost = is_lost || lost_[segment_of(blocks_[block].extent.first) % kSegments];
   });
@@ -276,6 +295,7 @@ void HandleIndex::adopt(HandleId handle, const SlotContent& content, double now)
   }
   if (is_lost) set_deadline(handle, now, false);
   if (content.ttl_s >= 0) set_deadline(handle, now + content.ttl_s, false);
+  if (entry.cached_bytes) set_deadline(handle, now + caches.ttl_s(entry.cache), false);
   entry.has_ttl = content.ttl_s >= 0;
   const auto found = produced_.find(content.producer);
   if (found == produced_.end() || found->second.is_removed)
@@ -301,6 +321,7 @@ void HandleIndex::remember_in_blocks(HandleId handle) {
   const uint64_t now = now_ns();
   each_block(index_of(handle), [&](uint32_t index) {
     BlockEntry& block = blocks_[index];
+    if (block.handles > 1) return;
     block.since_ns = now, block.last_handle = handle, block.channel = admin_.channel_of(handle);
     if (named) named_layouts_[index] = named->descriptor.layout;
   });

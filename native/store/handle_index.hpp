@@ -109,7 +109,14 @@ class HandleIndex {
   CacheUsage caches{table_};
   void evict_silently(const std::vector<Id>& handles, double now);  // with no events
   // A slice of that cache's entries, and the slot to go on from, which is zero at the end.
-  std::pair<std::vector<Id>, uint32_t> cached(uint32_t cache, uint32_t first) const;
+  std::pair<std::vector<Id>, uint32_t> cached(uint32_t cache, uint32_t first,
+                                              bool with_versions) const;
+  std::vector<Id> largest_cached(uint64_t limit) const;  // of all caches, the largest first
+  std::vector<Id> cached_on_gpus() const;
+  // Each entry goes at most that long after it was set, or after now if it is there already.
+  void set_cache_ttl(uint32_t cache, double ttl_s, double now);
+  // Counts it as a use of each entry and named handle that some process has a view of.
+  void touch_held();
 
   // After a burst, gives a slice of the table's unused pages back. True if there may be more.
   bool trim();
@@ -189,9 +196,9 @@ class HandleIndex {
     bool live = false, awaits_scan = false, cold = false;
     bool spilled = false;  // then only the size of its extent holds
     uint64_t left_at = 0;  // how many bytes had been spilled in all, when it last was
+    HandleId last_handle = 0;  // the latest that it has, or else the last that it had
     // Only for `pinned_blocks`
     uint64_t since_ns = 0;  // when it was lent, or last lost a handle
-    HandleId last_handle = 0;
     uint16_t channel = 0;
   };
 

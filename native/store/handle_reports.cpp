@@ -10,6 +10,28 @@ namespace {
 
 constexpr size_t kListedAtOnce = 2048;  // which takes a millisecond or two
 
+// Keeps the largest few of the handles that it is given.
+class Largest {
+ public:
+  explicit Largest(uint64_t limit) : limit_(limit) {}
+
+  bool takes(uint64_t size) const { return kept_.size() < limit_ || size > kept_.top().first; }
+  void add(uint64_t size, HandleId handle) {
+    kept_.emplace(size, handle);
+    if (kept_.size() > limit_) kept_.pop();
+  }
+  std::vector<Id> pop_all() {
+    std::vector<Id> found(kept_.size());
+    for (size_t at = found.size(); at--; kept_.pop()) found[at] = kept_.top().second;
+    return found;
+  }
+
+ private:
+  using Sized = std::pair<uint64_t, HandleId>;
+  uint64_t limit_;
+  std::priority_queue<Sized, std::vector<Sized>, std::greater<>> kept_;
+};
+
 }  // namespace
 
 uint64_t HandleIndex::producer_of(HandleId handle) const {
@@ -26,14 +48,35 @@ std::vector<Id> HandleIndex::handles_after(HandleId after, uint64_t limit) const
   return found;
 }
 
-std::pair<std::vector<Id>, uint32_t> HandleIndex::cached(uint32_t cache, uint32_t first) const {
+std::pair<std::vector<Id>, uint32_t> HandleIndex::cached(uint32_t cache, uint32_t first,
+                                                         bool with_versions) const {
   std::vector<Id> found;
   for (uint32_t index = first; index < slots_.size(); ++index) {
     if (found.size() == kListedAtOnce) return {found, index};
-    if (slots_[index].cached_bytes && slots_[index].cache == cache)
-      found.push_back(admin_.slot_at(index));
+    if (!slots_[index].cached_bytes || slots_[index].cache != cache) continue;
+    const HandleId handle = admin_.slot_at(index);
+    if (with_versions || !version_of(table_.slot(handle).place.load())) found.push_back(handle);
   }
   return {found, 0};
+}
+
+std::vector<Id> HandleIndex::largest_cached(uint64_t limit) const {
+  Largest largest(limit);
+  for (uint32_t index = 0; index < slots_.size(); ++index) {
+    const uint64_t size = slots_[index].cached_bytes;
+    if (size && largest.takes(size)) largest.add(size, admin_.slot_at(index));
+  }
+  return largest.pop_all();
+}
+
+std::vector<Id> HandleIndex::cached_on_gpus() const {
+  std::vector<Id> found;
+  for (uint32_t index = 0; index < slots_.size(); ++index) {
+    const SlotEntry& entry = slots_[index];
+    if (entry.cached_bytes && segment_of(blocks_[entry.block].extent.first))
+      found.push_back(admin_.slot_at(index));
+  }
+  return found;
 }
 
 std::vector<Id> HandleIndex::transient(uint32_t first, size_t most) const {
@@ -95,18 +138,14 @@ std::vector<PinnedBlock> HandleIndex::pinned_blocks() const {
 }
 
 std::vector<Id> HandleIndex::largest_handles(uint64_t limit) const {
-  using Sized = std::pair<uint64_t, HandleId>;
-  std::priority_queue<Sized, std::vector<Sized>, std::greater<>> largest;
+  Largest largest(limit);
   each_handle([&](HandleId handle) {
     uint64_t size = 0;
     each_block(index_of(handle), [&](uint32_t block) { size += blocks_[block].extent.second; });
-    if (largest.size() < limit || size > largest.top().first) largest.emplace(size, handle);
-    if (largest.size() > limit) largest.pop();
+    if (largest.takes(size)) largest.add(size, handle);
     return true;
   });
-  std::vector<Id> found(largest.size());
-  for (size_t at = found.size(); at--; largest.pop()) found[at] = largest.top().second;
-  return found;
+  return largest.pop_all();
 }
 
 std::map<uint64_t, uint64_t> HandleIndex::handles_by_producer() const {

@@ -29,6 +29,8 @@ class Residency {
   // that a scan does not push everything else out. Next are those that were imported longest ago.
   std::vector<std::pair<HandleId, Blocks>> choose(uint64_t bytes, HandleId kept, bool only_copied,
                                                   double now);
+  // The same for one handle.
+  Blocks choose_copied(HandleId handle, double now) { return begin_leaving(handle, {}, true, now); }
   bool is_leaving(BlockId block) const;
   void stay(BlockId block);
   void leave(BlockId block, double now);  // frees its memory, so its copy must be exact

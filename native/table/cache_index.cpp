@@ -95,6 +95,7 @@ std::vector<HandleId> CacheIndex::insert(HandleId handle, uint64_t place,
   while (true) {
     const auto [cell, old] = match(place, key);
     if (old == handle || (!cell && add(handle, place))) break;
+    if (cell && yields(handle)) return {handle};
     if (!cell) {  // all of its buckets are full, which hardly ever happens
       Atomic& first = *each_cell(place, 1, [](Atomic&, uint64_t) { return true; });
       displaced = handle_in(first.exchange(cache_cell(handle, place)));
@@ -105,11 +106,23 @@ std::vector<HandleId> CacheIndex::insert(HandleId handle, uint64_t place,
     displaced = old;
     break;
   }
-  touch(handle);
+  table_.touch(handle);
   // The worker clears the cell of a handle that closes, but may have looked too early.
   if (!handle_in(cache_cell(handle, place))) remove(handle, place);
-  std::vector<HandleId> removed = erase(place, key, 1);
+  std::vector<HandleId> removed = remove_duplicates(place, key);
   if (displaced) removed.push_back(displaced);
+  return removed;
+}
+
+std::vector<HandleId> CacheIndex::remove_duplicates(uint64_t place, std::string_view key) const {
+  std::vector<HandleId> removed;
+  for (Match later; (later = match(place, key, 1)).cell;) {
+    const Match first = match(place, key);
+    if (!first.cell || first.cell >= later.cell) continue;  // the cells have changed meanwhile
+    const Match& loser = yields(first.handle) && !yields(later.handle) ? first : later;
+    uint64_t expected = cache_cell(loser.handle, place);
+    if (loser.cell->compare_exchange_strong(expected, 0)) removed.push_back(loser.handle);
+  }
   return removed;
 }
 
@@ -125,14 +138,6 @@ std::vector<HandleId> CacheIndex::erase(uint64_t place, std::string_view key, si
 void CacheIndex::remove(HandleId handle, uint64_t place) const {
   uint64_t expected = cache_cell(handle, place);
   if (Atomic* const cell = cell_of(handle, place)) cell->compare_exchange_strong(expected, 0);
-}
-
-void CacheIndex::touch(HandleId handle) const {
-  // By compare-and-swap, since the slot may pass to another handle at any moment.
-  Slot& slot = table_.slot(handle);
-  uint64_t note = slot.call.load();
-  if (is_live(slot.state.load(), handle))
-    slot.call.compare_exchange_strong(note, make_note(now_ns(), true));
 }
 
 }  // namespace bridge

@@ -3,8 +3,8 @@
 // It is a hash table in levels, each four times the size of the one before, so that a few keys
 // touch only a few pages. A key has one bucket in each level, and takes the first empty cell of
 // those. A cell names a handle, whose slot has the key itself. Each change is one compare-and-swap
-// of a cell. Two processes may add one key at once. Its first cell is then the one that counts, and
-// each of them removes any later one.
+// of a cell. Two processes may add one key at once. The first of its cells whose entry does not
+// yield is then the one that counts, and each of them removes any other.
 #pragma once
 
 #include <string_view>
@@ -29,8 +29,6 @@ class CacheIndex {
   bool has(HandleId handle, uint64_t place) const { return cell_of(handle, place); }
   void remove(HandleId handle, uint64_t place) const;
 
-  void touch(HandleId handle) const;  // records the time of a use
-
  private:
   static constexpr uint64_t kFirstCells = 4096, kBucketCells = 16;
   static constexpr uint64_t first_cell(uint64_t level) {
@@ -49,6 +47,8 @@ class CacheIndex {
   Atomic* cell_of(HandleId handle, uint64_t place) const;
   HandleId handle_in(uint64_t cell) const;
   Match match(uint64_t place, std::string_view key, size_t skipped = 0) const;
+  bool yields(HandleId handle) const { return table_.slot(handle).call.load() & kYields; }
+  std::vector<HandleId> remove_duplicates(uint64_t place, std::string_view key) const;
   bool add(HandleId handle, uint64_t place) const;
 
   const Table& table_;

@@ -234,6 +234,11 @@ constexpr uint32_t kNameBuckets = 4096;
 constexpr uint32_t kQueues = 1024, kNames = 1 << 16, kCaches = 1 << 16;
 static_assert(Queue::kGroups == 1 << 6 && kQueues == 1 << 10, "as in a receipt's place");
 
+// A key of a cache has its entry, which is version zero, and may have other versions of a built
+// value. Each version has a number of its own, which stands in for the cache's.
+constexpr uint32_t versioned(uint32_t cache, uint32_t version) { return cache + version * kCaches; }
+static_assert(kNames + kMaxVersions * kCaches <= 1 << 22, "as in a place");
+
 // The entry of a cache has a place beyond the names, whose serial is the hash of its key.
 constexpr uint64_t cached_place(uint32_t cache, uint64_t hash) {
   return make_place(Placed::kNamed, kNames + cache, hash);
@@ -242,12 +247,14 @@ constexpr bool is_cached(uint64_t place) {
   return kind_of(place) == Placed::kNamed && where_of(place) >= kNames;
 }
 constexpr uint32_t cache_of(uint64_t place) { return (where_of(place) - kNames) % kCaches; }
+constexpr uint32_t version_of(uint64_t place) { return (where_of(place) - kNames) / kCaches; }
 
-// The entry of a cache has no call, so that word holds a note: the time of its last use. It is
-// `settled` once it is in the index.
-constexpr uint64_t kNoteMask = (uint64_t{1} << 62) - 1;
-constexpr uint64_t make_note(uint64_t number, bool settled) {
-  return make_place(settled ? Placed::kNamed : Placed::kQueued, 0, 0) | (number & kNoteMask);
+// An entry or a named handle has no call, so that word holds a note: the time of its last use. An
+// entry is `settled` once it is in the index. One that `yields` never takes the place of another.
+constexpr uint64_t kYields = 1, kTimeMask = (uint64_t{1} << 62) - 1 - kYields;
+constexpr uint64_t make_note(uint64_t time_ns, bool settled, bool yields) {
+  const uint64_t kind = make_place(settled ? Placed::kNamed : Placed::kQueued, 0, 0);
+  return kind | (time_ns & kTimeMask) | (yields ? kYields : 0);
 }
 constexpr bool is_settled(uint64_t note) { return kind_of(note) == Placed::kNamed; }
 

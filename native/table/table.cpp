@@ -194,6 +194,16 @@ bool Table::place(HandleId handle, uint64_t place, uint64_t call) const {
          entry.place.compare_exchange_strong(old_place, place);
 }
 
+void Table::touch(HandleId handle) const {
+  // By compare-and-swap, since the slot may pass to another handle at any moment.
+  Slot& entry = slot(handle);
+  uint64_t note = entry.call.load();
+  if (is_live(entry.state.load(), handle))
+    entry.call.compare_exchange_strong(note, make_note(now_ns(), true, note & kYields));
+}
+
+uint64_t layout_hash() { return kLayout; }
+
 bool Table::is_imported(uint32_t block_index, uint32_t except_area) const {
   const uint64_t importers = blocks_[block_index].importers.load();
   const uint64_t areas = std::min(areas_used().load(), geometry_.areas);

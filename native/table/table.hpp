@@ -214,6 +214,7 @@ struct NameEntry {
 
 struct CacheCounts {
   Atomic hits, misses, evictions;
+  Atomic has_versions;  // the worker sets it before the first that is not an entry
 };
 
 // Slots or blocks that are lent in advance. The worker adds, and either side may take.
@@ -295,6 +296,8 @@ constexpr uint32_t kServiceStopped = 0x40000000;
 constexpr uint64_t kRingBytes = 256 << 10;
 constexpr uint64_t kMaxLayoutBytes = 4096;
 
+uint64_t layout_hash();  // of the code that reads and writes the table
+
 struct OtherBuild : std::invalid_argument {
   OtherBuild() : std::invalid_argument("the worker is of another build of Bridge") {}
 };
@@ -358,6 +361,13 @@ class Table {
 
   // Gives a transient handle a place, and unless it is zero a call. False if the handle has closed.
   bool place(HandleId handle, uint64_t place, uint64_t call) const;
+
+  // The time at which an entry of a cache, or a named handle, was last used.
+  void touch(HandleId handle) const;
+  uint64_t last_use(HandleId handle) const {
+    const uint64_t note = slot(handle).call.load();
+    return kind_of(note) == Placed::kNot ? 0 : note & kTimeMask;
+  }
 
   // Whether any area but that one pins the block through an import.
   bool is_imported(uint32_t block_index, uint32_t except_area) const;

@@ -51,6 +51,10 @@ class Disk:
         """True while some room is on its way."""
         return self._spilling.make_room(lacking_bytes, no_room, now)
 
+    def put_away(self, handle: int, now: float) -> None:
+        """Frees the memory of a persisted value that nobody holds."""
+        self._spilling.put_away(handle, now)
+
     def housekeeping(self, now: float) -> None:
         self.space.housekeeping(now)
         self.persistence.housekeeping()

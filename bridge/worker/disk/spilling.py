@@ -83,6 +83,13 @@ class Spilling:
         self._submit()
         return bool(self._moves or freed_bytes)
 
+    def put_away(self, handle: int, now: float) -> None:
+        """Spills those of its blocks that have a copy on disk already."""
+        blocks = self._without_lost_copies(handle, self._residency.choose_copied(handle, now))
+        if blocks:
+            self._begin_all(handle, blocks, False, False, now)
+            self._submit()
+
     def _without_lost_copies(self, handle: int, blocks: list[BlockReport]) -> list[BlockReport]:
         """A block whose file has gone, as with its folder, has to be written like any other."""
         files = {block.copy.file for block in blocks} - {0, SPILL_FILE}

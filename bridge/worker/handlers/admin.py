@@ -60,6 +60,7 @@ class AdminHandlers:
             counters[Kept.RESTARTS],
             is_local and is_running(request.process),
             msgspec.structs.asdict(settings) if is_local else {},
+            keeps_versions=True,
         )
 
     def ping(self, request: m.Ping, pending: PendingRequest, now: float) -> m.Pong:

@@ -14,7 +14,7 @@ class CacheHandlers:
         self._session = parts.store.handles.session
 
     def open(self, request: m.OpenCache, pending: PendingRequest, now: float) -> m.CacheStats:
-        self._caches.open(check_name(request.name, "name"), request.max_bytes)
+        self._caches.open(check_name(request.name, "name"), request.max_bytes, request.ttl_s, now)
         self._store.follower.catch_up()
         self._caches.poll(now)
         if self._caches.has_work:
@@ -36,5 +36,5 @@ class CacheHandlers:
 
     def keys(self, request: m.ListKeys, pending: PendingRequest, now: float) -> m.KeyListing:
         cache = self._caches.check(request.cache)
-        handles, cursor = self._store.index.cached(cache, request.cursor)
+        handles, cursor = self._store.index.cached(cache, request.cursor, request.versions)
         return m.KeyListing([*map(decode_key, self._store.admin.keys(handles))], cursor)

@@ -5,9 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from bridge.errors import HandleNotFound
+from bridge.ref import MAX_NAME_CHARACTERS, is_id
 from bridge.telemetry import events
 from bridge.telemetry.events import NOBODY
 from bridge.wire import messages as m
+from bridge.wire.export_options import encode_key
+from bridge.wire.manifest import NAMES_CACHE
 from bridge.worker.handlers.parts import Parts
 from bridge.worker.recovery.journal import Step
 from bridge.worker.sessions import Session
@@ -40,6 +43,9 @@ class ObjectHandlers:
         if request.describe and handles.describe(handle):
             closed = m.Closed(*handles.ref_of(handle)[:2])
         caller = self._sessions.caller_of(session)
+        if not is_id(request.ref) and len(request.ref) <= MAX_NAME_CHARACTERS:
+            # The other versions of a built value go with its name.
+            handles.session.erase_cached(NAMES_CACHE, encode_key(request.ref))
         if not request.take:
             reason = "unreferenced" if request.unreferenced else "closed"
             return closed if self._registry.close(handle, reason, caller, now) else m.Closed()

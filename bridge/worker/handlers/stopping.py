@@ -2,8 +2,11 @@
 
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from bridge.errors import BadRequest, BridgeError, StorageError
 from bridge.wire import messages as m
+from bridge.wire.release import build_id
 from bridge.worker.guard import log
 from bridge.worker.handlers.claims import ClaimHandlers
 from bridge.worker.handlers.parts import Parts
@@ -35,6 +38,24 @@ class StoppingHandlers:
         self._is_forced = request.force
         self.is_stopping = True
         return pending.resume_with(self._saving.result)
+
+    def retire(self, request: m.Retire, pending: PendingRequest, now: float) -> m.Retired:
+        settings = self._parts.settings
+        is_on_demand = settings.idle_exit_s is not None
+        if request.build == build_id() or not is_on_demand or self._is_needed():
+            return m.Retired(False)
+        self.is_stopping = True
+        return m.Retired(True, msgspec.structs.asdict(settings))
+
+    def _is_needed(self) -> bool:
+        """Whether it has a client, or anything that is neither built nor on disk."""
+        parts = self._parts
+        sessions = parts.sessions
+        if sessions.count() or sessions.has_views() or parts.publisher.wanted:
+            return True
+        built = [own for own in parts.names.built() if not parts.registry.is_persisted(own)]
+        published = len(parts.store.index) - parts.registry.count_persisted() - len(built)
+        return bool(published or len(parts.channels) or parts.caches.has_published())
 
     def finish(self, now: float) -> None:
         """Once the loop has ended. Raises if some durable items could not be saved."""

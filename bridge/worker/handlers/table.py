@@ -8,6 +8,7 @@ import msgspec
 
 from bridge.wire.operations import OPERATIONS
 from bridge.worker.handlers.admin import AdminHandlers
+from bridge.worker.handlers.builds import BuildHandlers
 from bridge.worker.handlers.caches import CacheHandlers
 from bridge.worker.handlers.channel_proxy import ChannelProxy
 from bridge.worker.handlers.channels import ChannelHandlers
@@ -43,6 +44,7 @@ class Handlers:
         self.names = NameHandlers(parts, objects)
         self.locks = LockHandlers(parts)
         self.caches = CacheHandlers(parts)
+        self.builds = BuildHandlers(parts, objects, wait_queue)
         self.claims = ClaimHandlers(parts)
         self.channel_proxy = ChannelProxy(parts, objects, self.downloads, self.claims)
         self.channels = ChannelHandlers(parts, self.channel_proxy, self.claims)

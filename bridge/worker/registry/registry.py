@@ -124,6 +124,9 @@ class Registry:
         namings = self._namings.values()
         return any(own.is_given_up and own.caller.session == session for own in namings)
 
+    def is_changing(self, name: str) -> bool:
+        return name in self._queues
+
     def is_persisted(self, handle: int) -> bool:
         return bool(self._persisted_name(handle))
 

@@ -1,15 +1,23 @@
-"""The caches' names and limits, and the eviction of their entries."""
+"""The caches' names and limits, and the eviction of entries that are beyond those."""
 
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
-from bridge._native import CACHES
 from bridge.errors import BadRequest, CapacityExceeded
+from bridge.wire.manifest import NAMES_CACHE
 from bridge.wire.messages import CacheStats
 from bridge.worker.recovery.checkpoint import Checkpoint
 from bridge.worker.store.store import Store
 
 _SPARE_SHARE = 8  # one part in this many of the table is kept free of entries
-_AHEAD_SHARE, _MOST_AHEAD_BYTES = 64, 16 << 20  # evicted beyond what an export lacks
+_ANY_TIME_NS = (1 << 64) - 1
+
+
+class _Cache(NamedTuple):
+    number: int
+    max_bytes: int
+    ttl_s: float
 
 
 class Caches:
@@ -17,19 +25,23 @@ class Caches:
         self, store: Store, checkpoint: Checkpoint, evict: Callable[[list[int], float], None]
     ) -> None:
         self._store, self._usage, self._checkpoint = store, store.index.caches, checkpoint
-        self._evict, self._evicted_at = evict, 0.0
-        self._known: dict[str, tuple[int, int]] = {}  # the number and the limit, by name
-        for number, (name, max_bytes) in checkpoint.inherit("cache").items():
-            self._set(name, number, max_bytes)
+        self._evict = evict
+        self._known: dict[str, _Cache] = {}  # by name
+        for number, (name, max_bytes, ttl_s) in checkpoint.inherit("cache").items():
+            self._set(name, _Cache(number, max_bytes, ttl_s), 0)
 
-    def open(self, name: str, max_bytes: int | None) -> None:
+    def open(self, name: str, max_bytes: int | None, ttl_s: float | None, now: float) -> None:
         known = self._known.get(name)
-        number, limit = known or (len(self._known), self._store.capacity_bytes)
-        if number == CACHES:
-            raise CapacityExceeded(f"a worker may have {CACHES} caches")
-        if known != (number, limit := max_bytes or limit):
-            self._checkpoint.save("cache", number, (name, limit))
-            self._set(name, number, limit)
+        cache = known or _Cache(len(self._known), self._store.capacity_bytes, math.inf)
+        if cache.number == NAMES_CACHE:
+            raise CapacityExceeded(f"a worker may have {NAMES_CACHE} caches")
+        if max_bytes is not None:
+            cache = cache._replace(max_bytes=max_bytes)
+        if ttl_s is not None:
+            cache = cache._replace(ttl_s=ttl_s)
+        if cache != known:
+            self._checkpoint.save("cache", cache.number, (name, cache.max_bytes, cache.ttl_s))
+            self._set(name, cache, now)
 
     def check(self, number: int) -> int:
         if number >= len(self._known):
@@ -40,9 +52,22 @@ class Caches:
         return list(self._known)
 
     def stats(self, name: str) -> CacheStats:
-        number, max_bytes = self._known[name]
+        number, max_bytes, ttl_s = self._known[name]
+        entries, versions, used_bytes = self._usage.totals(number)
         counts = self._store.admin.cache_counts(number)
-        return CacheStats(name, number, max_bytes, *self._usage.totals(number), *counts)
+        limit_s = None if math.isinf(ttl_s) else ttl_s
+        return CacheStats(name, number, max_bytes, entries, used_bytes, *counts, versions, limit_s)
+
+    def has_published(self) -> bool:
+        """Whether any entry was set, rather than built."""
+        for cache in self._known.values():
+            cursor = None
+            while cursor != 0:
+                handles, cursor = self._store.index.cached(cache.number, cursor or 0, False)
+                described = filter(None, map(self._store.handles.describe, handles))
+                if any(details.built is None for _, details, _ in described):
+                    return True
+        return False
 
     @property
     def has_work(self) -> bool:
@@ -50,24 +75,16 @@ class Caches:
 
     def poll(self, now: float) -> None:
         """Keep each cache within its limit, and leave room in the table for other handles."""
-        usage, index, lacking = self._usage, self._store.index, 0
-        if usage.entries:
-            left = min(index.slots_left, index.blocks_left)
-            lacking = max(self._store.entries // _SPARE_SHARE - left, 0)
-        if lacking or usage.is_over_limit:
-            self._evict(usage.pop_victims(0, lacking), now)
+        usage, index = self._usage, self._store.index
+        if usage.is_over_limit:
+            self._evict(usage.pop_over_limit(), now)
+        if not usage.entries:
+            return
+        left = min(index.slots_left, index.blocks_left)
+        if (lacking := self._store.entries // _SPARE_SHARE - left) > 0:
+            self._evict(usage.pop_unused(0, lacking, _ANY_TIME_NS), now)
 
-    def make_room(self, size_bytes: int, now: float) -> bool:
-        """False if there is nothing to evict."""
-        if self._evicted_at == now:
-            return True  # for another request, and it has yet to be reclaimed
-        if not self._usage.entries:
-            return False
-        self._evicted_at = now
-        ahead = min(self._store.capacity_bytes // _AHEAD_SHARE, _MOST_AHEAD_BYTES)
-        self._evict(self._usage.pop_victims(size_bytes + ahead, 0), now)
-        return True
-
-    def _set(self, name: str, number: int, max_bytes: int) -> None:
-        self._known[name] = number, max_bytes
-        self._usage.set_limit(number, max_bytes)
+    def _set(self, name: str, cache: _Cache, now: float) -> None:
+        self._known[name] = cache
+        self._usage.set_limit(cache.number, cache.max_bytes)
+        self._store.index.set_cache_ttl(cache.number, cache.ttl_s, now)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from bridge import _native
-from bridge._native import ExportOptions, HandleIndex, Progress, Region, TableAdmin
+from bridge._native import DeviceBlock, ExportOptions, HandleIndex, Progress, Region, TableAdmin
 from bridge.errors import HandleNotFound, handle_not_found
 from bridge.ref import Ref, RefIds
 from bridge.wire.descriptor import Details, Layout, decode_details, decode_layout, make_ref
@@ -33,7 +33,7 @@ class Handles:
 
     def seal(
         self,
-        buffers: Sequence[Region],
+        buffers: Sequence[Region | DeviceBlock],
         descriptor: tuple[bytes, bytes],
         options: ExportOptions,
         now: float,

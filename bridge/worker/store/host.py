@@ -81,12 +81,15 @@ class HostArena:
             self._allocator.free(extent, now)
 
     def preallocation_budget(self) -> int:
-        return max(self._headroom() // 2 - _SPARE_BYTES, 0)
+        return max(self.headroom() // 2 - _SPARE_BYTES, 0)
 
     def trim(self, now: float) -> bool:
         """Give some idle pages back. True if there may be more."""
         self.keep_within_capacity()
         return self._release(now - IDLE_PAGES_S, _TRIM_BYTES)
+
+    def release_free_pages(self) -> None:
+        self._release(math.inf, self._allocator.range_bytes)
 
     def _no_room(self, sizes: Sequence[int], cause: str = "the arena has no room") -> NoRoom:
         return NoRoom(sum(sizes), cause, self._allocator, max(sizes))
@@ -94,9 +97,9 @@ class HostArena:
     def _spare_for(self, extent: Extent, sizes: Sequence[int]) -> int:
         """How much new memory may be touched. Raises if that is too little for the extent."""
         cold_bytes = self._allocator.cold_bytes
-        if cold_bytes(extent) + _SPARE_BYTES > (headroom := self._headroom()):
-            self._release(math.inf, self._allocator.range_bytes)
-            if cold_bytes(extent) + _SPARE_BYTES > (headroom := self._headroom()):
+        if cold_bytes(extent) + _SPARE_BYTES > (headroom := self.headroom()):
+            self.release_free_pages()
+            if cold_bytes(extent) + _SPARE_BYTES > (headroom := self.headroom()):
                 raise self._no_room(
                     sizes,
                     f"the host or its cgroup has only {exact_size(headroom)} to spare, "
@@ -104,7 +107,7 @@ class HostArena:
                 )
         return headroom - _SPARE_BYTES
 
-    def _headroom(self) -> int:
+    def headroom(self) -> int:
         """Less what is lent but untouched, which the host does not count until it is written."""
         touched = self._touched_bytes()
         promised = max(self._allocator.warm_bytes, self._allocator.used_bytes)

@@ -35,6 +35,11 @@ class Locks:
         claim = self._claims.get(ticket)
         return claim is not None and self._queues[claim[1:]][0] == ticket
 
+    def first_ticket(self, scope: str, name: str) -> int | None:
+        """The one that holds that lock."""
+        queue = self._queues.get((scope, name))
+        return queue[0] if queue else None
+
     def holder_for(self, ticket: int) -> int:
         """The session that has the lock which this ticket waits for."""
         return self._claims[self._queues[self._claims[ticket][1:]][0]].session

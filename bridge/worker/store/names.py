@@ -14,6 +14,7 @@ class Names:
         self._store = store
         self._admin = store.name_admin
         self._places: dict[str, int] = {}  # also of some whose handle has closed since
+        self._built: dict[str, int] = {}  # their handles, some of which may have closed since
         self._sweep_at = _FIRST_SWEEP
         self._has_forgotten = False  # some of those
         self.version = 0
@@ -23,6 +24,7 @@ class Names:
             self._has_forgotten = True
             if name := self.name_of(handle):
                 self._places[name] = place
+                self._note_if_built(name, handle)
             else:
                 self._admin.remove(place)
 
@@ -40,6 +42,15 @@ class Names:
             return self._store.ids.parse(id_or_name)
         place = self._places.get(id_or_name)
         return self._store.handles.attachment.resolve(place) if place else 0
+
+    @property
+    def has_built(self) -> bool:
+        return bool(self._built)
+
+    def built(self) -> list[int]:
+        """The handles of the names whose value was built, rather than published."""
+        self._built = {name: own for name, own in self._built.items() if own == self.handle_of(name)}
+        return list(self._built.values())
 
     def files(self) -> dict[str, int]:
         """Those that the table says are persisted."""
@@ -79,12 +90,19 @@ class Names:
         if not self._admin.set(place, handle, file):
             return None
         self.version += 1
+        self._note_if_built(name, handle)
         self._admin.announce(name_hash(name))
         return 0 if old == handle else old
 
     def forget_file(self, name: str) -> None:
         if place := self._places.get(name):
             self._admin.forget_file(place)
+
+    def _note_if_built(self, name: str, handle: int) -> None:
+        described = self._store.handles.describe(handle)
+        if described and described[1].built:
+            self._built[name] = handle
+            self._store.admin.touch(handle)
 
     def _add(self) -> int:
         if len(self._places) >= self._sweep_at:

@@ -130,6 +130,7 @@ void bind_columns(nb::module_& module);
 void bind_records(nb::module_& module);
 void bind_allocating(nb::module_& module);
 void bind_gpu(nb::module_& module);
+void bind_audit(nb::module_& module);
 void bind_recorder(nb::module_& module);
 
 }  // namespace bridge::python

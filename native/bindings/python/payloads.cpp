@@ -150,6 +150,11 @@ void bind_payloads(nb::module_& module) {
              options.entries.key = view_of(key);
              return options;
            })
+      .def("yielding",
+           [](Options options) {
+             options.lifetime.yields = true;
+             return options;
+           })
       .def_prop_ro("cache", [](const Options& self) { return self.lifetime.cache; })
       .def_prop_ro("key", [](const Options& self) { return bytes_of(self.entries.key); })
       .def_ro("owner", &Options::owner)

@@ -22,6 +22,7 @@ void bind_residency(nb::module_& module) {
   nb::class_<Residency>(module, "Residency")
       .def(nb::init<HandleIndex&>(), nb::keep_alive<1, 2>())
       .def("choose", &Residency::choose)
+      .def("choose_copied", &Residency::choose_copied)
       .def("is_leaving", &Residency::is_leaving)
       .def("stay", &Residency::stay)
       .def("leave", &Residency::leave)

@@ -148,6 +148,50 @@ bool close_by_id(PythonSession& self, nb::handle ref) {
   return is_id(id);
 }
 
+// A handle's id, its encoded details, and whether it is persisted.
+using Described = std::tuple<nb::str, nb::bytes, bool>;
+
+std::optional<Described> describe(const PythonSession& self, HandleId handle) {
+  const Attachment& attachment = *self.attachment;
+  if (!handle) return std::nullopt;
+  const auto content = attachment.table.read(handle);
+  std::atomic_thread_fence(std::memory_order_acquire);
+  if (!content || !attachment.handles.is_open(handle)) return std::nullopt;
+  return Described(id_text(attachment.arena_id(), handle), bytes_of(content->descriptor.details),
+                   attachment.handles.is_persisted(handle));
+}
+
+// `find` gives a handle, or zero. It is asked again if that handle has just been replaced.
+template <typename Find>
+std::optional<Described> describe_found(const PythonSession& self, Find find) {
+  for (HandleId tried = 0, handle; (handle = find()) && handle != tried; tried = handle) {
+    if (auto described = describe(self, handle)) return described;
+  }
+  return std::nullopt;
+}
+
+std::optional<Described> describe_entry(PythonSession& self, uint32_t cache, const nb::bytes& key) {
+  return describe_found(self, [&] {
+    return self.run([&] { return self.attachment->caches.find(cache, view_of(key), false); });
+  });
+}
+
+std::optional<Described> describe_named(PythonSession& self, std::string_view name) {
+  return describe_found(self, [&] { return self.resolve(name); });
+}
+
+// By the version's number.
+std::map<uint32_t, Described> describe_versions(PythonSession& self, uint32_t cache,
+                                                const nb::bytes& key) {
+  const auto versions =
+      self.run([&] { return self.attachment->caches.versions(cache, view_of(key)); });
+  std::map<uint32_t, Described> found;
+  for (const auto& [version, handle] : versions) {
+    if (auto described = describe(self, handle)) found.emplace(version, std::move(*described));
+  }
+  return found;
+}
+
 void seal(PythonSession& self, const std::vector<Buffer>& buffers, const nb::bytes& layout,
           const nb::bytes& details, const Options& options, PythonProgress& progress,
           std::optional<nb::typed<nb::callable, Any(int)>> before) {
@@ -242,6 +286,16 @@ void bind_session(nb::module_& module) {
              if (!handle) return std::nullopt;
              return id_text(self.attachment->arena_id(), handle);
            })
+      .def("describe_entry", &describe_entry)
+      .def("describe_named", &describe_named)
+      .def("describe_versions", &describe_versions)
+      .def("count_hit",
+           [](Self& self, uint32_t cache, std::string_view id) {
+             const HandleId handle = parse_id(self.attachment->arena_id(), id);
+             self.attachment->caches.count_use(cache, handle);
+           })
+      .def("count_miss",
+           [](Self& self, uint32_t cache) { self.attachment->caches.count_use(cache, 0); })
       .def("erase_cached",
            [](Self& self, uint32_t cache, const nb::bytes& key) {
              return self.run([&] { return self.attachment->caches.erase(cache, view_of(key)); });

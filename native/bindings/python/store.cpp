@@ -88,6 +88,17 @@ void bind_table_admin(nb::module_& module) {
              const CacheCounts& counts = self.table().cache(cache);
              return std::tuple(counts.hits.load(), counts.misses.load(), counts.evictions.load());
            })
+      .def("allow_versions",
+           [](const TableAdmin& self, uint32_t cache) {
+             self.table().cache(cache).has_versions.store(1);
+           })
+      .def("cache_of",
+           [](const TableAdmin& self, HandleId entry) {
+             return cache_of(self.table().slot(entry).place.load());
+           })
+      .def("touch", [](const TableAdmin& self, HandleId handle) { self.table().touch(handle); })
+      .def("last_use",
+           [](const TableAdmin& self, HandleId handle) { return self.table().last_use(handle); })
       .def("keys",
            [](const TableAdmin& self, const std::vector<Id>& handles) {
              std::vector<nb::bytes> keys;
@@ -146,11 +157,13 @@ void bind_handle_index(nb::module_& module) {
       .def_prop_ro("used_bytes", &CacheUsage::used_bytes)
       .def("totals",
            [](const CacheUsage& self, uint32_t cache) {
-             const auto [entries, used_bytes] = self.totals(cache);
-             return std::pair(entries, used_bytes);
+             const auto [entries, used_bytes, versions] = self.totals(cache);
+             return std::tuple(entries - versions, versions, used_bytes);
            })
       .def_prop_ro("is_over_limit", &CacheUsage::is_over_limit)
-      .def("pop_victims", &CacheUsage::pop_victims);
+      .def_prop_ro("oldest_use", &CacheUsage::oldest_use)
+      .def("pop_over_limit", &CacheUsage::pop_over_limit)
+      .def("pop_unused", &CacheUsage::pop_unused);
 
   nb::class_<HandleIndex>(module, "HandleIndex")
       .def(nb::init<TableAdmin&, Allocator&, double>(), nb::keep_alive<1, 2>(),
@@ -173,6 +186,10 @@ void bind_handle_index(nb::module_& module) {
       .def_prop_ro("caches", [](HandleIndex& self) -> CacheUsage& { return self.caches; })
       .def("evict_silently", &HandleIndex::evict_silently)
       .def("cached", &HandleIndex::cached)
+      .def("largest_cached", &HandleIndex::largest_cached)
+      .def("cached_on_gpus", &HandleIndex::cached_on_gpus)
+      .def("set_cache_ttl", &HandleIndex::set_cache_ttl)
+      .def("touch_held", &HandleIndex::touch_held)
       .def("trim", &HandleIndex::trim)
       .def("set_aside", &HandleIndex::set_aside)
       .def("take_set_aside", &HandleIndex::take_set_aside)
@@ -289,6 +306,8 @@ void bind_store(nb::module_& module) {
   module.attr("CHUNK_BYTES") = 1 << kChunkBits;
   module.attr("SEGMENTS") = kSegments;
   module.attr("CACHES") = kCaches;
+  module.def("versioned", &versioned);
+  module.attr("LAYOUT") = layout_hash();
   module.attr("NAMES") = kNames;
   module.def("channel_number", [](ChannelId id) { return channel_number(index_of(id)); });
   module.def("block_bytes", &block_bytes);
