@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from bridge.client.view import View
     from bridge.codecs.converters.records import Records
     from bridge.codecs.registry import register
+    from bridge.memoizing.decorator import memoize
     from bridge.supervisor.launch import Worker
     from bridge.telemetry.events import Event
     from bridge.telemetry.subscriber import Subscriber
@@ -76,6 +77,7 @@ __all__ = [
     "ZeroCopyUnavailable",
     "aio",
     "connect",
+    "memoize",
     "recorder",
     "register",
     "serve",
@@ -94,6 +96,7 @@ _LAZY = {
     "Client": "client.client",
     "View": "client.view",
     "Records": "codecs.converters.records",
+    "memoize": "memoizing.decorator",
     "register": "codecs.registry",
     "Worker": "supervisor.launch",
     "Event": "telemetry.events",

@@ -170,7 +170,7 @@ def check_name(name: object, what: str) -> str:
     if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_CHARACTERS:
         found = f"{len(name)} characters" if isinstance(name, str) else type(name).__name__
         raise BadRequest(f"{what}: expected 1 to {MAX_NAME_CHARACTERS} characters, got {found}")
-    if any("\ud800" <= character <= "\udfff" for character in name):
+    if not name.isascii() and any("\ud800" <= character <= "\udfff" for character in name):
         raise BadRequest(f"{what}: must be valid Unicode, got {name!r}")
     return str.__str__(name)
 

@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 from bridge.aio.opening import Opening
-from bridge.aio.scheduler import blocking_build, run
-from bridge.client.building import BUILD_WAIT_S
+from bridge.aio.scheduler import run
+from bridge.client.builds.rules import BUILD_WAIT_S, Names, Version
 from bridge.client.cache import Cache as Blocking
-from bridge.wire.export_options import Key
+from bridge.client.cache_keys import Key
 from bridge.wire.messages import CacheStats
 
 
@@ -27,6 +27,12 @@ class Cache(Opening[Blocking]):
     async def pop(self, key: Key, default: Any = None) -> Any:
         return await run((await self._open()).pop, key, default)
 
+    async def setdefault(self, key: Key, default: Any = None) -> Any:
+        return await run((await self._open()).setdefault, key, default)
+
+    async def popitem(self) -> tuple[Key, Any]:
+        return await run((await self._open()).popitem)
+
     async def contains(self, key: Key) -> bool:
         return await run((await self._open()).__contains__, key)
 
@@ -37,10 +43,19 @@ class Cache(Opening[Blocking]):
         await run((await self._open()).clear)
 
     async def get_or_put(
-        self, key: Key, build: Callable[[], Any], *, timeout_s: float | None = BUILD_WAIT_S
+        self,
+        key: Key,
+        build: Callable[[], Any],
+        *,
+        version: Version | None = None,
+        depends_on: object = None,
+        ignore: Names | None = None,
+        ttl_s: float | None = None,
+        timeout_s: float | None = BUILD_WAIT_S,
     ) -> Any:
-        call = partial((await self._open()).get_or_put, timeout_s=timeout_s)
-        return await run(call, key, blocking_build(build))
+        call = partial((await self._open()).get_or_put, key, build, timeout_s=timeout_s)
+        call = partial(call, version=version, depends_on=depends_on, ignore=ignore, ttl_s=ttl_s)
+        return await run(call)
 
     async def stats(self) -> CacheStats:
         return await run((await self._open()).stats)

@@ -10,8 +10,7 @@ from bridge.aio import threads
 from bridge.aio.cache import Cache
 from bridge.aio.channel import Channel
 from bridge.aio.opening import Opening
-from bridge.aio.scheduler import blocking_build, run
-from bridge.client.building import BUILD_WAIT_S
+from bridge.aio.scheduler import run
 from bridge.client.cache import Cache as BlockingCache
 from bridge.client.channel import Channel as BlockingChannel
 from bridge.client.client import Client as Blocking
@@ -45,6 +44,7 @@ class Client(Opening[Blocking]):
     to_dlpack = _awaitable(Blocking.to_dlpack)
     to_arrow = _awaitable(Blocking.to_arrow)
     get = _awaitable(Blocking.get)
+    get_or_put = _awaitable(Blocking.get_or_put)
     from_dlpack = _awaitable(Blocking.from_dlpack)
     from_arrow = _awaitable(Blocking.from_arrow)
     empty = _awaitable(Blocking.empty)
@@ -59,22 +59,6 @@ class Client(Opening[Blocking]):
     async def close(self, ref: RefLike) -> None:
         """Close a handle for everyone. It completes even if it is cancelled."""
         await run((await self._open()).close, ref, completes=True)
-
-    async def get_or_put(
-        self,
-        name: str,
-        build: Callable[[], Any],
-        *,
-        version: str | int | None = None,
-        persist: bool | None = None,
-        framework: str | Sequence[str] | None = None,
-        timeout_s: float | None = BUILD_WAIT_S,
-    ) -> Any:
-        """As the blocking one. A plain `build` runs on a thread, an `async` one on the loop."""
-        call = partial(
-            (await self._open()).get_or_put, name, blocking_build(build), version=version
-        )
-        return await run(partial(call, persist=persist, framework=framework, timeout_s=timeout_s))
 
     @asynccontextmanager
     async def lock(self, name: str, *, timeout_s: float | None = DEFAULT) -> AsyncIterator[None]:
@@ -94,13 +78,15 @@ class Client(Opening[Blocking]):
         name: str,
         *,
         max_bytes: int | str | None = None,
+        ttl_s: float | None = None,
         framework: str | Sequence[str] | None = None,
     ) -> Cache:
         """It is opened when it is awaited or first used."""
 
         async def opener() -> BlockingCache:
             client = await self._open()
-            return await run(partial(client.cache, name, max_bytes=max_bytes, framework=framework))
+            call = partial(client.cache, name, max_bytes=max_bytes, ttl_s=ttl_s)
+            return await run(partial(call, framework=framework))
 
         return Cache(opener)
 

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 
@@ -68,6 +69,14 @@ class _Asyncio(Scheduler):
 
     def offload(self, call: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
         return wait_for(threads.run(call, undo, threads.COPIES))
+
+    def run_build(self, build: Callable[[], Any]) -> Any:
+        """A coroutine function runs on the loop, and any other on a thread."""
+        if inspect.iscoroutinefunction(build):
+            made = build()
+        else:
+            made = wait_for(threads.run(build, context=copy_context()))
+        return wait_for(made) if inspect.iscoroutine(made) else made
 
 
 class _Latest(threading.local):
@@ -142,14 +151,3 @@ async def run(call: Callable[..., T], *arguments: Any, completes: bool = False) 
     if cancelled:
         raise cancelled
     return result
-
-
-def blocking_build(build: Callable[[], Any]) -> Callable[[], Any]:
-    """A coroutine function runs on the loop, and any other on a thread."""
-
-    def call() -> Any:
-        is_async = inspect.iscoroutinefunction(build)
-        made = build() if is_async else wait_for(threads.run(build))
-        return wait_for(made) if inspect.iscoroutine(made) else made
-
-    return call if callable(build) else build

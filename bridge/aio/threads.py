@@ -8,7 +8,8 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from contextvars import Context
+from functools import cache, partial
 from typing import Generic, TypeVar
 
 from bridge.common import interrupt
@@ -70,7 +71,10 @@ class _Job(Generic[T]):
 
 
 async def run(
-    call: Callable[[], T], undo: Callable[[T], object] | None = None, threads: int = _OTHERS
+    call: Callable[[], T],
+    undo: Callable[[T], object] | None = None,
+    threads: int = _OTHERS,
+    context: Context | None = None,
 ) -> T:
     """`undo` is given the result of a call that was cancelled too late.
 
@@ -78,7 +82,7 @@ async def run(
     Cancelling again ends that wait, unless the call has committed: its effect must not come later.
     """
     loop, pool, job = asyncio.get_running_loop(), _pool(os.getpid(), threads), _Job(call, undo)
-    done = loop.run_in_executor(pool, job.run)
+    done = loop.run_in_executor(pool, job.run if context is None else partial(context.run, job.run))
     try:
         await asyncio.shield(done)
     except asyncio.CancelledError:

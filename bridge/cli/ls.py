@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _ID_CHARACTERS = 32
 _LABEL_CHARACTERS = 60
+_MOST_BUILT = 40  # a cache may have millions
 
 
 class Order(StrEnum):
@@ -66,15 +67,16 @@ def ls(
         bool, _flag("--pinned", "List the blocks that are closed but still held.")
     ] = False,
     only_channels: Annotated[bool, _flag("--channels", "List only the channels.")] = False,
+    only_built: Annotated[bool, _flag("--built", "List only the built values.")] = False,
     as_json: Annotated[bool, _flag("--json", "Print a JSON array.")] = False,
     endpoint: EndpointOption = None,
     config_file: ConfigOption = None,
     timeout_s: TimeoutOption = None,
     wait_s: WaitOption = None,
 ) -> None:
-    """List the open handles, the channels and the caches, and account for the memory in use."""
-    if only_pinned and only_channels:
-        raise BadRequest("--pinned and --channels each choose one list: give one of them")
+    """List the handles, channels, caches and built values, and account for the memory in use."""
+    if only_pinned + only_channels + only_built > 1:
+        raise BadRequest("--pinned, --channels and --built each choose one list: give one of them")
     if sort and sort not in (keys := _BLOCK_KEYS if only_pinned else _HANDLE_KEYS):
         raise BadRequest(f"--sort: this list can be sorted by {', '.join(keys)}, and not by {sort}")
 
@@ -83,23 +85,25 @@ def ls(
         return (pid is None or pid in pids) and (not pattern or any(matches))
 
     with reach(context) as transport:
-        is_whole = not (only_pinned or only_channels)
+        is_whole = not (only_pinned or only_channels or only_built)
         entries = [*listings.all_entries(transport)] if is_whole else []
-        channels = [] if only_pinned else listings.all_channels(transport)
+        channels = listings.all_channels(transport) if is_whole or only_channels else []
         caches = listings.all_caches(transport) if is_whole else []
+        built = listings.built(transport).entries if is_whole or only_built else []
         pinned = listings.pinned(transport, sys.maxsize if only_pinned else 0)
         stats = transport.ask(m.GetStats(), m.Stats)
     entries = [e for e in entries if wanted([e.pid], e.name, e.channel, e.ref.ref)]
     blocks = [b for b in pinned.blocks if wanted(b.pids, b.name, b.channel, b.ref)]
     channels = [channel for channel in channels if wanted([], channel.name)]
     caches = [cache for cache in caches if wanted([], cache.name)]
+    built = [own for own in built if wanted([], rows.built_label(own), own.function, own.cache)]
     if only_pinned:
         blocks.sort(key=_BLOCK_KEYS[sort or Order.SIZE], reverse=reverse)
     elif sort or not as_json:
         entries.sort(key=_HANDLE_KEYS[sort or Order.NAME], reverse=reverse)
     if as_json:
         listed = blocks if only_pinned else channels if only_channels else [*map(_map, entries)]
-        print(json.dumps(msgspec.to_builtins(listed)))
+        print(json.dumps(msgspec.to_builtins(built if only_built else listed)))
         return
     width = sys.maxsize if wide else shutil.get_terminal_size().columns
     handles = _wide_handles(entries) if wide else rows.of_handles(entries, bool(stats.disk))
@@ -107,6 +111,10 @@ def ls(
     _print(rows.of_blocks(blocks), width, {0: _ID_CHARACTERS, 3: 8})
     _print(rows.of_channels(channels, wide), width, {0: 8, 1: 5})
     _print(rows.of_caches(caches), width, {0: 8})
+    shown = built if only_built else built[:_MOST_BUILT]
+    _print(rows.of_built(shown), width, {0: 13, 1: 16})
+    if len(shown) < len(built):
+        print("There are more built values (see --built)")
     print(*_totals(stats, pinned, only_pinned), sep="\n")
 
 

@@ -12,26 +12,38 @@ from numpy import ndarray
 
 from bridge._native import FOR_NAME, Progress
 from bridge.client.allocating import allocating
-from bridge.client.building import BUILD_WAIT_S, get_or_put
+from bridge.client.builds.recipe import Recipe
+from bridge.client.builds.reuse import get_or_build
+from bridge.client.builds.rules import BUILD_WAIT_S, Names, Version, make_rules
+from bridge.client.builds.shelf import NamesHome, Shelf
 from bridge.client.cache import Cache
+from bridge.client.cache_home import check_max_bytes
 from bridge.client.channel import Channel
 from bridge.client.connection import Connection
 from bridge.client.decoder import Decoder
-from bridge.client.locks import USERS, Lock
+from bridge.client.locks import Lock
 from bridge.client.table_waits import TableWaits
 from bridge.client.view import View
 from bridge.codecs import registry, table, tensor
 from bridge.codecs.converters.records import Records, record_handle
-from bridge.common.config import Settings, parse_bytes
+from bridge.common.config import Settings
 from bridge.common.cooperative import offloaded
 from bridge.common.endpoint import Address
 from bridge.common.waiting import DEFAULT, in_turn, limit_of, or_none, until
 from bridge.errors import BadRequest, NameTimeout, UnsupportedType
 from bridge.gpu import api as gpu_api
-from bridge.ref import Ref, RefLike, check_name, id_of, name_hash, own
+from bridge.ref import Ref, RefLike, check_handle_name, check_name, id_of, name_hash, own
 from bridge.tensors.shapes import blank
+from bridge.wire import listings
 from bridge.wire import messages as m
-from bridge.wire.export_options import DEFAULT_OWNER, PLAIN_OPTIONS, check_data_dir, make_options
+from bridge.wire.export_options import (
+    DEFAULT_OWNER,
+    PLAIN_OPTIONS,
+    check_data_dir,
+    check_ttl,
+    encode_key,
+    make_options,
+)
 from bridge.wire.limits import MAX_DEPTH, MAX_SENDERS, MAX_TRIES
 from bridge.wire.messages import GetStats, Open, Overflow, Stats
 
@@ -140,19 +152,26 @@ class Client:
         name: str,
         build: Callable[[], Any],
         *,
-        version: str | int | None = None,
+        version: Version | None = None,
+        depends_on: object = None,
+        ignore: Names | None = None,
+        ttl_s: float | None = None,
         persist: bool | None = None,
         framework: str | Sequence[str] | None = None,
         timeout_s: float | None = BUILD_WAIT_S,
     ) -> Any:
-        """The value that has this name. If there is none, `build()` makes it and it is put there.
+        """The value that was put under this name, or else that of `build()`, which gets the name.
 
+        A value that was built is reused only if `build` would make the same again. `version`,
+        `depends_on`, `ignore` and `ttl_s` are as for `bridge.memoize`.
         Of all who call it at once, one builds and the others wait, each for at most `timeout_s`.
-        If the builder fails or dies, the next one builds. A value of another `version` is replaced.
+        If the builder fails or dies, the next one builds.
         """
-        metadata = None if version is None else {"version": version}
-        options = make_options(metadata=metadata, name=check_name(name, "name"), persist=persist)
-        return get_or_put(self._live, build, options, framework, limit_of(timeout_s, None))
+        name = check_handle_name(name)
+        shelf = Shelf(NamesHome(self._live, framework), encode_key(name), name)
+        recipe = Recipe(build, make_rules(version, depends_on, ignore, ttl_s, persist))
+        limit_s = timeout_s if timeout_s is BUILD_WAIT_S else limit_of(timeout_s, None)
+        return get_or_build(shelf, recipe, limit_s)
 
     def to_dlpack(
         self,
@@ -297,11 +316,7 @@ class Client:
     def names(self, prefix: str = "") -> list[str]:
         """The names of open handles that begin with the prefix, in order."""
         prefix = "" if prefix == "" else check_name(prefix, "prefix")
-        ask = self._live().transport.ask
-        names = (page := ask(m.ListNames(prefix), m.NameListing)).names
-        while page.more:
-            names += (page := ask(m.ListNames(prefix, names[-1]), m.NameListing)).names
-        return names
+        return listings.all_names(self._live().transport, prefix)
 
     def lock(self, name: str, *, timeout_s: float | None = DEFAULT) -> Lock:
         """A lock among all processes and threads, for a `with` block. They get it in turn.
@@ -309,24 +324,24 @@ class Client:
         It is released if its holder dies. Its name has nothing to do with those of handles.
         """
         limit_s = self._connection.limit_of(timeout_s)
-        return Lock(self._live, USERS, check_name(name, "name"), limit_s)
+        return Lock(self._live, check_name(name, "name"), limit_s)
 
     def cache(
         self,
         name: str,
         *,
         max_bytes: int | str | None = None,
+        ttl_s: float | None = None,
         framework: str | Sequence[str] | None = None,
     ) -> Cache:
         """Open a cache, which is made if it does not exist.
 
-        `max_bytes` takes the place of any limit that it had. `framework` is as for `get`.
+        An entry lasts for `ttl_s` from when it was set. That and `max_bytes` take the place of any
+        limits that the cache had. `framework` is as for `get`.
         """
-        try:
-            size = None if max_bytes is None else parse_bytes(max_bytes)
-        except ValueError as error:
-            raise BadRequest(f"max_bytes: expected {error}, got {max_bytes!r}") from None
-        return Cache(self._live, check_name(name, "name"), size, framework)
+        request = m.OpenCache(check_name(name, "name"), check_max_bytes(max_bytes))
+        request.ttl_s = None if ttl_s is None else check_ttl(ttl_s)
+        return Cache(self._live, request, framework)
 
     def channel(
         self,

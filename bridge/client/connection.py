@@ -53,6 +53,7 @@ class Connection:
         sink = marks.sink_for(endpoint) if policy.marks else None
         self.context = context = Context(transport, policy, RefIds(int(welcome.arena, 16)), sink)
         context.may_pickle = settings.pickle
+        self.reuses_builds = settings.reuse and welcome.keeps_versions
         self.limit_s = limit_of(settings.timeout_s, None)
         self.slice_s = min(welcome.lease_s / 3, LEAST_WAIT_S / 2)  # of a wait in the worker
         self.free_unreferenced = leftovers.freer_for(context)
@@ -163,6 +164,17 @@ class Connection:
         except BaseException:
             self.undo(progress, options.name is not None)
             raise
+
+    def export_transient(
+        self, encode: Encode, value: Any, options: ExportOptions, timeout_s: float | None
+    ) -> str:
+        """The same for a handle that the caller is about to hand to the worker. Gives its id."""
+        if (scheduler := running.scheduler) and not is_small(value):
+            again = partial(self.export_transient, encode, value, options, timeout_s)
+            return scheduler.offload(again, self.backend.close)
+        with self.undoing(timeout_s) as progress:
+            self.backend.export(encode(value, self.context, progress), options, progress)
+            return self.context.ids.format(progress.handle)
 
     def table_waits(self) -> TableWaits | None:
         """For a call that is about to sleep on the table. None if it may block its thread."""

@@ -6,6 +6,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
+from msgspec.structs import replace
+
 from bridge._native import Progress, Reader, Readers, Region
 from bridge.client.view import View, view_reader
 from bridge.codecs import registry, tensor, tree_reader
@@ -20,6 +23,8 @@ from bridge.tensors.host import HostTensor, dense_reader, is_plain
 from bridge.wire.descriptor import Details, Kind, Layout, decode_layout, encode
 
 Convert = Callable[[Any], Any]  # takes `stored.Data`. It runs before a take closes the handle.
+
+_MOST_COPIED_BYTES = 4096  # a write would copy this much, and a process has only so many mappings
 
 
 class NeedsRequests(Exception):
@@ -38,10 +43,12 @@ class Decoder(Readers):
         device: Any = None,
         choice: Choice | None = None,
         for_host: bool = False,
+        is_own: bool = False,
     ) -> None:
         """`choice` says that `convert` is the registry's `decode` with that choice.
 
         `for_host` says that it has no use for data on a GPU.
+        `is_own` says that `convert` first makes the data writable.
         """
         self.context, self.convert, self.kind, self._device = context, convert, kind, device
         if device is not None:
@@ -50,12 +57,25 @@ class Decoder(Readers):
             for_host,
             partial(gpu_api.Importer, context, device, for_host),
         )
-        super().__init__(partial(_compile, context, convert, kind, device, self._importer, choice))
+        compile_reader = partial(_compile, context, convert, kind, device, self._importer)
+        if is_own:
+            super().__init__(partial(_compile_own, compile_reader, choice or Choice()))
+        else:
+            super().__init__(partial(compile_reader, choice))
 
     @classmethod
     def for_values(cls, context: Context, choice: Choice) -> "Decoder":
         convert = partial(registry.decode, choice=choice)
         return cls(context, convert, choice=choice, for_host=choice.tensors == "numpy")
+
+    @classmethod
+    def for_own_values(cls, context: Context, choice: Choice, shares_gpus: bool) -> "Decoder":
+        """Its caller may write to every array, and nobody else sees that."""
+
+        def convert(data: Data) -> Any:
+            return registry.decode(_as_own(data, shares_gpus), choice)
+
+        return cls(context, convert, choice=choice, for_host=choice.tensors == "numpy", is_own=True)
 
     def unconverted(self) -> "Decoder":
         """One that gives what this would give to `convert`."""
@@ -134,6 +154,37 @@ def _compile(
         partial(_read, partial(_data_of, context, layout, True), convert), layout.size_bytes
     )
     return reader if choice is None else _with_shortcut(reader, layout, choice)
+
+
+def _compile_own(
+    compile_reader: Callable[[Choice | None, bytes], Reader],
+    choice: Choice,
+    encoded_layout: bytes,
+) -> Reader:
+    layout = decode_layout(encoded_layout)
+    reader = compile_reader(None, encoded_layout)
+    if not reader.is_direct or layout.kind != "dlpack" or layout.size_bytes <= _MOST_COPIED_BYTES:
+        return reader
+    if dense := array_reader(layout, choice):
+        return reader.adopting(dense, np.asarray)
+    return _with_shortcut(reader, layout, choice)
+
+
+def _as_own(data: Data, shares_gpus: bool) -> Data:
+    """Copies what is on a GPU, unless it `shares_gpus`."""
+    if isinstance(data, HostTensor):
+        return replace(data, region=_writable(data.region, data.context), is_own=True)
+    if isinstance(data, Stored) and data.layout.kind == "tree":
+        data.buffers = [_writable(region, data.context) for region in data.buffers]
+    return as_received(data, may_come_again=not shares_gpus)
+
+
+def _writable(region: Region, context: Context) -> Region:
+    if region.size > _MOST_COPIED_BYTES or not region.in_arena:
+        return context.private(region)
+    copy = Region.allocate(region.size)
+    memoryview(copy)[:] = memoryview(region)
+    return copy
 
 
 def _with_shortcut(reader: Reader, layout: Layout, choice: Choice) -> Reader:

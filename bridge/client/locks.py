@@ -12,35 +12,34 @@ from bridge.common.waiting import in_turn
 from bridge.errors import BadRequest, LockLost, WaitTimeout, WorkerTimeout, WorkerUnavailable
 from bridge.wire import messages as m
 
-USERS = ""  # the scope of `client.lock`
-
-_Hold = tuple[int, int, str, str, str]  # the process, the caller, the arena, the scope and the name
+_Hold = tuple[int, int, str, str]  # the process, the caller, the arena and the name
 _holds: set[_Hold] = set()
 
 
 class Ticket:
     """One thread's or task's place in the queue of a lock, and then its hold on it."""
 
-    def __init__(self, connection: Connection, scope: str, name: str) -> None:
-        self._connection, self._scope, self._name = connection, scope, name
+    def __init__(self, connection: Connection, name: str) -> None:
+        self._connection = connection
+        self._name = name
         self._forks = connection.forks
         self._number = int.from_bytes(os.urandom(8)) >> 1
-        self.hold = os.getpid(), cooperative.caller(), connection.transport.arena, scope, name
+        self.hold = os.getpid(), cooperative.caller(), connection.transport.arena, name
 
     def wait(self, limit_s: float) -> None:
-        connection, scope, name = self._connection, self._scope, self._name
+        connection, name = self._connection, self._name
         transport, refusal = connection.transport, "other tasks are ahead of this one"
 
         def attempt(wait_s: float) -> m.Done | None:
             nonlocal refusal
             try:
-                return transport.ask(m.Lock(name, self._number, scope, True, wait_s), m.Done)
+                return transport.ask(m.Lock(name, self._number, "", True, wait_s), m.Done)
             except WaitTimeout as error:
                 refusal = str(error).partition(" after ")[0]
                 return None
 
         connection.context.keep_lease()
-        if not in_turn((transport, scope, name), limit_s, connection.slice_s, attempt):
+        if not in_turn((transport, "lock", name), limit_s, connection.slice_s, attempt):
             raise WaitTimeout(f"waited {limit_s:g} s for {name!r}, and {refusal}")
         _holds.add(self.hold)
 
@@ -104,16 +103,15 @@ def _leave(lock: "Lock", kind: object, *_: object, block: _Block | None = None) 
 class Lock:
     """From `Client.lock`. Its `with` block waits for it, in the order of arrival."""
 
-    def __init__(
-        self, live: Live, scope: str, name: str, limit_s: float, may_lapse: bool = False
-    ) -> None:
-        self._live, self._scope, self._name, self._limit_s = live, scope, name, limit_s
-        self._may_lapse = may_lapse
+    def __init__(self, live: Live, name: str, limit_s: float) -> None:
+        self._live = live
+        self._name = name
+        self._limit_s = limit_s
         self._entering: dict[int, _Block] = {}  # by thread
         self._entered: dict[int, Ticket] = {}
 
     def __enter__(self) -> Self:
-        thread, ticket = cooperative.caller(), Ticket(self._live(), self._scope, self._name)
+        thread, ticket = cooperative.caller(), Ticket(self._live(), self._name)
         if ticket.hold in _holds:
             raise BadRequest(
                 f"{self._name!r}: this thread or task has that lock, and would wait for itself"
@@ -136,7 +134,7 @@ class Lock:
         try:
             ticket.release()
         except WorkerUnavailable:
-            if not (has_failed or self._may_lapse):  # an error from the block says more
+            if not has_failed:  # an error from the block says more
                 raise
 
     def _abandon(self, block: _Block, thread: int) -> None:

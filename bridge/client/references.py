@@ -69,13 +69,14 @@ def _open(endpoint: str, ids: list[str], may_pickle: bool, choice: Any) -> Any:
 
 
 def _reduce_cache(cache: Cache) -> Any:
-    context = cache._live().context
+    context = cache._home.live().context
     where = context.transport.endpoint.url, context.may_pickle
-    return _open_cache, (*where, *cache._request, cache._framework)
+    return _open_cache, (*where, cache.name, cache._framework)
 
 
-def _open_cache(endpoint: str, may_pickle: bool, name: str, size: int | None, choice: Any) -> Cache:
-    return client_at(endpoint, may_pickle).cache(name, max_bytes=size, framework=choice)
+def _open_cache(endpoint: str, may_pickle: bool, name: str, choice: Any) -> Cache:
+    """It sets no limit, since the cache's may have changed since it was pickled."""
+    return client_at(endpoint, may_pickle).cache(name, framework=choice)
 
 
 ForkingPickler.register(Records, reduce_records)

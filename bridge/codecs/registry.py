@@ -98,6 +98,18 @@ def encode_sharing(
     return _encode_refused(value, context, progress, shares, mutable)
 
 
+def encode_exactly(value: Any, context: Context, progress: Progress) -> Payload:
+    """As `encode`, but it pickles a value that has objects of classes which no converter knows."""
+    if _codec_for(value) is not _TREE:
+        return encode(value, context, progress)
+    others = Others(context, progress)
+    others.splits_classes = False
+    try:
+        return others.encode(value)
+    except REFUSALS:
+        return Others(context, progress).encode_pickled(value)
+
+
 def _may_be_tree(value: Any) -> bool:
     """Some arrays and tensors are more than their elements, as masked and sparse ones are."""
     is_array = isinstance(value, np.ndarray) or is_a(value, "torch", "Tensor")

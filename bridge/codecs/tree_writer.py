@@ -38,6 +38,8 @@ _CHUNK_TYPE = descriptor.encode(TensorType("uint8", framework=f"numpy.{CHUNK}"))
 class Others:
     """What one tree has besides plain containers, plain values and NumPy's arrays."""
 
+    splits_classes = True  # whether it takes objects such as dataclasses apart, or refuses them
+
     def __init__(
         self,
         context: Context,
@@ -107,7 +109,7 @@ class Others:
             return self._tensor(x)
         if table.accepts(x):
             return self._table(x)
-        if annotated := classes.split(x):
+        if self.splits_classes and (annotated := classes.split(x)):
             return "annotated", *annotated
         raise UnsupportedType(
             f"{kind.__name__} is no tensor, table or other type that Bridge knows: convert it, "

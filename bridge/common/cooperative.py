@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
 Stop = Callable[[], object]
@@ -79,6 +79,10 @@ class Scheduler(ABC):
     def offload(self, call: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
         """For long work with no wait. `undo` gets the result if the caller has given up."""
         return call()
+
+    def run_build(self, build: Callable[[], Any]) -> Any:
+        """For a user's function, which may block."""
+        return build()
 
     def pause(self) -> None:
         """Lets others run, unless they have just done so. Call it only where a wait could be."""
@@ -151,6 +155,10 @@ def sleep(seconds: float) -> None:
 def offloaded(call: Callable[[], T]) -> T:
     """For work on a GPU, whose driver blocks."""
     return scheduler.offload(call) if (scheduler := running.scheduler) else call()
+
+
+def run_build(build: Callable[[], Any]) -> Any:
+    return scheduler.run_build(build) if (scheduler := running.scheduler) else build()
 
 
 def caller() -> int:

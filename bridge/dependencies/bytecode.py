@@ -241,7 +241,7 @@ def _follow(instructions: list[_Instruction], at: int) -> tuple[Steps, int]:
             steps.append(Step("attribute", argument))
             at += 1
         elif is_key and after in (("BINARY_OP", "[]"), ("BINARY_OP", "/")):
-            steps.append(Step("item" if after.argument == "[]" else "join", argument))
+            steps.append(Step("item" if after[1] == "[]" else "join", argument))
             at += 2
         else:
             return tuple(steps), at

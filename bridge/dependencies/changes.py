@@ -3,7 +3,7 @@
 from types import MethodType
 
 from bridge.dependencies import origins, values
-from bridge.dependencies.kinds import Absent, is_frozen
+from bridge.dependencies.kinds import Absent
 from bridge.dependencies.origins import Origin
 from bridge.dependencies.snapshot import Reading, Snapshot, key_of
 from bridge.dependencies.steps import follow
@@ -47,7 +47,7 @@ class Changes:
                 self._claim(reading).latest = digest
             else:
                 foreign.append(reading.label)
-        return foreign
+        return [*foreign, *(name for own in self._before.reaches for name in own.reassigned())]
 
 
 def _is_filled_in(reading: Reading) -> bool:

@@ -12,7 +12,7 @@ import psutil
 from bridge.dependencies import files, libraries, paths
 from bridge.dependencies.bytecode import summarize
 from bridge.dependencies.files import Scan
-from bridge.dependencies.hashing import digest_of, text_digest
+from bridge.dependencies.hashing import text_digest
 from bridge.dependencies.snapshot import Snapshot
 from bridge.wire.manifest import Input, InputKind
 
@@ -30,8 +30,8 @@ def holds(recorded: Input, snapshot: Snapshot, worth_s: float) -> bool:
         return variable_digest(subject) == recorded.digest
     if kind == "source":
         return source_digest(subject) == recorded.digest
-    if kind == "output":
-        return True
+    if kind in ("output", "unchecked"):
+        return kind == "output"
     outputs = {os.fsdecode(path) for path in recorded.outputs}
     return scan(kind, subject, snapshot, worth_s).without(outputs) == recorded.digest
 

@@ -69,8 +69,7 @@ class Digested(NamedTuple):
     strings: tuple[Any, ...] = ()  # and what may be paths
 
 
-@lru_cache(maxsize=4096)
-def is_service(kind: type) -> bool:
+def _is_service(kind: type) -> bool:
     """Whether its objects are loggers, locks or clients, whose state says nothing of a result."""
     if issubclass(kind, Enum) or kind.__name__ == "_local":
         return False
@@ -81,6 +80,9 @@ def is_service(kind: type) -> bool:
         if _SERVICE_MODULES.match(module) or base.__name__.endswith(_SERVICE_NAMES):
             return True
     return False
+
+
+is_service: Callable[[type], bool] = lru_cache(maxsize=4096)(_is_service)
 
 
 def is_code(value: Any) -> bool:

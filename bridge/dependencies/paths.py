@@ -59,9 +59,8 @@ def _paths_in(value: str | PurePath) -> Iterator[str]:
     if len(text) > _MOST_CHARACTERS or "\0" in text or "://" in text:
         return
     path = os.path.expanduser(text) if text.startswith("~/") else text
-    if isinstance(value, PurePath) or _FILE_NAME.fullmatch(text) or is_pattern(text):
-        yield path
-    elif _WORD.search(text) and os.path.exists(path):
+    looks_like_one = isinstance(value, PurePath) or _FILE_NAME.fullmatch(text) or is_pattern(text)
+    if looks_like_one or (_WORD.search(text) and os.path.exists(path)):
         yield path
     elif "'" in text:
         for quoted in _QUOTED.findall(text):

@@ -4,12 +4,10 @@ After that, only its guards are checked: that each object it came from is still 
 Variables whose values can change in place are left to the caller, who reads them every time.
 """
 
-import builtins
 import re
 import sys
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial, partialmethod
-from importlib.util import resolve_name
+from functools import partial
 from operator import call, eq, is_
 from types import FunctionType, ModuleType
 from typing import Any
@@ -17,8 +15,8 @@ from typing import Any
 from bridge.dependencies import libraries, values
 from bridge.dependencies.bytecode import Import, Read, Summary, summarize
 from bridge.dependencies.hashing import digest_of, text_digest
-from bridge.dependencies.kinds import Absent, Digested, is_code, is_frozen, users_function
-from bridge.dependencies.steps import Unread, follow, in_module, spell
+from bridge.dependencies.kinds import Absent, is_code, is_frozen, users_function
+from bridge.dependencies.steps import follow, in_module, spell
 from bridge.dependencies.walk import Part, Variable, Walk
 
 _KEPT = "__bridge_reaches__"  # in a module's globals, so that they end with the module
@@ -39,6 +37,7 @@ class Reach(Walk):
         self.sources: set[str] = set()  # the files of its modules
         self.imports_by_name = False  # it may load code that it does not name
         self._frozen: list[tuple[Variable, Any, Part]] = []
+        self._settled: list[tuple[Variable, Any, Part]] = []  # those of them that are guarded
         self._getters: list[Callable[[], Any]] = []
         self._objects: list[Any] = []
         self._measures: list[Callable[[], Any]] = []
@@ -48,6 +47,15 @@ class Reach(Walk):
         if not all(map(is_, map(call, self._getters), self._objects)):
             return False
         return not self._measures or all(map(eq, map(call, self._measures), self._sizes))
+
+    def reassigned(self) -> list[str]:
+        """The variables in its digest that have since been given other values."""
+        changed = (own for own in self._settled if own[0].get() is not own[1])
+        return [
+            part.name
+            for variable, base, part in changed
+            if base is not Absent and _digest_now(variable) != part.digest
+        ]
 
     def _guard(self, get: Callable[[], Any], found: Any) -> None:
         self._getters.append(get)
@@ -62,6 +70,7 @@ class Reach(Walk):
         for variable, base, part in self._frozen:
             if is_code(base) or self.written.isdisjoint(variable.words()):
                 self._guard(variable.get, base)
+                self._settled.append((variable, base, part))
                 self.add(part)
             else:
                 self.live.append(variable)
@@ -181,6 +190,10 @@ class Reach(Walk):
         self._guard(get, member)
         for function in _functions_of(member):
             self.take(label, values.of_variable(function))
+
+
+def _digest_now(variable: Variable) -> bytes:
+    return values.of_variable(follow(variable.get(), variable.steps)[0]).digest
 
 
 def _functions_of(descriptor: Any) -> Iterator[Any]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from bridge.dependencies import files, inputs, paths, watching
 from bridge.dependencies.files import Scan
+from bridge.dependencies.kinds import users_function
 from bridge.dependencies.snapshot import Snapshot
 from bridge.dependencies.watching import Access
 from bridge.wire.manifest import Input, InputKind
@@ -155,6 +156,15 @@ class Recording:
             else:
                 self._others.setdefault((own.kind, subject), own)
 
+    def reaches(self, function: Any) -> bool:
+        """Whether the build's code names that memoized function."""
+        own = users_function(function)
+        return own is not None and self._snapshot.has_code(id(own.__code__))
+
+    def distrust(self, subject: str) -> None:
+        """For an input that cannot be checked later, so that the value is never reused."""
+        self._add("unchecked", subject, _NEVER)
+
     # After it
 
     def inputs(self) -> tuple[Input, ...]:
@@ -166,9 +176,10 @@ class Recording:
         if len(self._files) > _MOST_FILES:
             self._gather_files()
         found = [Input("file", os.fsencode(path), state) for path, state in self._files.items()]
-        found += [self._of_scan(*key, scan) for key, scan in list(self._scans.items()) if scan]
+        scanned = [self._of_scan(*key, scan) for key, scan in list(self._scans.items()) if scan]
+        found += filter(None, scanned)
         found += [Input("output", os.fsencode(path), b"") for path in left_out[:_MOST_OUTPUTS]]
-        return (*self._others.values(), *(own for own in found if own))
+        return (*self._others.values(), *found)
 
     def _add_sources(self) -> None:
         """Any module may be the one that it imported by name."""
@@ -223,13 +234,19 @@ class Recording:
 
     def _keep_only(self, kept: str | None, gathered: Collection[str]) -> None:
         self._files = {
-            path: state for path, state in self._files.items() if path == kept or path not in gathered
+            path: state
+            for path, state in self._files.items()
+            if path == kept or path not in gathered
         }
 
     def _of_scan(self, kind: InputKind, subject: str, before: Scan) -> Input | None:
         if not self._outputs:
             return Input(kind, os.fsencode(subject), before.digest)
-        if kind != "named" and self._absolute(subject) in self._outputs and not os.path.exists(subject):
+        if (
+            kind != "named"
+            and self._absolute(subject) in self._outputs
+            and not os.path.exists(subject)
+        ):
             return None  # a temporary folder
         after = inputs.scan(kind, subject, self._snapshot, 0)
         outputs = self._outputs_among(kind, subject, after)

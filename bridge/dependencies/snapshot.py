@@ -3,14 +3,14 @@
 import os
 import sys
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from bridge.dependencies import libraries, origins, paths, reach, values
-from bridge.dependencies.bytecode import Summary, summarize
+from bridge.dependencies import libraries, origins, reach, values
+from bridge.dependencies.bytecode import Summary
 from bridge.dependencies.hashing import digest_of
-from bridge.dependencies.kinds import Absent, Digested, is_shared_number, is_users, wrapped_by
+from bridge.dependencies.kinds import Digested, is_shared_number, is_users, wrapped_by
 from bridge.dependencies.reach import Reach
 from bridge.dependencies.steps import Unread, follow, spell
 from bridge.dependencies.walk import Part, Variable, Walk
@@ -36,14 +36,22 @@ class Snapshot(Walk):
         self.build = b""  # stands for the function's code
         self.reaches: list[Reach] = []
         self.readings: list[Reading] = []
+        self._arguments: tuple[Any, ...] = ()
 
     def add_function(self, function: Any) -> None:
         """The build itself, whose name does not count."""
-        if type(function) is FunctionType and is_users(function):
+        is_plain = type(function) is FunctionType
+        if not (is_plain and is_users(function)):
+            adopt_caller(function)
+        if is_plain and is_users(function):
             self._met[id(function)] = 0xFFFFFFFF
             self.enter_function(function)
         else:
             self.add_value("the build", values.of_variable(function), "code")
+
+    def add_strings(self, arguments: tuple[Any, ...]) -> None:
+        """Those among plain arguments, which may be paths."""
+        self._arguments = arguments
 
     def add_value(self, name: str, found: Digested, kind: Any = "option") -> None:
         self.add(Part(kind, name, found.digest))
@@ -94,9 +102,9 @@ class Snapshot(Walk):
         words = variable.words()
         return any(not own.written.isdisjoint(words) for own in self.reaches)
 
-    def identity_of(self, name: str) -> bytes:
-        """A digest of what has been read of that variable, such as `self`."""
-        own = (own for own in self.readings if own.variable.name.partition(".")[0] == name)
+    def identity_of(self, names: frozenset[str]) -> bytes:
+        """A digest of what has been read of those variables, such as `self`."""
+        own = (own for own in self.readings if own.variable.name.partition(".")[0] in names)
         return digest_of(*(reading.counted.digest for reading in own))
 
     # What only a miss, or a check of some files, needs
@@ -120,7 +128,9 @@ class Snapshot(Walk):
 
     def string_groups(self) -> list[tuple[str, tuple[Any, ...]]]:
         """The strings of each function and each variable, after its name."""
-        return [*self.strings, *(group for own in self.reaches for group in own.strings)]
+        arguments = "arguments", tuple(own for own in self._arguments if type(own) is str)
+        reached = (group for own in self.reaches for group in own.strings)
+        return [arguments, *self.strings, *reached]
 
     def folders_of_code(self) -> Iterator[str]:
         """Those of the modules that look at their own `__file__`."""
@@ -141,7 +151,7 @@ def key_of(variable: Variable) -> tuple[Any, ...]:
 
 
 def adopt_caller(function: Any) -> None:
-    """If the function is of an installed package that is itself calling Bridge, that is the user's."""
+    """An installed package that gives Bridge a function of its own is the user's code."""
     function = getattr(function, "__func__", function) if type(function) is MethodType else function
     function = function.func if type(function) is partial else function
     while (inner := wrapped_by(function)) is not None:

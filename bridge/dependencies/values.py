@@ -43,7 +43,8 @@ _LARGE_BYTES = 64 << 10  # of work
 _BYTES_PER_OBJECT = 128  # the work that one counts for
 _BYTES_PER_PLAIN = 16
 _HASHED_AT_ONCE = 16 << 20
-_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+_MARSHALLED = PLAIN | {type(...)}
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 
 
 class Undigestible(Exception):
@@ -74,8 +75,8 @@ def of_variable(value: Any) -> Digested:
 
 
 def of_plain(values: tuple[Any, ...]) -> bytes | None:
-    """The digest that `of_argument` gives, if they are all plain values."""
-    if not PLAIN.issuperset(map(type, values)):
+    """A digest of them together, if they are all plain values."""
+    if not _MARSHALLED.issuperset(map(type, values)):
         return None
     return digest_of(marshal.dumps(values, _MARSHAL_VERSION))
 
@@ -320,7 +321,9 @@ class _Digester:
         content = b""
         if not tensor.is_meta and tensor.numel():
             flat = tensor.detach().resolve_conj().resolve_neg().cpu().reshape(-1)
-            packed = flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
+            packed = (
+                flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
+            )
             content = self._content(packed.view(torch.uint8).numpy())
         return self._tagged("tensor", kind, tensor.requires_grad, vars(tensor), content)
 

@@ -1,15 +1,13 @@
 """Goes from a function to all the code that it reaches, and to the variables which that reads."""
 
-import re
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property, partial, partialmethod
+from collections.abc import Callable, Mapping
+from functools import partial
 from types import CellType, FunctionType, ModuleType
 from typing import Any, Literal, NamedTuple
 
 from bridge.dependencies import libraries
-from bridge.dependencies.bytecode import Step, Steps, Summary, summarize
+from bridge.dependencies.bytecode import Steps, Summary, summarize
 from bridge.dependencies.kinds import (
     Absent,
     Bound,
@@ -21,7 +19,7 @@ from bridge.dependencies.kinds import (
 )
 from bridge.dependencies.steps import spell
 
-OPTIONS = "__bridge_options__"  # on a memoized function: what else its value depends on
+OPTIONS = "__bridge_options__"  # of a memoized function. It gives what else its value depends on.
 
 
 class Part(NamedTuple):
@@ -119,7 +117,8 @@ class Walk(ABC):
             if function.__defaults__ or function.__kwdefaults__:
                 self._read_defaults(function)
             for name in list(vars(function)):
-                self.read_from(vars(function), name, f"{function.__name__}.{name}")
+                if OPTIONS not in vars(function) or name == "__wrapped__":  # or `wraps` copied it
+                    self.read_from(vars(function), name, f"{function.__name__}.{name}")
         else:
             self._enter_librarys(function)
 
@@ -134,17 +133,19 @@ class Walk(ABC):
     ) -> None:
         self.read(Variable(label, id(namespace), partial(namespace.get, name, Absent), steps))
 
-    def read_attributes(self, function: FunctionType, owner: Any, label: str) -> None:
-        """Those of its object that a method names."""
-        for read in summarize(function.__code__).reads.get("first", ()):
-            self.read(Variable(label, id(owner), lambda: owner, read.steps))
+    def read_owner(self, method: Any, owner: Any, label: str) -> None:
+        """Those attributes of its object that a method names."""
+        function = users_function(method)
+        if function is None:
+            self.read(Variable(label, id(owner), lambda: owner))
+        while function:  # a decorator of the user's wraps another
+            for read in summarize(function.__code__).reads.get("first", ()):
+                self.read(Variable(label, id(owner), lambda: owner, read.steps))
+            function = users_function(wrapped_by(function))
 
     def _enter_method(self, method: Bound, label: str) -> None:
         self.read(Variable(label, id(method.function), lambda: method.function))
-        function = method.function
-        while function := users_function(function):  # a decorator of the user's wraps another
-            self.read_attributes(function, method.owner(), label.rpartition(".")[0] or label)
-            function = wrapped_by(function)
+        self.read_owner(method.function, method.owner(), label.rpartition(".")[0] or label)
 
     def _read_closure(self, function: FunctionType, summary: Summary) -> None:
         names, cells = function.__code__.co_freevars, function.__closure__ or ()
@@ -168,12 +169,17 @@ class Walk(ABC):
         self.pieces.append(name.encode(errors="surrogatepass"))
         self.meet(libraries.library_of(module_name, function.__globals__), "")
         is_wrapper = "__wrapped__" in vars(function)
-        for attribute in ("__wrapped__", "registry", OPTIONS):
+        for attribute in ("__wrapped__", "registry"):
             if attribute in vars(function):
                 self.read_from(vars(function), attribute, function.__name__)
+        if OPTIONS in vars(function):
+            label = f"the options of {function.__name__}"
+            self.read(Variable(label, id(function), vars(function)[OPTIONS]))
         if is_wrapper and not users_function(function):
             return
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
             if not is_wrapper or is_frozen(_contents_of(cell)):  # a wrapper's others are its cache
                 self.read(Variable(name, id(cell), partial(_contents_of, cell)))
 

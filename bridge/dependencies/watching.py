@@ -1,6 +1,7 @@
 """Sees what the process opens and which environment variables it reads, while any build runs."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -30,6 +31,10 @@ _READ_FOR_CALLER = {
     *("os", "collections", "posixpath", "pathlib"),
     *("decouple", "dotenv", "environ", "environs", "pydantic", "pydantic_settings"),
 }
+_HELPERS = {*sys.stdlib_module_names, "psutil", "zmq"} - {"__main__"}
+_PLUMBING = re.compile(
+    r"bridge\.(client\.attach|common\.(config|endpoint|keys)|dependencies|gpu|supervisor|wire)"
+)
 
 _report: Report | None = None
 
@@ -62,11 +67,18 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if frame is None or _report is None:
         return
     module = _module_of(frame)
-    if module.startswith((*_READ_CODE, "bridge.dependencies")):
+    if module.startswith(_READ_CODE) or _is_bridges_own(frame):
         return
     access, path = _access_of(event, arguments, module, frame.f_code.co_name)
     if access and isinstance(path, str | bytes | os.PathLike):
         _report(access, os.fsdecode(path), frame)
+
+
+def _is_bridges_own(frame: FrameType) -> bool:
+    """A build may connect, or use another built value. Neither reads its data."""
+    while frame.f_back and _module_of(frame).partition(".")[0] in _HELPERS:
+        frame = frame.f_back
+    return _PLUMBING.match(_module_of(frame)) is not None
 
 
 def _access_of(

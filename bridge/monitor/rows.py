@@ -86,4 +86,22 @@ def of_caches(caches: Iterable[m.CacheStats]) -> Rows:
     for cache in caches:
         sizes = map(short_size, (cache.used_bytes, cache.max_bytes))
         counts = map(str, (cache.hits, cache.misses, cache.evictions))
-        yield cache.name, str(cache.entries), *sizes, *counts
+        yield cache.name, str(cache.entries + cache.versions), *sizes, *counts
+
+
+def built_label(entry: m.BuiltEntry) -> str:
+    """A memoized call's key is only a digest, so the start of that will do."""
+    if entry.name is not None:
+        return entry.name
+    key = str(entry.key).lstrip("\0")
+    if (entry.cache or "").startswith("memoize/"):
+        return f"call {key[:8]}"
+    return f"{entry.cache}[{key}]"
+
+
+def of_built(entries: Iterable[m.BuiltEntry]) -> Rows:
+    yield "BUILT", "FUNCTION", "SIZE", "AGE", "LAST USE"
+    for entry in entries:
+        last_use = ABSENT if entry.unused_s is None else f"{long_time(entry.unused_s)} ago"
+        size = short_size(entry.ref.bytes)
+        yield built_label(entry), entry.function, size, long_time(entry.age_s), last_use

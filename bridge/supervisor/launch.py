@@ -21,10 +21,13 @@ from bridge.common.endpoint import UNSAVED, UNSAVED_STATUS, Endpoint
 from bridge.errors import BadRequest, StorageError, WorkerTimeout, WorkerUnavailable
 from bridge.supervisor.endpoint_lock import EndpointInUse, clear
 from bridge.wire import encoding
-from bridge.wire.messages import Failure
+from bridge.wire.messages import Failure, Retire, Retired
+from bridge.wire.release import build_id
+from bridge.wire.transport import Transport
 
 _START_S = 60.0
 _STOP_S = 10.0
+_ASK_S = 2.0
 _GPU_FILTERS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
@@ -87,8 +90,9 @@ class Worker:
 
 
 def ensure_default(endpoint: Endpoint, config_path: object) -> None:
-    """Start the default worker unless it runs."""
-    if endpoint.is_live():
+    """Start the default worker unless it runs. It takes the place of one that can retire."""
+    inherited = _retire(endpoint) if endpoint.is_live() else None
+    if inherited is None and endpoint.is_live():
         return
     # It serves all this user's programs, so the first one's switches and choice of GPUs must not
     # become its own. But a process sees only one MIG instance, and that had better be this one.
@@ -97,7 +101,7 @@ def ensure_default(endpoint: Endpoint, config_path: object) -> None:
         for name, value in os.environ.items()
         if name not in _GPU_FILTERS or value.startswith("MIG-")
     }
-    loaded = config.load("worker", {"config": config_path})
+    loaded = inherited or config.load("worker", {"config": config_path})
     settings = msgspec.structs.replace(
         loaded,
         **msgspec.structs.asdict(config.Switches()),
@@ -105,6 +109,24 @@ def ensure_default(endpoint: Endpoint, config_path: object) -> None:
         idle_exit_s=config.IDLE_EXIT_S if loaded.idle_exit_s is None else loaded.idle_exit_s,
     )
     ensure(endpoint, settings, environ)
+
+
+def _retire(endpoint: Endpoint) -> Settings | None:
+    """The settings of a worker of another build, if that has agreed to stop and has done so."""
+    try:
+        with Transport(endpoint, _ASK_S) as transport:
+            answer = transport.ask(Retire(build_id()), Retired)
+    except (BadRequest, WorkerUnavailable):  # connecting will meet whatever is wrong
+        return None
+    if not answer.is_stopping:
+        return None
+    old_pid = endpoint.worker_pid()
+    deadline = time.monotonic() + _START_S
+    while endpoint.is_live() and endpoint.worker_pid() in (None, old_pid):
+        if time.monotonic() > deadline:
+            raise WorkerTimeout(f"the worker at {endpoint.url} was asked to stop, and has not")
+        time.sleep(0.02)
+    return msgspec.convert(answer.settings, Settings)
 
 
 def ensure(endpoint: Endpoint, settings: Settings, environ: Mapping[str, str]) -> None:

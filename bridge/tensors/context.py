@@ -1,21 +1,17 @@
 """What codecs and GPU code know of the client that they work for."""
 
-import os
-import sys
-import warnings
 from collections.abc import Callable
 
 from bridge import _native
 from bridge._native import Progress, Region
 from bridge.common.policy import REQUESTED, Policy, explain
+from bridge.common.warning import warn
 from bridge.errors import FallbackWarning, HandleNotFound, ZeroCopyUnavailable, handle_not_found
 from bridge.ref import RefIds
 from bridge.telemetry.trace import Sink, Trace
 from bridge.wire.descriptor import Kind, Layout, encode
 from bridge.wire.messages import Direction
 from bridge.wire.transport import Transport
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Context:
@@ -32,6 +28,10 @@ class Context:
         self.trusts_peers = False  # with pickles: all who have the worker's keys, on any host
         self.keep_lease: Callable[[], None] = lambda: None
         self._warned: set[str] = set()
+
+    def pickling(self) -> "Context":
+        """This one, for a caller who opts in to the pickles of this user's attached clients."""
+        return _Pickling(self)
 
     def attached(self) -> _native.Session:
         self.transport.check_open()
@@ -75,7 +75,7 @@ class Context:
         if reason not in self._warned:
             self._warned.add(reason)
             message = f"Bridge is copying data because {explain(reason, cause)}"
-            warnings.warn(message, FallbackWarning, stacklevel=_caller_level())
+            warn(message, FallbackWarning)
 
     def private(self, region: Region) -> Region:
         """The same bytes, where a write reaches no other reader, unless they are `mutable`."""
@@ -117,9 +117,16 @@ class Context:
             session.report_import(self.ids.parse(ref_id), encode(layout), progress)
 
 
-def _caller_level() -> int:
-    """The `stacklevel` of the first frame outside this package, as seen by our caller."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
-    return level
+class _Pickling(Context):
+    """It has the other's attributes themselves, so that it follows every change of them."""
+
+    def __init__(self, context: Context) -> None:
+        self.__dict__ = context.__dict__
+
+    @property
+    def may_pickle(self) -> bool:  # type: ignore[override]
+        return True
+
+    @property
+    def trusts_peers(self) -> bool:  # type: ignore[override]
+        return False

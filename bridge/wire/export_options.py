@@ -47,7 +47,7 @@ def make_options(
             f"metadata: takes {len(details)} bytes, and the limit is {MAX_DETAILS_BYTES}; "
             "export large values as handles of their own"
         )
-    ttl_s = None if ttl_s is None else _check_ttl(ttl_s)
+    ttl_s = None if ttl_s is None else check_ttl(ttl_s)
     if persist and name is None:
         raise BadRequest("persist: needs a name, since ids do not outlast the service")
     if persist and ttl_s not in (None, math.inf):
@@ -106,7 +106,7 @@ def _plain(value: Any, path: str, depth: int) -> Any:
     )
 
 
-def _check_ttl(ttl_s: float) -> float:
+def check_ttl(ttl_s: float) -> float:
     if isinstance(ttl_s, bool) or not isinstance(ttl_s, numbers.Real) or not ttl_s >= 0:
         raise BadRequest(f"ttl_s: expected seconds, zero or more, got {ttl_s!r}")
     return float(ttl_s)

@@ -23,8 +23,17 @@ def all_caches(transport: Transport) -> list[m.CacheStats]:
     return _if_known(transport, m.ListCaches(), m.CacheListing([])).caches
 
 
+def all_names(transport: Transport, prefix: str) -> list[str]:
+    page = transport.ask(m.ListNames(prefix), m.NameListing)
+    names = page.names
+    while page.more:
+        page = transport.ask(m.ListNames(prefix, names[-1]), m.NameListing)
+        names += page.names
+    return names
+
+
 def built(transport: Transport) -> m.BuiltListing:
-    return _if_known(transport, m.ListBuilt(), m.BuiltListing([], False))
+    return _if_known(transport, m.ListBuilt(10_000), m.BuiltListing([], False))
 
 
 def all_channels(transport: Transport) -> list[m.ChannelEntry]:

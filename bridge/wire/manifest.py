@@ -8,8 +8,12 @@ from bridge._native import CACHES
 
 NAMES_CACHE = CACHES - 1  # has the versions that names do not have now, with the name as the key
 
-InputKind = Literal["file", "folder", "listing", "pattern", "named", "source", "variable", "output"]
-Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # seconds since the epoch
+LATEST_TIME = 1e11
+
+InputKind = Literal[
+    "file", "folder", "listing", "pattern", "named", "source", "variable", "output", "unchecked"
+]
+Time = Annotated[float, msgspec.Meta(ge=0, le=LATEST_TIME)]  # seconds since the epoch
 
 
 class Input(msgspec.Struct, frozen=True, array_like=True):

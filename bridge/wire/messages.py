@@ -682,6 +682,10 @@ class FoundKey(msgspec.Struct):
     ref: str | None  # the id of its entry
 
 
+class Defaulted(msgspec.Struct):
+    is_own: bool  # the entry is the caller's value
+
+
 class LatestBuild(msgspec.Struct):
     parts: bytes  # of its manifest
     pid: int | None  # of its builder, if that is another client and is still connected

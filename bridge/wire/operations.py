@@ -67,7 +67,7 @@ OPERATIONS = (
     Operation(m.FindKey, m.FoundKey, "caches.find"),
     Operation(m.EraseKey, m.Erased, "caches.erase"),
     Operation(m.ListKeys, m.KeyListing, "caches.keys"),
-    Operation(m.SetDefault, m.FoundKey, "builds.set_default", _SESSION),
+    Operation(m.SetDefault, m.Defaulted, "builds.set_default", _SESSION),
     Operation(m.Build, m.Turn, "builds.build", _SESSION),
     Operation(m.Keep, m.Kept, "builds.keep", _SESSION | _DISK),
     Operation(m.Use, m.FoundKey, "builds.use", _SESSION | _DISK),

@@ -986,8 +986,16 @@ struct ListKeys : Request {
   }
 };
 
+struct Defaulted {
+  bool is_own{};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("is_own", self.is_own, false);
+  }
+};
+
 struct SetDefault : Request {
-  using Result = FoundKey;
+  using Result = Defaulted;
   static constexpr const char* kOp = "set_default";
   uint64_t cache{};
   Encoded key{};

@@ -194,8 +194,8 @@ class HandleIndex {
     Extent extent;
     uint32_t handles = 0;
     bool live = false, awaits_scan = false, cold = false;
-    bool spilled = false;  // then only the size of its extent holds
-    uint64_t left_at = 0;  // how many bytes had been spilled in all, when it last was
+    bool spilled = false;      // then only the size of its extent holds
+    uint64_t left_at = 0;      // how many bytes had been spilled in all, when it last was
     HandleId last_handle = 0;  // the latest that it has, or else the last that it had
     // Only for `pinned_blocks`
     uint64_t since_ns = 0;  // when it was lent, or last lost a handle

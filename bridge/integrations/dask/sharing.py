@@ -8,7 +8,8 @@ from typing import Any
 
 import distributed
 
-from bridge.client.building import BUILD_WAIT_S, check_build
+from bridge.client.builds.recipe import check_build
+from bridge.client.builds.rules import BUILD_WAIT_S
 from bridge.client.client import Client
 from bridge.client.lowlevel import LowLevel
 from bridge.common.waiting import limit_of

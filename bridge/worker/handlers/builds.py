@@ -90,13 +90,15 @@ class BuildHandlers:
         behind = map(self._version, self._versions.behind(shelf).values())
         return m.VersionListing(front, [version for version in behind if version])
 
-    def set_default(self, request: m.SetDefault, pending: PendingRequest, now: float) -> m.FoundKey:
+    def set_default(
+        self, request: m.SetDefault, pending: PendingRequest, now: float
+    ) -> m.Defaulted:
         shelf = Shelf(self._parts.caches.check(request.cache), encode_key(request.key), None, True)
         source = self._transient(request.ref, pending.session.id)
         move = Move(source, self._parts.sessions.caller_of(pending.session))
-        entry = self._versions.set_default(move, shelf, now)
-        self._close_source(move, entry)
-        return m.FoundKey(self._store.ids.format(entry))
+        is_own = self._versions.set_default(move, shelf, now)
+        self._parts.registry.close(source, "replaced", move.caller, now)
+        return m.Defaulted(is_own)
 
     def built(self, request: m.ListBuilt, pending: PendingRequest, now: float) -> m.BuiltListing:
         index = self._store.index

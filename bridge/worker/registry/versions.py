@@ -92,11 +92,14 @@ class Versions:
             self._put_behind(Move(front, move.caller), shelf, now, spared=move.source)
         return change_front(move, shelf, front, now)
 
-    def set_default(self, move: Move, shelf: Shelf, now: float) -> int:
-        """The key's entry, which is the source unless the key has one already."""
+    def set_default(self, move: Move, shelf: Shelf, now: float) -> bool:
+        """Makes the source the key's entry. False if the key has one already."""
         if self._handles.is_ready(move.source) is None:
             raise NotYet()
-        return self.front(shelf) or self._enter(move, shelf, 0, now).handle
+        if self.front(shelf):
+            return False
+        handle = self._seal(move, self._entry_options(move, shelf, 0, now).yielding(), now)
+        return self.front(shelf) in (0, handle)
 
     def _numbers(self, shelf: Shelf) -> range:
         return range(shelf.has_entry, MAX_VERSIONS)

@@ -49,7 +49,9 @@ class Names:
 
     def built(self) -> list[int]:
         """The handles of the names whose value was built, rather than published."""
-        self._built = {name: own for name, own in self._built.items() if own == self.handle_of(name)}
+        self._built = {
+            name: own for name, own in self._built.items() if own == self.handle_of(name)
+        }
         return list(self._built.values())
 
     def files(self) -> dict[str, int]:

@@ -8,6 +8,8 @@
 namespace bridge::python {
 namespace {
 
+using Listener = nb::typed<nb::callable, void(nb::str, Any)>;
+
 struct Watch {
   PyInterpreterState* interpreter = nullptr;
   std::vector<std::string> events;
@@ -30,7 +32,7 @@ int on_event(const char* event, PyObject* arguments, void*) {
   return result ? 0 : -1;
 }
 
-void watch_audit(std::vector<std::string> events, std::optional<nb::callable> call) {
+void watch_audit(std::vector<std::string> events, std::optional<Listener> call) {
   Watch& own = watch();
   if (!own.interpreter) {
     if (PySys_AddAuditHook(on_event, nullptr) < 0) throw nb::python_error();

@@ -1,0 +1,1 @@
+"""`bridge.memoize`, which is `functools.cache` for the whole machine."""
