@@ -27,6 +27,7 @@ NOT_EVERYDAY = (
     "system/languages",
     "system/test_benchmark.py",
     "system/test_examples.py",
+    "system/test_loading_once.py",
     "unit/gpu",
 )
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -58,6 +59,8 @@ class Recording:
                 self._scan("named", name)
                 continue
             for path in found:
+                if path in sys.argv[:1]:  # the program, which counts by its code
+                    continue
                 inner = self._within_program(path) if os.path.isdir(path) else []
                 for own in inner or [path]:
                     self._name(own, paths.is_pattern(own))

@@ -56,11 +56,14 @@ class Eviction:
             return True  # for another request, and it has yet to be reclaimed
         if not (self._usage.entries or self._parts.names.has_built):
             return False
-        if not self._held_since_ns or now - self._searched_at > _PASS_GAP_S:
-            self._held_since_ns = self._touch_held()
+        is_under_way = self._held_since_ns and now - self._searched_at <= _PASS_GAP_S
         self._searched_at = now
-        ahead = min(self._store.capacity_bytes // _AHEAD_SHARE, _MOST_AHEAD_BYTES)
-        if self._drop_oldest(size_bytes + ahead, self._held_since_ns, now):
+        ahead_bytes = min(self._store.capacity_bytes // _AHEAD_SHARE, _MOST_AHEAD_BYTES)
+        wanted_bytes = size_bytes + ahead_bytes
+        if is_under_way and self._drop_oldest(wanted_bytes, self._held_since_ns, now):
+            return True
+        self._held_since_ns = self._touch_held()
+        if self._drop_oldest(wanted_bytes, self._held_since_ns, now):
             return True
         self._held_since_ns = 0
         return False

@@ -60,6 +60,14 @@ def test_the_first_version_of_the_format_opens(start, connect, data, has_catalog
     assert_all_there(connect(start()))
 
 
+def test_get_or_put_accepts_what_the_first_version_stored(start, connect, data):
+    shutil.copytree(Path(__file__).with_name("version_1"), data)
+    client = connect(start())
+    for version in (None, METADATA["version"]):
+        found = client.get_or_put("tensor", lambda: 1 / 0, version=version, persist=True)
+        assert_exact(found, VALUES["tensor"])
+
+
 def test_what_was_closed_or_replaced_does_not_come_back(start, connect):
     client = connect(worker := start())
     ends = [
@@ -101,9 +109,10 @@ def test_get_or_put_builds_once_for_good(start, connect):
     client = connect(worker := start())
     client.put(1, name="early")
     assert client.get_or_put("early", lambda: 2, persist=True) == 1
-    assert client.get_or_put("x", lambda: 3, version="a", persist=True) == 3
+    built = client.get_or_put("x", lambda: os.urandom(8), persist=True)
     worker.stop(), start()
-    assert (client.get("early"), client.get_or_put("x", lambda: 4, version="a")) == (1, 3)
+    assert (client.get("early"), client.get_or_put("x", lambda: os.urandom(8))) == (1, built)
+    assert client.get_or_put("x", lambda: 4) == 4
 
 
 @pytest.mark.parametrize(

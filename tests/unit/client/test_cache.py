@@ -1,8 +1,10 @@
 """A mapping that all processes share, and that gives way."""
 
 import multiprocessing
+import pickle
 import random
 from operator import getitem
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -37,7 +39,15 @@ def test_it_behaves_as_a_dict(client):
     assert is_empty(client)
 
 
-@pytest.mark.parametrize("key", [1.5, None, b"x", (1,), 1 << 64, "\ud800", "x" * 5000], ids=type)
+def test_keys_of_each_kind_stay_apart_and_come_back_as_they_were(client):
+    keys = ["a", b"a", Path("a"), ("a",), (b"a",), (Path("a"),), (("a",),), (), b"", b"\xff"]
+    keys += [("a", "bc"), ("ab", "c"), (1,), ("1",), (1, None), '\0["a"]', '["a"]']
+    expected = {key: number for number, key in enumerate(keys)}
+    (cache := client.cache("c")).update(expected)
+    assert dict(cache) == expected and len(cache) == len(keys)
+
+
+@pytest.mark.parametrize("key", [1.5, None, [1], (1.5,), 1 << 64, "\ud800", "x" * 5000], ids=type)
 def test_a_bad_key_is_refused(any_client, key):
     with pytest.raises(bridge.BadRequest, match="key"):
         any_client.cache("c")[key] = 1
@@ -135,6 +145,74 @@ def test_writers_that_race_and_die_leave_one_entry_for_each_key(attached, worker
     assert dict(cache) == {key: key for key in range(20)}
     cache.clear()
     eventually(lambda: is_empty(attached))
+
+
+def race(others, client, code):
+    """Gives what each process makes of the code, once all have begun it together."""
+    for other in others:
+        other.send(f"cache = client.cache('c'); client.lookup('go')\n{code}")
+    client.put(1, name="go")
+    return [other.receive() for other in others]
+
+
+def test_of_those_who_pop_an_entry_one_gets_it(attached, worker, peer, mode):
+    attached.cache("c").update({key: key for key in range(600)})
+    others = [peer(worker, own) for own in (mode, mode, "attached")]
+    popped = race(others, attached, "[cache.pop(key, None) for key in range(600)]")
+    assert sorted(key for own in popped for key in own if key is not None) == list(range(600))
+
+
+def test_popitem_gives_each_entry_once(attached, worker, peer, mode):
+    attached.cache("c").update({key: -key for key in range(600)})
+    others = [peer(worker, own) for own in (mode, mode, "attached")]
+    code = "got = []\ntry:\n  while True: got.append(cache.popitem())\nexcept KeyError: pass\ngot"
+    popped = [item for own in race(others, attached, code) for item in own]
+    assert sorted(popped) == [(key, -key) for key in range(600)]
+
+
+def test_all_who_set_a_default_get_the_same_one(attached, worker, peer, mode):
+    others = [peer(worker, own) for own in (mode, mode, "attached")]
+    got = race(others, attached, "[cache.setdefault(key, os.getpid()) for key in range(300)]")
+    assert got == [[attached.cache("c")[key] for key in range(300)]] * 3
+
+
+def test_a_loop_over_it_skips_what_goes_meanwhile(client):
+    cache = client.cache("c")
+    for view in (cache.items(), cache.values()):
+        cache.update({key: key for key in range(9)})
+        assert len([cache.clear() for _ in view]) == 1
+
+
+def test_unpickling_one_changes_no_limit(attached):
+    pickled = pickle.dumps(attached.cache("c", max_bytes="1MiB", ttl_s=5))
+    attached.cache("c", max_bytes="9MiB", ttl_s=50)
+    stats = pickle.loads(pickled).stats()
+    assert (stats.max_bytes, stats.ttl_s) == (9 * MiB, 50)
+
+
+@pytest.mark.parametrize("framework", [None, "torch"])
+def test_a_result_is_the_same_with_room_for_it_and_without(client, framework):
+    def build():
+        return {"image": np.arange(9999), "pair": (1, np.float32(2))}
+
+    roomy, tight = (
+        client.cache(size, max_bytes=size, framework=framework) for size in ("1MiB", "1KiB")
+    )
+    stored, unstored = (cache.get_or_put(1, build) for cache in (roomy, tight))
+    assert (len(roomy), len(tight)) == (1, 0)
+    assert repr(stored) == repr(unstored)
+    assert framework or stored["image"].flags.writeable == unstored["image"].flags.writeable
+
+
+def test_entries_end_after_the_ttl_even_across_a_crash(client, worker):
+    client.cache("other")["k"] = 1
+    cache = client.cache("c", ttl_s=1)
+    cache["early"] = 1
+    cache.get_or_put("built", lambda: 2)
+    crash(worker)
+    cache["late"] = 3
+    eventually(lambda: not any(key in cache for key in ("early", "built", "late")))
+    assert "k" in client.cache("other")
 
 
 def test_it_can_be_sent_to_a_process(attached):

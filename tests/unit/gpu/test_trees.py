@@ -267,6 +267,29 @@ def test_processes_share_a_models_weights(any_torch_rig):
     one_copy = device_bytes(observer)
     assert reader("model = load_module(client, build('meta'), 'model'); is_right(model)")
     assert owner("whole = client.get_or_put('whole', on_gpu); is_right(whole)")
-    assert reader("whole = client.get_or_put('whole', lambda: 1 / 0); is_right(whole)")
+    assert reader("whole = client.get_or_put('whole', on_gpu); is_right(whole)")
     assert 720_000 < one_copy < 800_000 and device_bytes(observer) == 2 * one_copy
     assert observer.stats().used_bytes < 64 << 10
+
+
+@pytest.mark.parametrize("result", ["weights()", "{'w': weights()}", "Holder(weights())"])
+def test_a_memoized_result_is_copied_for_each_caller_unless_it_is_readonly(tree_rig, result):
+    peer = tree_rig.peer(tree_rig.serve())
+    peer(f"""
+        class Holder:
+            def __init__(self, w): self.w = w
+            def __getitem__(self, _): return self.w
+        def weights(): return kit.array(np.full(1 << 16, 7, np.uint8))
+        def build(): return {result}
+        def part(result): return result if {result == "weights()"} else result['w']
+        own, shared = (
+            bridge.memoize(build, client=client, ignore='kit', readonly=readonly)
+            for readonly in (False, True)
+        )
+        first, second = part(own()), part(own())
+        kit.fill(first, 9); kit.synchronize()
+    """)
+    values = "[np.unique(kit.read(x)).tolist() for x in (first, second, part(own()))]"
+    assert peer(values) == [[9], [7], [7]]
+    assert peer("a, b = part(shared()), part(shared()); kit.address(a) == kit.address(b)")
+    assert peer("own.stats().misses") == 1
