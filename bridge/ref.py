@@ -162,7 +162,7 @@ def id_of(ref: RefLike) -> str:
 
 
 def is_id(text: str) -> bool:
-    return _ID.fullmatch(text) is not None
+    return len(text) == 32 and _ID.fullmatch(text) is not None
 
 
 def check_name(name: object, what: str) -> str:

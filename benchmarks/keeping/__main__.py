@@ -3,11 +3,13 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.keeping import caches, disk, models
+from benchmarks.keeping import caches, disk, hits, models, restarts
 from benchmarks.tables import put_in
 
 _TABLES = {
     "models": models.table,
+    "restarts": restarts.table,
+    "hits": hits.table,
     "caches": caches.table,
     "spilling": disk.spilling_table,
     "persistence": disk.persistence_table,

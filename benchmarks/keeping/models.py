@@ -3,47 +3,45 @@
 import gc
 import multiprocessing
 import time
-from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 import bridge
+from benchmarks.keeping import pretrained
+from benchmarks.keeping.pretrained import CAST
 from benchmarks.tables import markdown
 
+
+class _Way(NamedTuple):
+    is_shared: bool
+    has_tokenizer: bool
+    dtype: str
+
+
 _WAYS = {
-    "`get_or_put`, cast to bfloat16": (True, "bfloat16"),
-    "`from_pretrained`, cast to bfloat16": (False, "bfloat16"),
-    "`from_pretrained`, with no cast": (False, "float32"),
+    "`memoize`, a cast model": _Way(True, False, CAST),
+    "`memoize`, a cast model and its tokenizer": _Way(True, True, CAST),
+    "`from_pretrained`, a cast model": _Way(False, False, CAST),
+    "`from_pretrained`, a cast model and its tokenizer": _Way(False, True, CAST),
+    "`from_pretrained`, with no cast": _Way(False, False, "auto"),
 }
 
 
-def _serve(name: str, endpoint: str | None, dtype: str, steps: Any, builds: Any, size: Any) -> None:
-    torch, auto = import_module("torch"), import_module("transformers").AutoModel
-    torch.set_num_threads(1)
-    import_module("transformers").logging.disable_progress_bar()
-
-    def build() -> Any:
-        with builds.get_lock():
-            builds.value += 1
-        return auto.from_pretrained(name, dtype=getattr(torch, dtype))
-
-    def read(model: Any) -> None:
-        """Every weight, and with nothing left behind."""
-        with torch.no_grad():
-            for weight in model.parameters():
-                weight.max()
-
-    client = bridge.connect(endpoint, pickle=True) if endpoint else None
-    read(auto.from_pretrained(name))  # so that the libraries' own memory is not counted
+def _serve(name: str, way: _Way, endpoint: str, steps: Any, size: Any) -> None:
+    pretrained.warm_up(name)
+    load = pretrained.load_both if way.has_tokenizer else pretrained.load_model
+    if way.is_shared:
+        load = bridge.memoize(client=bridge.connect(endpoint))(load)
     gc.collect()
-    steps.wait(), steps.wait()
-    model = client.get_or_put("model", build) if client else build()
-    read(model)
-    size.value = sum(weight.nbytes for weight in model.parameters())
+    steps.wait()  # the memory is measured
     steps.wait()
+    loaded = load(name, way.dtype)
+    size.value = pretrained.read(loaded[0] if way.has_tokenizer else loaded)
+    steps.wait()  # and the time
     gc.collect()
-    steps.wait(), steps.wait()
+    steps.wait()  # and the memory again
+    steps.wait()
 
 
 def _memory() -> int:
@@ -51,38 +49,40 @@ def _memory() -> int:
     return sum(process.memory_full_info().pss for process in family)
 
 
-def _start(name: str, count: int, is_shared: bool, dtype: str) -> tuple[int, int, float, float]:
-    """How many built it, the size of its weights, the copies of them, and the seconds."""
+def _start(name: str, count: int, way: _Way) -> tuple[int, int, float]:
+    """The size of the weights, the memory that all the processes gained, and the seconds."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["bridge.client.client", "transformers.modeling_utils"])
-    steps, builds, size = context.Barrier(count + 1, timeout=600), *map(context.Value, "qq")
+    steps = context.Barrier(count + 1, timeout=600)
+    size = context.Value("q")
     with bridge.serve(capacity="2GiB") as worker:
-        arguments = name, worker.endpoint if is_shared else None, dtype, steps, builds, size
+        arguments = name, way, worker.endpoint, steps, size
         servers = [
             context.Process(target=_serve, args=arguments, daemon=True) for _ in range(count)
         ]
         for server in servers:
             server.start()
         steps.wait()
-        before, started = _memory(), time.perf_counter()
-        steps.wait(), steps.wait()
+        before = _memory()
+        started = time.perf_counter()
+        steps.wait()
+        steps.wait()
         seconds = time.perf_counter() - started
         steps.wait()
-        copies = (_memory() - before) / size.value
+        gained = _memory() - before
         steps.wait()
         for server in servers:
             server.join()
-    return builds.value, size.value, copies, seconds
+    return size.value, gained, seconds
 
 
 def table(scale: float) -> str:
-    is_small = scale < 1
-    name = "sentence-transformers/all-MiniLM-L6-v2" if is_small else "openai-community/gpt2"
-    import_module("huggingface_hub").hf_hub_download(name, "model.safetensors")
+    name = pretrained.fetch(scale)
     rows = []
-    for way, options in _WAYS.items():
-        builds, size, copies, seconds = _start(name, 2 if is_small else 8, *options)
-        rows.append([way, builds, f"{size >> 20} MiB", f"{copies:.2f}", f"{seconds:.1f} s"])
+    for label, way in _WAYS.items():
+        size, gained, seconds = _start(name, 2 if scale < 1 else 8, way)
+        sizes = f"{size >> 20} MiB", f"{gained >> 20:,} MiB"
+        rows.append([label, *sizes, f"{gained / size:.2f}", f"{seconds:.1f} s"])
     return markdown(
-        ["Each process calls", "Builds", "Weights", "Copies", "Until all are ready"], rows
+        ["Each process calls", "Weights", "Memory", "Copies", "Until all are ready"], rows
     )

@@ -5,14 +5,12 @@ from contextlib import suppress
 from typing import Any
 
 from bridge._native import Progress
-from bridge.client.builds.recipe import Recipe
-from bridge.client.builds.reuse import get_or_build
+from bridge.client.builds import reuse
 from bridge.client.builds.rules import BUILD_WAIT_S, Names, Version, make_rules
 from bridge.client.builds.shelf import Shelf
 from bridge.client.cache_home import CacheHome
 from bridge.client.cache_keys import Key, encode_key, from_listing
 from bridge.client.connection import Live
-from bridge.common.waiting import limit_of
 from bridge.common.warning import warn
 from bridge.errors import HandleNotFound, MissingFramework, UnsupportedType
 from bridge.tensors.context import Context
@@ -99,9 +97,8 @@ class Cache(MutableMapping[Key, Any]):
 
         A value for which there is no room is returned without being cached.
         """
-        recipe = Recipe(build, make_rules(version, depends_on, ignore, ttl_s, None))
-        limit_s = timeout_s if timeout_s is BUILD_WAIT_S else limit_of(timeout_s, None)
-        return get_or_build(Shelf(self._home, encode_key(key)), recipe, limit_s)
+        rules = make_rules(version, depends_on, ignore, ttl_s, None)
+        return reuse.get_or_put(self._home, encode_key(key), build, rules, timeout_s)
 
     def setdefault(self, key: Key, default: Any = None) -> Any:
         """Of all who call it at once, one sets the entry, and they all get that one."""

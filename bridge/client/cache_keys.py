@@ -17,13 +17,10 @@ _spell = json.JSONEncoder(separators=(",", ":")).encode
 
 def encode_key(key: Any) -> bytes:
     """As its entry's slot has it."""
-    if isinstance(key, str):
-        is_plain = not key.startswith(_MARK)
-    else:
-        is_plain = not isinstance(key, bytes | PurePath | tuple)
-    if is_plain:
-        return export_options.encode_key(key if isinstance(key, str) else _as_json(key))
-    return export_options.encode_key(_MARK + _spell(_as_json(key)))
+    if type(key) is int or (isinstance(key, str) and not key.startswith(_MARK)):
+        return export_options.encode_key(key)
+    spelt = _as_json(key)
+    return export_options.encode_key(spelt if type(spelt) is int else _MARK + _spell(spelt))
 
 
 def from_listing(listed: str | int) -> Key:

@@ -12,10 +12,9 @@ from numpy import ndarray
 
 from bridge._native import FOR_NAME, Progress
 from bridge.client.allocating import allocating
-from bridge.client.builds.recipe import Recipe
-from bridge.client.builds.reuse import get_or_build
+from bridge.client.builds import reuse
 from bridge.client.builds.rules import BUILD_WAIT_S, Names, Version, make_rules
-from bridge.client.builds.shelf import NamesHome, Shelf
+from bridge.client.builds.shelf import NamesHome
 from bridge.client.cache import Cache
 from bridge.client.cache_home import check_max_bytes
 from bridge.client.channel import Channel
@@ -41,7 +40,6 @@ from bridge.wire.export_options import (
     PLAIN_OPTIONS,
     check_data_dir,
     check_ttl,
-    encode_key,
     make_options,
 )
 from bridge.wire.limits import MAX_DEPTH, MAX_SENDERS, MAX_TRIES
@@ -168,10 +166,9 @@ class Client:
         If the builder fails or dies, the next one builds.
         """
         name = check_handle_name(name)
-        shelf = Shelf(NamesHome(self._live, framework), encode_key(name), name)
-        recipe = Recipe(build, make_rules(version, depends_on, ignore, ttl_s, persist))
-        limit_s = timeout_s if timeout_s is BUILD_WAIT_S else limit_of(timeout_s, None)
-        return get_or_build(shelf, recipe, limit_s)
+        rules = make_rules(version, depends_on, ignore, ttl_s, persist)
+        home = NamesHome(self._live, framework)
+        return reuse.get_or_put(home, name, build, rules, timeout_s)
 
     def to_dlpack(
         self,

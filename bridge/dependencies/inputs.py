@@ -21,8 +21,8 @@ ALL_VARIABLES = "*"
 _START_ERROR_S = 1.0  # the system rounds the time of its boot
 
 
-def holds(recorded: Input, snapshot: Snapshot, worth_s: float) -> bool:
-    """`worth_s` is the time that the build took."""
+def holds(recorded: Input, snapshot: Snapshot | None, worth_s: float) -> bool:
+    """`worth_s` is the time that the build took. Files that a variable names need a snapshot."""
     kind, subject = recorded.kind, os.fsdecode(recorded.subject)
     if kind == "file":
         return files.state_of(subject) == recorded.digest
@@ -36,11 +36,13 @@ def holds(recorded: Input, snapshot: Snapshot, worth_s: float) -> bool:
     return scan(kind, subject, snapshot, worth_s).without(outputs) == recorded.digest
 
 
-def scan(kind: InputKind, subject: str, snapshot: Snapshot, worth_s: float) -> Scan:
+def scan(kind: InputKind, subject: str, snapshot: Snapshot | None, worth_s: float) -> Scan:
     """The files of a folder, a listing or a pattern, or the many that one variable names."""
     if kind != "named":
         look = {"folder": files.tree, "listing": files.listing, "pattern": files.matches}[kind]
         return files.scan((kind, subject), partial(look, subject), worth_s)
+    if snapshot is None:
+        return Scan({}, b"unknown", b"")
     groups = [strings for name, strings in snapshot.string_groups() if name == subject]
     key = snapshot.fingerprint, subject, tuple((len(own), own[:1], own[-1:]) for own in groups)
     return files.scan(key, partial(_named, groups), worth_s)

@@ -8,12 +8,13 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from operator import call, eq, is_
+from operator import call, eq
 from types import FunctionType, ModuleType
 from typing import Any
 
+from bridge._native import are_same
 from bridge.dependencies import libraries, values
-from bridge.dependencies.bytecode import Import, Read, Summary, summarize
+from bridge.dependencies.bytecode import Import, Read, Steps, Summary, summarize
 from bridge.dependencies.hashing import digest_of, text_digest
 from bridge.dependencies.kinds import Absent, is_code, is_frozen, users_function
 from bridge.dependencies.steps import follow, in_module, spell
@@ -33,6 +34,7 @@ class Reach(Walk):
         super().__init__(ignore)
         self.digest = b""
         self.live: list[Variable] = []  # which are no part of the digest
+        self.closure_reads: list[tuple[int, Steps]] = []  # each with the number of its cell
         self.written: set[str] = set()
         self.sources: set[str] = set()  # the files of its modules
         self.imports_by_name = False  # it may load code that it does not name
@@ -44,7 +46,7 @@ class Reach(Walk):
         self._sizes: list[Any] = []
 
     def holds(self) -> bool:
-        if not all(map(is_, map(call, self._getters), self._objects)):
+        if not are_same(self._getters, self._objects):
             return False
         return not self._measures or all(map(eq, map(call, self._measures), self._sizes))
 
@@ -220,13 +222,20 @@ def _named_by_text(summary: Summary, namespace: dict[str, Any]) -> list[str]:
 
 def of_code(function: FunctionType, ignore: frozenset[str]) -> Reach:
     """All functions of one code and one module have the same, whatever their closures."""
+    if known := known_of(function, ignore):
+        return known
+    reach = Reach(ignore)
+    reads = reach.enter_code(function).reads.get("closure", ())
+    names = function.__code__.co_freevars
+    reach.closure_reads = [(names.index(read.root), read.steps) for read in reads]
+    return _keep(function.__globals__, (id(function.__code__), ignore), reach)
+
+
+def known_of(function: FunctionType, ignore: frozenset[str]) -> Reach | None:
+    """What `of_code` last gave, if that still holds."""
     key = id(function.__code__), ignore
     reach: Reach | None = function.__globals__.get(_KEPT, _NONE).get(key)
-    if reach is not None and reach.holds():
-        return reach
-    reach = Reach(ignore)
-    reach.enter_code(function)
-    return _keep(function.__globals__, key, reach)
+    return reach if reach is not None and reach.holds() else None
 
 
 def of_class(kind: type, ignore: frozenset[str]) -> Reach:

@@ -15,7 +15,7 @@ from bridge.dependencies.reach import Reach
 from bridge.dependencies.steps import Unread, follow, spell
 from bridge.dependencies.walk import Part, Variable, Walk
 
-_PYTHON = Part("library", libraries.PYTHON, libraries.version_of(libraries.PYTHON))
+PYTHON_PART = Part("library", libraries.PYTHON, libraries.version_of(libraries.PYTHON))
 _WORKING_FOLDER = {"getcwd", "cwd"}
 
 
@@ -60,7 +60,7 @@ class Snapshot(Walk):
     def finish(self) -> None:
         if self._queue:
             super().finish()
-        self.fingerprint = digest_of(_PYTHON.digest, *self.pieces)
+        self.fingerprint = digest_of(PYTHON_PART.digest, *self.pieces)
 
     def enter_code(self, function: FunctionType) -> Summary:
         found = reach.of_code(function, self.ignore)
@@ -113,7 +113,7 @@ class Snapshot(Walk):
         found = [Part("value", own.label, own.counted.digest) for own in self.readings]
         found += self.parts
         found += [part for own in self.reaches for part in own.parts]
-        return [*found, _PYTHON]
+        return [*found, PYTHON_PART]
 
     def has_code(self, code_id: int) -> bool:
         return any(code_id in summary.code_ids for summary in self._all_summaries())

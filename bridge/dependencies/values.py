@@ -74,6 +74,13 @@ def of_variable(value: Any) -> Digested:
         return Digested(_identity_of(value))
 
 
+def digest_of_plain(value: Any) -> bytes:
+    """The digest that `of_variable` gives a plain value."""
+    if type(value) in (str, bytes) and len(value) > _LARGE_BYTES:
+        return of_variable(value).digest
+    return marshal.dumps(value, _MARSHAL_VERSION)
+
+
 def of_plain(values: tuple[Any, ...]) -> bytes | None:
     """A digest of them together, if they are all plain values."""
     if not _MARSHALLED.issuperset(map(type, values)):

@@ -151,7 +151,7 @@ class Walk(ABC):
         names, cells = function.__code__.co_freevars, function.__closure__ or ()
         for read in summary.reads.get("closure", ()):
             cell = cells[names.index(read.root)]
-            self.read(Variable(read.root, id(cell), partial(_contents_of, cell), read.steps))
+            self.read(Variable(read.root, id(cell), partial(contents_of, cell), read.steps))
 
     def _read_defaults(self, function: FunctionType) -> None:
         code = function.__code__
@@ -180,11 +180,11 @@ class Walk(ABC):
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
-            if not is_wrapper or is_frozen(_contents_of(cell)):  # a wrapper's others are its cache
-                self.read(Variable(name, id(cell), partial(_contents_of, cell)))
+            if not is_wrapper or is_frozen(contents_of(cell)):  # a wrapper's others are its cache
+                self.read(Variable(name, id(cell), partial(contents_of, cell)))
 
 
-def _contents_of(cell: CellType) -> Any:
+def contents_of(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from inspect import Parameter
+from itertools import islice
 from typing import Any
 
 from bridge.dependencies import values
@@ -34,20 +35,19 @@ class Arguments:
 
     def digest(self, args: tuple[Any, ...], kwargs: dict[str, Any], snapshot: Snapshot) -> bytes:
         """It leaves out `self`. The code and the paths in them go to the snapshot."""
+        if digest := self.digest_if_plain(args, kwargs):
+            snapshot.add_strings(tuple(self._bind(args, kwargs).values()))
+            return digest
+        named = self._bind(args, kwargs)
+        return digest_of(*(self._digest_one(*argument, snapshot) for argument in named.items()))
+
+    def digest_if_plain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes | None:
         if not kwargs and len(args) == self._plain_count:
-            required = args[1:] if self.is_method else args
-            if digest := values.of_plain(required):
-                snapshot.add_strings(required)
-                return digest
+            return values.of_plain(args[1:] if self.is_method else args)
         named = self._bind(args, kwargs)
         if list(named) == self._required[self.is_method :]:
-            flat = tuple(named.values())
-        else:
-            flat = (..., *named, *named.values())
-        if digest := values.of_plain(flat):
-            snapshot.add_strings(tuple(named.values()))
-            return digest
-        return digest_of(*(self._digest_one(*argument, snapshot) for argument in named.items()))
+            return values.of_plain(tuple(named.values()))
+        return values.of_plain((..., *named, *named.values()))
 
     def _digest_one(self, name: str, value: Any, snapshot: Snapshot) -> bytes:
         try:
@@ -63,6 +63,9 @@ class Arguments:
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """By name, without those that are ignored or have their defaults."""
+        if not kwargs and len(args) == self._plain_count:
+            pairs = zip(self._required, args, strict=True)
+            return dict(islice(pairs, self.is_method, None))
         signature = self._signature
         try:
             bound = signature.bind(*args, **kwargs)

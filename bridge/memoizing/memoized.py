@@ -8,10 +8,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from bridge.client.builds.finding import MISSING
 from bridge.client.builds.recipe import Recipe, main_script, name_of
 from bridge.client.builds.reuse import get_or_build
 from bridge.client.builds.rules import PLAIN_RULES, Rules
 from bridge.client.builds.shelf import Shelf
+from bridge.client.builds.shortcut import find_first
 from bridge.client.connection import Live
 from bridge.dependencies.hashing import digest_of, text_digest
 from bridge.dependencies.snapshot import Snapshot
@@ -45,6 +47,15 @@ class Memoized:
         self._identity = frozenset(closure) | ({"self"} if self._arguments.is_method else set())
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        results = self._results
+        key = None if self._identity else self._arguments.digest_if_plain(args, kwargs)
+        if results and key:
+            value = find_first(results.current(), encode(key.hex()), self._function, self._rules)
+            if value is not MISSING:
+                return value
+        return self._get_or_build(args, kwargs)
+
+    def _get_or_build(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         function, rules = self._function, self._rules
         snapshot = Snapshot(rules.ignore)
         snapshot.add_function(function)

@@ -42,13 +42,13 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.route == "inline" or not self.shape
 
 
-class Details(msgspec.Struct, frozen=True, omit_defaults=True):
+class Details(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """The parts that may be long."""
 
+    built: Manifest | None = None  # None if it was published. Native code expects it to be first.
     owner: str = "python"
     metadata: dict[str, Any] = {}
     fields: tuple[Field, ...] | None = None
-    built: Manifest | None = None  # None for a value that was published
 
 
 encode = msgspec.msgpack.Encoder().encode

@@ -39,7 +39,7 @@ def make_options(
     owner, values = str(owner), _plain(metadata, "metadata", 0) if metadata else {}
     name = None if name is None else check_handle_name(name)
     try:
-        details = encode(Details(owner, values))
+        details = encode(Details(owner=owner, metadata=values))
     except UnicodeError as error:
         raise BadRequest(f"owner and metadata must be valid Unicode: {error}") from None
     if len(details) > MAX_DETAILS_BYTES:

@@ -115,16 +115,16 @@ struct Layout {
 };
 
 struct Details {
+  std::optional<Encoded> built{};
   std::string owner{"python"};
   Encoded metadata{};
   std::optional<Encoded> fields{};
-  std::optional<Encoded> built{};
   template <typename Self, typename Visit>
   static void each_field(Self& self, Visit visit) {
+    visit("built", self.built, !self.built);
     visit("owner", self.owner, self.owner == "python");
     visit("metadata", self.metadata, self.metadata.bytes.empty());
     visit("fields", self.fields, !self.fields);
-    visit("built", self.built, !self.built);
   }
 };
 

@@ -272,6 +272,23 @@ void trim_heap() {
 #endif
 }
 
+void trim_on_free([[maybe_unused]] bool is_on) {
+#ifdef __GLIBC__
+  for (const char* tuning :
+       {"GLIBC_TUNABLES", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"}) {
+    if (getenv(tuning)) return;
+  }
+  // Setting either stops glibc from raising them as large blocks are freed, so they end where that
+  // would have taken them.
+  constexpr int kLeastBytes = 128 << 10, kMostMappedFromBytes = 32 << 20;
+  mallopt(M_MMAP_THRESHOLD, kMostMappedFromBytes);
+  mallopt(M_TRIM_THRESHOLD, is_on ? kLeastBytes : 2 * kMostMappedFromBytes);
+  // A small block that waits in a fast bin would keep its neighbours from reaching the heap's end.
+  constexpr int kUsualFastBytes = 16 * sizeof(size_t);
+  mallopt(M_MXFAST, is_on ? 0 : kUsualFastBytes);
+#endif
+}
+
 bool release_pages(int fd, uint64_t offset, uint64_t size) {
   return fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
                    static_cast<off_t>(size)) == 0;

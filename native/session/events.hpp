@@ -20,6 +20,7 @@ struct Trace {
   uint64_t correlation = 0;
   std::string reason;  // why it had to copy, or why the handle was closed
   bool is_marked = false;
+  bool is_hit = false;  // it imports a built value, so its event may be dropped
 };
 
 // The methods that write need the attachments' mutex.

@@ -229,9 +229,9 @@ bool Handles::finish_import(HandleId handle, std::string_view layout, bool take,
   EventWriter& events = attachment_.events;
   const Lock lock(Attachment::mutex());
   if (attachment_.is_severed() || !attachment_.table.in_range(handle)) return false;
-  // A hit in a cache never waits for the worker.
-  if (!take && !events.has_room() && is_cached(attachment_.table.slot(handle).place.load()))
-    return true;
+  if (!take && !events.has_room()) {  // a hit never waits for the worker
+    if (trace.is_hit || is_cached(attachment_.table.slot(handle).place.load())) return true;
+  }
   events.require_room();
   if (take && !set_closed(handle, Ending::kTaken, layout)) return false;
   events.write_transfer(EventType::kImported, handle, trace, layout);

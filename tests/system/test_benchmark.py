@@ -32,7 +32,7 @@ def test_the_benchmark_rebuilds_the_docs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "table", ["models", "caches", "spilling", "persistence", "channels", "dask"]
+    "table", ["models", "restarts", "hits", "caches", "spilling", "persistence", "channels", "dask"]
 )
 def test_so_do_the_other_benchmarks(table, tmp_path):
     (tmp_path / "docs").mkdir()

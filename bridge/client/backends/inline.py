@@ -110,7 +110,7 @@ class InlineRoute:
             framework=opened.framework,
             trusted=self._context.trusts_peers,
         )
-        details = Details(ref.owner, ref.metadata, opened.fields)
+        details = Details(owner=ref.owner, metadata=ref.metadata, fields=opened.fields)
         return opened, Copy(ref.ref, region, layout, details, progress)
 
     def _whole(self, request: m.Request, transfer: Callable[[], T]) -> T:

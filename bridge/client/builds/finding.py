@@ -1,10 +1,13 @@
 """Finds the version that a call may use, and opens it. An attached client needs no request."""
 
+import time
 from functools import partial
 from typing import Any
 
+from bridge._native import Session, trim_heap
 from bridge.client.builds.recipe import Recipe
 from bridge.client.builds.shelf import Opened, Shelf, Version
+from bridge.client.decoder import NeedsRequests
 from bridge.codecs import registry
 from bridge.dependencies.recording import enclosing
 from bridge.errors import (
@@ -20,6 +23,8 @@ from bridge.wire.export_options import make_options
 from bridge.wire.manifest import Manifest
 
 MISSING: Any = object()
+
+_SLOW_OPENING_S = 0.05  # it has parsed something large, such as a tokenizer, and freed the pieces
 
 _encode_shared = partial(registry.encode_sharing, True, False)
 
@@ -84,21 +89,39 @@ def _open(shelf: Shelf, recipe: Recipe, opened: Opened, choice: Choice) -> Any:
     connection, cache, decoder = opened
     (ref_id, _, is_persisted), details, is_front = choice
     session = connection.context.session
+    started = time.monotonic()
     must_move = not is_front or (recipe.rules.persist and not is_persisted)
-    if must_move and details.built is None:
-        ref_id = _persist_published(shelf, opened, ref_id, details)
-    elif must_move or session is None:
-        request = m.Use(shelf.address(cache), ref_id, bool(must_move), recipe.rules.persist)
-        used = connection.transport.ask(request, m.FoundKey).ref
-        if used is None:
-            raise HandleNotFound(f"the stored version of {shelf.label!r} has gone")
-        ref_id = used
+    if session and not must_move:
+        value = _load_hit(opened, session, ref_id)
     else:
-        session.count_hit(cache, ref_id)
-    value = connection.backend.load(ref_id, False, decoder)
+        if must_move and details.built is None:
+            ref_id = _persist_published(shelf, opened, ref_id, details)
+        else:
+            request = m.Use(shelf.address(cache), ref_id, bool(must_move), recipe.rules.persist)
+            ref_id = _use(shelf, opened, request)
+        value = connection.backend.load(ref_id, False, decoder)
+    if time.monotonic() - started > _SLOW_OPENING_S:
+        trim_heap()
     if details.built is not None and enclosing():
         pass_on_inputs(recipe, details.built)
     return value
+
+
+def _load_hit(opened: Opened, session: Session, ref_id: str) -> Any:
+    """It counts the hit, and never waits for the worker to take its event."""
+    connection, cache, decoder = opened
+    try:
+        return session.import_hit(cache, ref_id, decoder)
+    except NeedsRequests:
+        return connection.backend.load(ref_id, False, decoder)
+
+
+def _use(shelf: Shelf, opened: Opened, request: m.Use) -> str:
+    """Gives the id that the version has afterwards."""
+    used = opened[0].transport.ask(request, m.FoundKey).ref
+    if used is None:
+        raise HandleNotFound(f"the stored version of {shelf.label!r} has gone")
+    return used
 
 
 def _persist_published(shelf: Shelf, opened: Opened, ref_id: str, details: Details) -> str:
@@ -112,6 +135,6 @@ def _persist_published(shelf: Shelf, opened: Opened, ref_id: str, details: Detai
 def pass_on_inputs(recipe: Recipe, manifest: Manifest) -> None:
     """The builds that this call is inside depend on whatever its value does."""
     for recording in enclosing():
-        recording.adopt(manifest.inputs, recipe.snapshot, recipe.expiry_of(manifest))
+        recording.adopt(manifest.inputs, recipe.snapshot, recipe.rules.expiry_of(manifest))
         if recipe.rules.probes and not recording.reaches(recipe.function):
             recording.distrust("the `depends_on` of a build inside it")

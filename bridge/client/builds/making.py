@@ -59,15 +59,24 @@ class Making:
         self._versions = {ref_id: decode_details(details) for ref_id, details, _ in versions}
         self._replaces = [ref_id for ref_id in self._versions if self._is_replaced(ref_id)]
         self._reason = self._explain()
-        self.size_bytes = 0
+        self._own_copy: list[Any] = []
+        self._size_bytes = 0
 
     def run(self) -> Any:
+        """It ends the turn before it gives back the builder's own copy, which can take a while."""
+        value = self._build_and_store()
+        self._turn.end()
+        private.give_back(self._own_copy, self._size_bytes)
+        return value
+
+    def _build_and_store(self) -> Any:
         shelf = self._shelf
         log.info("Building %s: %s", printable(shelf.label), self._reason)
         for error in self._recipe.broken.values():
             if isinstance(error, StorageError) or not self._replaces:
                 warn(f"{error}. It is built again")
         value, manifest, changed = self._build()
+        self._own_copy.append(value)
         finding.pass_on_inputs(self._recipe, manifest)
         if changed:
             self._turn.end()
@@ -169,7 +178,7 @@ class Making:
     def _encode(self, value: Any, context: Context, progress: Progress) -> Payload:
         home = self._shelf.home
         payload = home.encode(value, context, progress)
-        self.size_bytes = payload.layout.size_bytes
+        self._size_bytes = payload.layout.size_bytes
         home.check_size(payload)
         return payload
 

@@ -6,7 +6,7 @@ import time
 from copy import copy
 from typing import Any
 
-from bridge._native import Progress, Region, trim_heap
+from bridge._native import Progress, Region, trim_heap, trim_on_free
 from bridge.client.builds.shelf import Home
 from bridge.client.decoder import Copy
 from bridge.common.config import Switches
@@ -39,13 +39,21 @@ def as_if_stored(value: Any, home: Home) -> Any:
     return decoder.read_copy(Copy("", region, layout, details, progress), False)
 
 
-def return_memory(size_bytes: int) -> None:
-    """After a value of that size has been dropped. Allocators would keep its pages for later."""
-    if size_bytes < _WORTH_RETURNING_BYTES:
-        return
-    if size_bytes < _ALWAYS_RETURNED_BYTES and not _allowance.take():
-        return
+def give_back(holder: list[Any], size_bytes: int) -> None:
+    """Drops a value of that size from its holder. Allocators would keep its pages for later."""
+    if size_bytes >= _ALWAYS_RETURNED_BYTES:
+        trim_on_free(True)
+        try:
+            _drop_and_trim(holder)
+        finally:
+            trim_on_free(False)
+    elif size_bytes >= _WORTH_RETURNING_BYTES and _allowance.take():
+        _drop_and_trim(holder)
+
+
+def _drop_and_trim(holder: list[Any]) -> None:
     started = time.monotonic()
+    holder.clear()
     gc.collect()  # a model is full of cycles
     large.sweep()
     if pyarrow := sys.modules.get("pyarrow"):

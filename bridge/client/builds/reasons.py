@@ -94,7 +94,7 @@ def is_superseded(recipe: Recipe, manifest: Manifest) -> bool:
     is_same_folder = Account.decode(manifest.parts).folder == _working_folder()
     if any(is_same_folder or os.path.isabs(own.subject) for own in changed):
         return True
-    return not changed and recipe.has_expired(manifest)
+    return not changed and recipe.rules.has_expired(manifest)
 
 
 def values_that_divide(account: Account, snapshot: Snapshot, latest: m.LatestBuild) -> str:

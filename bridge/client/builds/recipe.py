@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -48,27 +47,22 @@ class Recipe:
 
     def would_make(self, manifest: Manifest) -> bool:
         snapshot = self.snapshot
-        if manifest.fingerprint != snapshot.fingerprint or self.has_expired(manifest):
-            return False
-        for recorded in manifest.inputs:
-            if not inputs.holds(recorded, snapshot, manifest.duration_s):
-                return False
-        return True
+        is_same = manifest.fingerprint == snapshot.fingerprint
+        return is_same and is_current(manifest, self.rules, snapshot)
 
     def changed_inputs(self, manifest: Manifest) -> list[Input]:
         holds = partial(inputs.holds, snapshot=self.snapshot, worth_s=manifest.duration_s)
         return [recorded for recorded in manifest.inputs if not holds(recorded)]
 
-    def expiry_of(self, manifest: Manifest) -> float | None:
-        """The earlier of the times that its builder and this caller allow."""
-        if self.rules.ttl_s is None:
-            return manifest.expires_at
-        own = manifest.built_at + self.rules.ttl_s
-        return own if manifest.expires_at is None else min(own, manifest.expires_at)
 
-    def has_expired(self, manifest: Manifest) -> bool:
-        expiry = self.expiry_of(manifest)
-        return expiry is not None and time.time() >= expiry
+def is_current(manifest: Manifest, rules: Rules, snapshot: Snapshot | None) -> bool:
+    """Whether it has yet to expire, and all that its build read is as it was."""
+    if rules.has_expired(manifest):
+        return False
+    for recorded in manifest.inputs:
+        if not inputs.holds(recorded, snapshot, manifest.duration_s):
+            return False
+    return True
 
 
 def check_build(build: object) -> None:

@@ -1,16 +1,32 @@
 """Gives a value that would be built the same if there is one, and otherwise has it built once."""
 
+from collections.abc import Callable
 from typing import Any
 
-from bridge.client.builds import finding, making, private
+from bridge.client.builds import finding, making
 from bridge.client.builds.finding import MISSING
 from bridge.client.builds.recipe import Recipe
-from bridge.client.builds.shelf import Opened, Shelf
+from bridge.client.builds.rules import BUILD_WAIT_S, Rules
+from bridge.client.builds.shelf import Home, Opened, Shelf
+from bridge.client.builds.shortcut import find_first
 from bridge.client.builds.turns import Turn, Wait
+from bridge.common.waiting import limit_of
 from bridge.common.warning import warn
 from bridge.dependencies.hashing import digest_of, text_digest
 from bridge.wire import messages as m
-from bridge.wire.export_options import check_data_dir
+from bridge.wire.export_options import check_data_dir, encode_key
+
+
+def get_or_put(
+    home: Home, key: bytes | str, build: Callable[[], Any], rules: Rules, timeout_s: float | None
+) -> Any:
+    """`key` is a name, or a cache's encoded key."""
+    limit_s = timeout_s if timeout_s is BUILD_WAIT_S else limit_of(timeout_s, None)
+    value = find_first(home.current(), key, build, rules)
+    if value is not MISSING:
+        return value
+    shelf = Shelf(home, encode_key(key), key) if isinstance(key, str) else Shelf(home, key)
+    return get_or_build(shelf, Recipe(build, rules), limit_s)
 
 
 def get_or_build(shelf: Shelf, recipe: Recipe, limit_s: float) -> Any:
@@ -54,11 +70,8 @@ def _wait_or_build(shelf: Shelf, recipe: Recipe, wait: Wait) -> Any:
             choice = finding.choose_among(shelf, recipe, front, behind)
             if choice is None:
                 _count_miss(shelf, opened)
-                build = making.Making(shelf, recipe, turn, [*filter(None, [front]), *behind])
-                value = build.run()
-                turn.end()
-                private.return_memory(build.size_bytes)
-                return value
+                versions = [*filter(None, [front]), *behind]
+                return making.Making(shelf, recipe, turn, versions).run()
     finally:
         turn.end()
     return finding.find(shelf, recipe, opened, choice)

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from bridge.dependencies import values
 from bridge.dependencies.snapshot import Snapshot
 from bridge.errors import BadRequest
 from bridge.wire.export_options import check_ttl, make_options
+from bridge.wire.manifest import Manifest
 
 BUILD_WAIT_S = 600.0
 
@@ -25,6 +27,7 @@ class Rules:
     ttl_s: float | None = None
     persist: bool | None = None
     probes: tuple[Any, ...] = ()  # the functions in `depends_on` whose results count
+    options: tuple[tuple[str, Any], ...] = ()  # the values that count, with their options' names
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -39,13 +42,20 @@ class Rules:
         """What they make a value depend on now. It calls the probes."""
         return [self.version, *self.depends_on, *(probe() for probe in self.probes)]
 
+    def expiry_of(self, manifest: Manifest) -> float | None:
+        """The earlier of the times that its builder and this caller allow."""
+        if self.ttl_s is None:
+            return manifest.expires_at
+        own = manifest.built_at + self.ttl_s
+        return own if manifest.expires_at is None else min(own, manifest.expires_at)
+
+    def has_expired(self, manifest: Manifest) -> bool:
+        expiry = self.expiry_of(manifest)
+        return expiry is not None and time.time() >= expiry
+
     def add_to(self, snapshot: Snapshot) -> None:
-        if self.version is not None:
-            snapshot.add_value("version", values.of_variable(self.version))
-        if self.ignore:
-            snapshot.add_value("ignore", values.of_variable(sorted(self.ignore)))
-        for dependency in self.depends_on:
-            snapshot.add_value("depends_on", values.of_variable(dependency))
+        for name, value in self.options:
+            snapshot.add_value(name, values.of_variable(value))
         for probe in self.probes:
             try:
                 snapshot.add_value("depends_on", values.of_argument(probe()))
@@ -68,13 +78,18 @@ def make_rules(
     if not (version is None or type(version) is str):
         version = make_options(metadata={"version": version}).metadata["version"]
     dependencies = _one_or_many(depends_on)
+    ignored = frozenset(map(_ignored_name, _one_or_many(ignore)))
+    options: list[tuple[str, Any]] = [] if version is None else [("version", version)]
+    options += [("ignore", repr(sorted(ignored)))] if ignored else []
+    options += [("depends_on", dependency) for dependency in dependencies]
     return Rules(
         version,
         dependencies,
-        frozenset(map(_ignored_name, _one_or_many(ignore))),
+        ignored,
         None if ttl_s is None else check_ttl(ttl_s),
         None if persist is None else bool(persist),
         tuple(filter(_is_probe, dependencies)),
+        tuple(options),
     )
 
 

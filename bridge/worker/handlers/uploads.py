@@ -55,7 +55,7 @@ class UploadHandlers:
                 raise BadRequest("key: the entry of a cache has no name")
             options = options.for_cache(self._caches.check(request.cache), encode_key(request.key))
         layout = replace(layout, framework=request.framework, name=options.name)
-        details = Details(options.owner, options.metadata, request.fields)
+        details = Details(owner=options.owner, metadata=options.metadata, fields=request.fields)
         if done := self._journal.find(Step.EXPORT, session.id, request):
             return self._written(done[0], layout, details, options, pending, now)
         self._check_piece(piece, 0, layout)

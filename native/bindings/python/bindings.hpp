@@ -131,6 +131,7 @@ void bind_records(nb::module_& module);
 void bind_allocating(nb::module_& module);
 void bind_gpu(nb::module_& module);
 void bind_audit(nb::module_& module);
+void bind_guards(nb::module_& module);
 void bind_recorder(nb::module_& module);
 
 }  // namespace bridge::python

@@ -1,5 +1,6 @@
 // Session. It converts arguments and results, and passes the session's questions to Python.
 #include "gpu/transfer.hpp"
+#include "manifests.hpp"
 #include "payloads.hpp"
 #include "readers.hpp"
 
@@ -104,10 +105,11 @@ Any export_value(PythonSession& self, nb::handle value, const Options& options,
   return run(payload);
 }
 
-Any import_value(PythonSession& self, nb::handle ref, nb::handle take, Readers& readers) {
-  const nb::str text = text_of(ref);
+Any import_text(PythonSession& self, const nb::str& text, bool take, bool is_hit,
+                Readers& readers) {
   const auto id_or_name = nb::cast<std::string_view>(text);
   Progress progress;
+  progress.trace.is_hit = is_hit;
   nb::object value;
   const auto read = [&](HandleId handle, const Opened& opened) {
     const nb::object reader = readers.find(opened.descriptor.layout);
@@ -120,11 +122,55 @@ Any import_value(PythonSession& self, nb::handle ref, nb::handle take, Readers& 
       return false;
     }
   };
-  if (self.import_value(id_or_name, static_cast<bool>(nb::bool_(take)), progress.trace, read))
-    return value;
+  if (self.import_value(id_or_name, take, progress.trace, read)) return value;
   const nb::object error = self.not_found(text);
   PyErr_SetObject(error.type().ptr(), error.ptr());
   throw nb::python_error();
+}
+
+Any import_value(PythonSession& self, nb::handle ref, nb::handle take, Readers& readers) {
+  return import_text(self, text_of(ref), static_cast<bool>(nb::bool_(take)), false, readers);
+}
+
+void count_hit(PythonSession& self, uint32_t cache, std::string_view id) {
+  self.attachment->caches.count_use(cache, parse_id(self.attachment->arena_id(), id));
+}
+
+Any import_hit(PythonSession& self, uint32_t cache, const nb::str& id, Readers& readers) {
+  count_hit(self, cache, nb::cast<std::string_view>(id));
+  return import_text(self, id, false, true, readers);
+}
+
+auto content_if_open(const PythonSession& self, HandleId handle) {
+  const Attachment& attachment = *self.attachment;
+  auto content = handle ? attachment.table.read(handle) : std::nullopt;
+  std::atomic_thread_fence(std::memory_order_acquire);
+  if (content && !attachment.handles.is_open(handle)) content.reset();
+  return content;
+}
+
+using Check = nb::typed<nb::callable, bool(nb::bytes)>;
+
+// The value that a name or an encoded key has, if it was built with that fingerprint. If its
+// manifest has conditions, `holds` is given its details.
+Any import_built(PythonSession& self, uint32_t cache, nb::handle key, const nb::bytes& fingerprint,
+                 const Check& holds, Readers& readers, nb::handle otherwise) {
+  CacheOps& caches = self.attachment->caches;
+  const auto find_entry = [&] {
+    return caches.find(cache, view_of(nb::cast<nb::bytes>(key)), false);
+  };
+  const bool is_name = nb::isinstance<nb::str>(key);
+  const HandleId handle =
+      is_name ? self.resolve(nb::cast<std::string_view>(key)) : self.run(find_entry);
+  const auto content = content_if_open(self, handle);
+  if (!content) return nb::borrow(otherwise);
+  const std::string& details = content->descriptor.details;
+  const auto head = manifest_head(details);
+  if (!head || head->fingerprint != view_of(fingerprint)) return nb::borrow(otherwise);
+  if (head->has_conditions && !nb::cast<bool>(call(holds, bytes_of(details))))
+    return nb::borrow(otherwise);
+  caches.count_use(cache, handle);
+  return import_text(self, id_text(self.attachment->arena_id(), handle), false, true, readers);
 }
 
 // Nothing if another receiver has won it.
@@ -153,10 +199,8 @@ using Described = std::tuple<nb::str, nb::bytes, bool>;
 
 std::optional<Described> describe(const PythonSession& self, HandleId handle) {
   const Attachment& attachment = *self.attachment;
-  if (!handle) return std::nullopt;
-  const auto content = attachment.table.read(handle);
-  std::atomic_thread_fence(std::memory_order_acquire);
-  if (!content || !attachment.handles.is_open(handle)) return std::nullopt;
+  const auto content = content_if_open(self, handle);
+  if (!content) return std::nullopt;
   return Described(id_text(attachment.arena_id(), handle), bytes_of(content->descriptor.details),
                    attachment.handles.is_persisted(handle));
 }
@@ -289,11 +333,9 @@ void bind_session(nb::module_& module) {
       .def("describe_entry", &describe_entry)
       .def("describe_named", &describe_named)
       .def("describe_versions", &describe_versions)
-      .def("count_hit",
-           [](Self& self, uint32_t cache, std::string_view id) {
-             const HandleId handle = parse_id(self.attachment->arena_id(), id);
-             self.attachment->caches.count_use(cache, handle);
-           })
+      .def("count_hit", &count_hit)
+      .def("import_hit", &import_hit)
+      .def("import_built", &import_built)
       .def("count_miss",
            [](Self& self, uint32_t cache) { self.attachment->caches.count_use(cache, 0); })
       .def("erase_cached",

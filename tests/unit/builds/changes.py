@@ -1,4 +1,4 @@
-"""Changes between two runs of a program: those that must rebuild its value, and those that must not.
+"""Changes between two runs of a program, which must or must not have its value built again.
 
 Each program has a function `load`. An edit is a file, a text in it and another for that, or else a
 variable, a command or a working folder.
@@ -194,7 +194,8 @@ MUST_REBUILD = {
         HELPERS,
     ),
     "a dataclass's default": Change(
-        "import dataclasses\n@dataclasses.dataclass\nclass C:\n  n: int = 1\ndef load(): return C()",
+        "import dataclasses\n@dataclasses.dataclass\nclass C:\n  n: int = 1\n"
+        "def load(): return C()",
         main("= 1", "= 2"),
         "changed",
     ),

@@ -38,7 +38,8 @@ report(lambda: stored{arguments}, lambda: {call})
     "get_or_put": """
 import bridge
 shared = bridge.connect()
-report(lambda: shared.get_or_put("x", lambda: {call}, version=sys.path[0], {options}), lambda: {call})
+plain = lambda: {call}
+report(lambda: shared.get_or_put("x", plain, version=sys.path[0], {options}), plain)
 """,
 }
 

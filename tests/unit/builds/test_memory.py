@@ -123,19 +123,23 @@ def test_superseded_versions_do_not_pile_up_on_disk(serve, stack, tmp_path):
     assert load(client, 5) == tokens[5]
 
 
-def test_the_builder_gives_its_own_copy_back(worker, peer):
-    """The pieces are small, and some that stay lie among them, so that the heap would keep them."""
+@pytest.mark.parametrize("threads", [0, 3])
+def test_the_builder_gives_its_own_copy_back(worker, peer, threads):
+    """The pieces are small, so they come from the heap of the thread that makes them."""
     builder = peer(worker)
-    builder("""
+    builder(f"""
+        from concurrent.futures import ThreadPoolExecutor
+        np.ones(30 << 20, "u1")  # after which the C library keeps what is freed
         stay = []
+        def make(count):
+            return [np.ones(1 << 15) for _ in range(count)]
         @bridge.memoize(client=client)
         def load(count):
-            pieces = []
-            for _ in range(count):
-                pieces.append(np.ones(8000))
-                stay.append(bytearray(600))
-            pieces.append(pieces)
-            return {"weights": pieces[:-1]}
+            with ThreadPoolExecutor(3) as pool:
+                parts = list((pool.map if {threads} else map)(make, [count] * 3))
+            parts.append(parts)
+            stay.append(bytearray(1 << 18))
+            return {{"weights": parts[:-1]}}
         load(1) and None
     """)
     process = psutil.Process(builder.pid)
@@ -145,8 +149,8 @@ def test_the_builder_gives_its_own_copy_back(worker, peer):
         return info.rss - info.shared
 
     before = private_bytes()
-    assert builder("model = load(2000); len(model['weights'])") == 2000
-    assert private_bytes() - before < 32 * MiB
+    assert builder("model = load(200); len(model['weights'][2])") == 200
+    assert private_bytes() - before < 16 * MiB
 
 
 # The default worker
