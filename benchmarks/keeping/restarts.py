@@ -1,5 +1,6 @@
 """A new process gets a cast model that an earlier one has loaded."""
 
+import gc
 import multiprocessing
 import os
 import statistics
@@ -21,7 +22,7 @@ from benchmarks.tables import markdown
 
 Way = Callable[[str, str], Any]  # takes the model's name and a folder
 
-_TURNS = 7
+_TURNS = 5
 # Its server replaces these functions as it starts, and PyTorch's CPU build lacks them.
 _OVERMIND_SERVER = """
 import logging, torch._C
@@ -67,12 +68,12 @@ def _plain(name: str, _folder: str) -> Any:
     return load_model(name, CAST)
 
 
-_WAYS: dict[str, Way] = {
-    "`bridge.memoize`": _memoize,
-    "Overmind": _overmind,
-    "`joblib.Memory` with `mmap_mode`": _joblib,
-    "A mapped file, from `torch.load`": _mapped_file,
-    "`from_pretrained`": _plain,
+_WAYS: dict[str, tuple[Way, str]] = {  # each with the module that it needs
+    "`bridge.memoize`": (_memoize, "bridge.memoizing.decorator"),
+    "Overmind": (_overmind, "overmind.api"),
+    "`joblib.Memory` with `mmap_mode`": (_joblib, "joblib"),
+    "A mapped file, from `torch.load`": (_mapped_file, "torch"),
+    "`from_pretrained`": (_plain, "transformers"),
 }
 
 
@@ -86,20 +87,24 @@ def _start_overmind(stack: ExitStack) -> None:
         raise RuntimeError("Overmind's server did not start: is one running already?")
 
 
-def _time(way: Way, name: str, folder: str, endpoint: str) -> tuple[float, float]:
-    """The seconds until it has the model, and until it has read all of that."""
+def _time(label: str, name: str, folder: str, endpoint: str) -> tuple[float, float, float]:
+    """The seconds that the import takes, then the call, and then reading every weight."""
+    way, module = _WAYS[label]
     os.environ["BRIDGE_ENDPOINT"] = endpoint
     pretrained.warm_up(name)
+    gc.collect()
     started = time.perf_counter()
+    import_module(module)
+    imported = time.perf_counter()
     model = way(name, folder)
-    had_s = time.perf_counter() - started
+    called = time.perf_counter()
     pretrained.read(model)
-    return had_s, time.perf_counter() - started
+    return imported - started, called - imported, time.perf_counter() - called
 
 
 def table(scale: float) -> str:
     name = pretrained.fetch(scale)
-    ways = dict(_WAYS)
+    labels = list(_WAYS)
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, ExitStack() as stack:
         worker = stack.enter_context(bridge.serve(capacity="2GiB"))
@@ -107,19 +112,20 @@ def table(scale: float) -> str:
             _start_overmind(stack)
         else:
             print("Leaving Overmind out: overmind-cache is not installed", file=sys.stderr)
-            del ways["Overmind"]
+            labels.remove("Overmind")
         pool = stack.enter_context(ProcessPoolExecutor(1, context, max_tasks_per_child=1))
-        times: dict[str, list[tuple[float, float]]] = {label: [] for label in ways}
+        times: dict[str, list[tuple[float, ...]]] = {label: [] for label in labels}
         for _ in range(1 + max(int(_TURNS * scale), 1)):  # the first turn stores the model
-            for label, way in ways.items():
-                times[label].append(pool.submit(_time, way, name, folder, worker.endpoint).result())
+            for label in labels:
+                timing = pool.submit(_time, label, name, folder, worker.endpoint)
+                times[label].append(timing.result())
     medians = {
         label: [statistics.median(column) for column in zip(*own[1:], strict=True)]
         for label, own in times.items()
     }
-    bridges_s = medians["`bridge.memoize`"][0]
-    rows = [
-        [label, f"{1e3 * had_s:,.0f} ms", f"{had_s / bridges_s:.1f}", f"{1e3 * read_s:,.0f} ms"]
-        for label, (had_s, read_s) in medians.items()
-    ]
-    return markdown(["Way", "It has the model", "Times Bridge's", "It has read it all"], rows)
+    bridges_s = medians["`bridge.memoize`"][1]
+    rows = []
+    for label, own in medians.items():
+        importing, call, reading = (f"{1e3 * seconds:,.0f} ms" for seconds in own)
+        rows.append([label, call, f"{own[1] / bridges_s:.1f}", importing, reading])
+    return markdown(["Way", "The call", "Times Bridge's", "Its import", "Reading it all"], rows)

@@ -12,13 +12,16 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from xxhash import xxh3_128_digest
+
 from bridge.dependencies.hashing import digest_of, text_digest
 
 PYTHON = "Python"  # stands for the standard library, and for Bridge
 
 _SITES = {"site-packages", "dist-packages"}
 _STANDARD = os.path.join(os.path.dirname(os.__file__ or sysconfig.get_path("stdlib")), "")
-_REQUIRED = re.compile(r"^Requires-Dist: *([\w.-]+)(?!.*\bextra *==)", re.MULTILINE)
+_VERSION = re.compile(rb"\nVersion:.*")
+_REQUIRED = re.compile(rb"\nRequires-Dist: *([\w.-]++)(?!.*extra *==)")
 
 _own_packages = {"__main__", "__mp_main__"}
 
@@ -103,28 +106,31 @@ def _normalize(name: str) -> str:
 
 
 @cache
-def _distributions_in(site: Path) -> dict[str, Path]:
+def _distributions_in(site: Path) -> dict[str, str]:
     """Their metadata's folders, whose names have their versions."""
-    folders = sorted(site.glob("*.dist-info"))
-    if site.name in _SITES:
-        folders += sorted(site.glob("*.egg-info"))
-    return {_normalize(folder.stem.partition("-")[0]): folder for folder in folders}
-
-
-def _text_of(path: Path) -> str:
+    suffixes = (".dist-info", ".egg-info") if site.name in _SITES else (".dist-info",)
     try:
-        return path.read_text(errors="replace")
+        folders = sorted(name for name in os.listdir(site) if name.endswith(suffixes))
     except OSError:
-        return ""
+        return {}
+    return {_normalize(os.path.splitext(name)[0].partition("-")[0]): name for name in folders}
+
+
+def _contents_of(site: Path, folder: str, name: str) -> bytes:
+    try:
+        with open(f"{site}/{folder}/{name}", "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return b""
 
 
 @cache
-def _distributions_of(package: str, site: Path) -> list[Path]:
+def _distributions_of(package: str, site: Path) -> list[str]:
     known = _distributions_in(site)
     if folder := known.get(_normalize(package)):
         return [folder]
-    starts = f"\n{package}/", f"\n{package}."
-    records = ((folder, "\n" + _text_of(folder / "RECORD")) for folder in known.values())
+    starts = os.fsencode(f"\n{package}/"), os.fsencode(f"\n{package}.")
+    records = ((own, b"\n" + _contents_of(site, own, "RECORD")) for own in known.values())
     return [folder for folder, record in records if any(start in record for start in starts)]
 
 
@@ -132,17 +138,16 @@ def _distributions_of(package: str, site: Path) -> list[Path]:
 def _installed_version(package: str, site: Path) -> bytes:
     """The hashes of its files count too, since people install again without a new version."""
     folders = list(_distributions_of(package, site))
+    own_hashes = re.compile(b"\n" + re.escape(os.fsencode(package)) + rb"[^,\n]*,sha256=.*")
     pieces = []
     for folder in folders:
-        lines = _text_of(folder / "RECORD").splitlines()
-        hashes = [line for line in lines if line.startswith(package) and ",sha256=" in line]
-        pieces.append(text_digest("\n".join(hashes)))
+        hashes = own_hashes.findall(b"\n" + _contents_of(site, folder, "RECORD"))
+        pieces.append(xxh3_128_digest(b"".join(hashes)))
     for folder in folders:  # which grows
-        headers = _text_of(folder / "METADATA").partition("\n\n")[0]
-        versions = re.findall(r"^Version:.*", headers, re.MULTILINE)
-        pieces.append(text_digest(f"{folder.name} {versions}"))
+        headers = _contents_of(site, folder, "METADATA").partition(b"\n\n")[0]
+        pieces.append(digest_of(os.fsencode(folder), *_VERSION.findall(headers)))
         for name in _REQUIRED.findall(headers):
-            required = _distributions_in(site).get(_normalize(name))
+            required = _distributions_in(site).get(_normalize(name.decode()))
             if required and required not in folders:
                 folders.append(required)
     return digest_of(*pieces)

@@ -17,6 +17,7 @@ import bridge
 decoded = Value("q")  # by this job's loaders
 
 
+@bridge.memoize(max_bytes="4GiB")
 def decode(path: Path) -> Any:
     with decoded.get_lock():
         decoded.value += 1
@@ -25,20 +26,18 @@ def decode(path: Path) -> Any:
 
 
 class Images(torch.utils.data.Dataset[Any]):  # type: ignore[misc]
-    def __init__(self, folder: Path, cache: bridge.Cache) -> None:
-        self.paths, self.cache = sorted(folder.resolve().glob("*.jpg")), cache
+    def __init__(self, folder: Path) -> None:
+        self.paths = sorted(folder.resolve().glob("*.jpg"))
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> Any:
-        path = self.paths[index]
-        key = f"{path} {path.stat().st_mtime_ns}"  # so that a changed file is decoded again
-        return self.cache.get_or_put(key, lambda: decode(path)) / 255
+        return decode(self.paths[index]) / 255
 
 
 if __name__ == "__main__":
-    images = Images(Path(sys.argv[1]), bridge.connect().cache("images", max_bytes="4GiB"))
+    images = Images(Path(sys.argv[1]))
     loader = torch.utils.data.DataLoader(
         images, batch_size=8, shuffle=True, num_workers=2, multiprocessing_context="fork"
     )

@@ -15,6 +15,7 @@ from bridge.tensors import numpy_types
 from bridge.tensors.sources import Array, is_a
 
 _LEAST_BYTES = 1024  # anything smaller is quicker inside the pickle
+_PLAIN_ARGUMENTS = 6  # of PyTorch's `_rebuild_tensor_v2`. A seventh has flags, such as `conj`.
 
 
 class _LimitedFile(io.BytesIO):
@@ -49,6 +50,8 @@ class _Pickler(pickle.Pickler):
         if isinstance(x, np.ndarray) and x.nbytes >= _LEAST_BYTES and _is_reduced_as_usual(x):
             part = Deferred(leaf, self._add_leaf(Part(np.asarray(x))))
             return _array, (part, kind, x.flags.writeable)
+        if is_a(x, "torch", "Tensor"):
+            return _reduce_tensor(x)
         if is_a(x, "torch", "TypedStorage"):
             return _typed_storage, (x._untyped_storage, x.dtype)
         if is_a(x, "torch", "UntypedStorage") and x.device.type in ("cpu", "cuda"):
@@ -73,6 +76,23 @@ def _is_reduced_as_usual(x: Array) -> bool:
         return bool(numpy_types.describe(x.dtype))
     except UnsupportedType:
         return False
+
+
+def _reduce_tensor(x: Any) -> Any:
+    """The same as PyTorch's own way for an ordinary tensor, but several times as quick to open."""
+    torch = sys.modules["torch"]
+    if type(x) is not torch.Tensor or not x.is_cpu or x.requires_grad:
+        return NotImplemented
+    rebuild, arguments = x.__reduce_ex__(5)
+    if rebuild is not torch._utils._rebuild_tensor_v2 or len(arguments) != _PLAIN_ARGUMENTS:
+        return rebuild, arguments
+    storage, offset, shape, strides, *_ = arguments
+    return _tensor, (storage._untyped_storage, x.dtype, offset, shape, strides)
+
+
+def _tensor(storage: Any, dtype: Any, offset: int, shape: Any, strides: Any) -> Any:
+    tensor = sys.modules["torch"].empty(0, dtype=dtype, device="cpu")
+    return tensor.set_(storage, offset, shape, strides)
 
 
 def _array(part: Array, kind: type[Array], is_writable: bool) -> Array:
