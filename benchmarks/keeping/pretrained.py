@@ -35,11 +35,9 @@ def read(model: Any) -> int:
 
 def warm_up(name: str) -> None:
     """Loads the libraries' code, so that neither its time nor its memory is counted."""
-    import torch
-    import transformers
-
-    torch.set_num_threads(1)
+    transformers = import_module("transformers")
+    import_module("torch").set_num_threads(1)
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
+    import_module("transformers.models.auto.tokenization_auto")
     read(load_model(name, "auto"))
-    transformers.AutoTokenizer  # noqa: B018

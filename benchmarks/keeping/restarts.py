@@ -79,7 +79,7 @@ _WAYS: dict[str, tuple[Way, str]] = {  # each with the module that it needs
 
 def _start_overmind(stack: ExitStack) -> None:
     command = [sys.executable, "-c", _OVERMIND_SERVER]
-    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    output: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     environ = os.environ | {"PYTHONPATH": os.getcwd(), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     server = stack.enter_context(subprocess.Popen(command, env=environ, text=True, **output))
     stack.callback(server.terminate)
