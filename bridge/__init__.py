@@ -12,6 +12,7 @@ if find_spec("bridge._native") is None:
     # A source checkout shadows the installed package: take the compiled module from that.
     __path__ = pkgutil.extend_path(__path__, __name__)
 
+from bridge.common.version import __version__ as __version__
 from bridge.errors import (
     BadRequest,
     BridgeError,
@@ -45,8 +46,6 @@ if TYPE_CHECKING:
     from bridge.telemetry.events import Event
     from bridge.telemetry.subscriber import Subscriber
     from bridge.wire.messages import Stats
-
-__version__ = "0.2.0"
 
 __all__ = [
     "BadRequest",

@@ -226,6 +226,37 @@ def check_caches(peer: Peer, other: Peer) -> None:
         expect(other.ask("erase", cache=cache, key=key), {"existed": existed})
 
 
+def check_setting_a_default(peer: Peer, other: Peer) -> None:
+    entry = {"cache": peer.ask("cache", name="conformance")["cache"], "key": peer.session}
+    for data, is_own in ((b"1", True), (b"2", False)):
+        ref = peer.export(data, transient=True)
+        expect(peer.ask("set_default", ref=ref, **entry), {"is_own": is_own})
+    other.read("import", b"1", ref=other.ask("find", **entry)["ref"])
+    other.ask("erase", **entry)
+
+
+def check_builds(peer: Peer, other: Peer) -> None:
+    name = f"conformance-{peer.session}"
+    ticket = int(peer.session[:12], 16)
+    cache = peer.ask("cache", name="conformance")["cache"]
+    shelf = {"key": name, "cache": cache, "has_entry": True}
+    turn = {"lock": name, "label": name}
+    for data in (b"old", b"new"):
+        expect(peer.ask("build", ticket=ticket, **turn), {"is_granted": True})
+        expect(other.ask("build", ticket=ticket + 1, **turn), {"is_building": True})
+        peer.refused("bad_request", "build", ticket=ticket + 2, within=[ticket], **turn)
+        ref = peer.export(data, transient=True)
+        manifest = [name, data, time.time(), 0.0]
+        peer.ask("keep", shelf=shelf, ref=ref, manifest=manifest, ticket=ticket)
+    versions = other.ask("versions", shelf=shelf)
+    other.read("import", b"new", ref=versions["front"][0])
+    other.ask("use", shelf=shelf, ref=versions["behind"][0][0], to_front=True)
+    other.read("import", b"old", ref=other.ask("find", cache=cache, key=name)["ref"])
+    expect(type(other.ask("built")["entries"][0]["function"]), str)
+    other.ask("erase", cache=cache, key=name)
+    expect(other.ask("versions", shelf=shelf), {"front": None, "behind": []})
+
+
 def check_channels(peer: Peer, other: Peer) -> None:
     name = f"conformance-{peer.session}"
     own = peer.ask("open", name=name, depth=1)["channel"]

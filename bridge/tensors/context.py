@@ -17,6 +17,8 @@ from bridge.wire.transport import Transport
 class Context:
     """Checks each copy of data against the client's policy, and reports it."""
 
+    is_memoizing = False  # its readers copy what is on a GPU, unless they promise not to write
+
     def __init__(
         self, transport: Transport, policy: Policy, ids: RefIds, sink: Sink | None
     ) -> None:
@@ -119,6 +121,8 @@ class Context:
 
 class _Pickling(Context):
     """It has the other's attributes themselves, so that it follows every change of them."""
+
+    is_memoizing = True
 
     def __init__(self, context: Context) -> None:
         self.__dict__ = context.__dict__

@@ -1,8 +1,8 @@
 """Tells one build of Bridge from another."""
 
-import bridge
 from bridge._native import LAYOUT
+from bridge.common import version
 
 
 def build_id() -> str:
-    return f"{bridge.__version__} {LAYOUT:016x}"
+    return f"{version.__version__} {LAYOUT:016x}"

@@ -44,7 +44,8 @@ def use_cache(client, chance, log):
 
     def step():
         key = chance.randrange(CACHE_KEYS)
-        assert check(cache.get_or_put(key, lambda: make(client, chance, key))) == key
+        sample = cache.get_or_put(key, lambda: make(client, chance, key), ignore="chance")
+        assert check(sample) == key
         log("cached", 0)
         time.sleep(0.002)
 

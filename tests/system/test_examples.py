@@ -73,7 +73,7 @@ def environment_with(folder, package):
     native = Path(bridge._native.__file__)
     (packages / "bridge").mkdir()
     (packages / "bridge" / native.name).symlink_to(native)  # the sources are on PYTHONPATH
-    wanted = [package, "msgspec", "numpy", "pyarrow", "psutil", "pyzmq"]
+    wanted = [package, "msgspec", "numpy", "pyarrow", "psutil", "pyzmq", "xxhash"]
     for name in wanted:
         found = metadata.distribution(name)
         needs = map(Requirement, found.requires or ())

@@ -29,7 +29,8 @@ class _LimitedFile(io.BytesIO):
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, shares_cupy: bool) -> None:
+        self._shares_cupy = shares_cupy  # whose own pickle gives each reader a copy
         self.leaves: list[Any] = []
         self.buffers: list[Part] = (buffers := [])
 
@@ -50,6 +51,8 @@ class _Pickler(pickle.Pickler):
         if isinstance(x, np.ndarray) and x.nbytes >= _LEAST_BYTES and _is_reduced_as_usual(x):
             part = Deferred(leaf, self._add_leaf(Part(np.asarray(x))))
             return _array, (part, kind, x.flags.writeable)
+        if self._shares_cupy and kind is getattr(sys.modules.get("cupy"), "ndarray", None):
+            return leaf, (self._add_leaf(Part(x)),)
         if is_a(x, "torch", "Tensor"):
             return _reduce_tensor(x)
         if is_a(x, "torch", "TypedStorage"):
@@ -121,7 +124,7 @@ def annotate(value: Any, writing: Writing) -> Annotated:
             f"this {type(value).__name__} could only be pickled, and no reader unpickles what a "
             "client sends without shared memory: register its classes with bridge.register"
         )
-    pickler = _Pickler(file := _LimitedFile(writing))
+    pickler = _Pickler(file := _LimitedFile(writing), writing.context.is_memoizing)
     try:
         pickler.dump(value)
     except (BridgeError, MemoryError):

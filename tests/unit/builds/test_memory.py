@@ -173,7 +173,8 @@ def environ(short_dir):
 @pytest.fixture
 def earlier(environ, tmp_path):
     """The environment of a program that has another build of Bridge."""
-    return environ | in_sitecustomize("import bridge; bridge.__version__ = '0.0.1'", tmp_path)
+    code = "from bridge.common import version; version.__version__ = '0.0.1'"
+    return environ | in_sitecustomize(code, tmp_path)
 
 
 def run(environ):

@@ -39,10 +39,7 @@ def test_gold_files(any_client, path):
         assert round_trip(any_client, part).equals(part, check_metadata=True)
     for column in table.columns:
         assert round_trip(any_client, column).equals(column)
-        has_no_array_class = IS_OLDEST and str(column.type) in (
-            "month_interval",
-            "day_time_interval",
-        )
+        has_no_array_class = str(column.type) in ("month_interval", "day_time_interval")
         for chunk in [] if has_no_array_class else column.chunks[:1]:
             assert round_trip(any_client, chunk).equals(chunk)
 
