@@ -10,6 +10,7 @@ import types
 
 import jsonschema
 import msgpack
+import msgspec
 import numpy as np
 import pytest
 import zmq
@@ -33,7 +34,9 @@ TEXT = "".join(page.read_text() for page in FOLDER.glob("*.md"))
 
 
 def fits(value, reference):
-    return jsonschema.Draft202012Validator({"$defs": SCHEMA["$defs"], **reference}).is_valid(value)
+    """The schema spells binary fields as JSON would, in base64."""
+    validator = jsonschema.Draft202012Validator({"$defs": SCHEMA["$defs"], **reference})
+    return validator.is_valid(msgspec.to_builtins(value))
 
 
 def named(name):
@@ -152,7 +155,7 @@ def test_the_runner_passes_with_keys_and_leaves_nothing(serve, tmp_path):
     public, secret = keys.create(f"{tmp_path}/both")
     worker = serve(listen="tcp://127.0.0.1:0", secret_key=secret, authorized_keys=public)
     result = run_conformance(worker.listen, "--client-key", secret, "--worker-key", public)
-    assert (result.returncode, result.stderr, result.stdout.count("ok  ")) == (0, "", 23)
+    assert (result.returncode, result.stderr, result.stdout.count("ok  ")) == (0, "", 25)
     assert is_empty(bridge.connect(worker.endpoint))
 
 
