@@ -24,8 +24,8 @@ set(warnings -Wall -Wextra -Wconversion $<$<BOOL:${BRIDGE_WERROR}>:-Werror>)
 
 find_package(Threads REQUIRED)
 add_library(bridge_session STATIC
-  copy/copy.cpp copy/streaming.cpp copy/thread_pool.cpp os/os.cpp os/presence.cpp
-  os/private_pages.cpp
+  copy/copy.cpp copy/streaming.cpp copy/thread_pool.cpp os/heap.cpp os/os.cpp
+  os/presence.cpp os/private_pages.cpp
   table/cache_index.cpp table/event_ring.cpp table/table.cpp
   session/attachment.cpp session/caches.cpp session/channels.cpp
   session/events.cpp session/fork.cpp session/handles.cpp session/loans.cpp session/pins.cpp

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <linux/futex.h>
-#include <malloc.h>
 #include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
@@ -264,29 +263,6 @@ UniqueFd create_segment(const char* label, uint64_t size) {
   // Shrinking would turn every reader's access into SIGBUS.
   if (fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) fail("seal");
   return fd;
-}
-
-void trim_heap() {
-#ifdef __GLIBC__
-  malloc_trim(0);
-#endif
-}
-
-void trim_on_free([[maybe_unused]] bool is_on) {
-#ifdef __GLIBC__
-  for (const char* tuning :
-       {"GLIBC_TUNABLES", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"}) {
-    if (getenv(tuning)) return;
-  }
-  // Setting either stops glibc from raising them as large blocks are freed, so they end where that
-  // would have taken them.
-  constexpr int kLeastBytes = 128 << 10, kMostMappedFromBytes = 32 << 20;
-  mallopt(M_MMAP_THRESHOLD, kMostMappedFromBytes);
-  mallopt(M_TRIM_THRESHOLD, is_on ? kLeastBytes : 2 * kMostMappedFromBytes);
-  // A small block that waits in a fast bin would keep its neighbours from reaching the heap's end.
-  constexpr int kUsualFastBytes = 16 * sizeof(size_t);
-  mallopt(M_MXFAST, is_on ? 0 : kUsualFastBytes);
-#endif
 }
 
 bool release_pages(int fd, uint64_t offset, uint64_t size) {

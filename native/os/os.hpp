@@ -119,11 +119,6 @@ UniqueFd create_segment(const char* label, uint64_t size);
 // Gives the range's pages back to the system, after which it reads as zeros. False if unsupported.
 bool release_pages(int fd, uint64_t offset, uint64_t size);
 
-// Gives the system the free memory that this process's `malloc` has kept.
-void trim_heap();
-// `trim_heap` misses the end of each other thread's heap, which only a `free` gives back.
-void trim_on_free(bool is_on);
-
 // Each one's offset and size. None where the system does not tell.
 std::vector<std::pair<uint64_t, uint64_t>> ranges_with_pages(int fd);
 

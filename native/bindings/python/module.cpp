@@ -2,6 +2,7 @@
 
 #include "bindings.hpp"
 #include "gil.hpp"
+#include "os/heap.hpp"
 #include "session/session.hpp"
 #include "store/handle_index.hpp"
 

@@ -66,7 +66,7 @@ def test_in_a_full_arena_what_nobody_holds_gives_way(start, load):
 
 
 def test_what_lies_unused_goes_and_what_is_held_or_published_stays(start, load):
-    client = start(unused_ttl_s=0.5)
+    client = start(unused_ttl_s=2)
     client.put(1, name="published")
     held = load(client, "held")
     unused = load(client, "unused")[0]
