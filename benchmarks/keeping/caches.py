@@ -53,7 +53,7 @@ def _redis(stack: ExitStack, folder: str) -> Ends:
     )
 
 
-def _each_us(step: Callable[[int], object], keys: list[int]) -> float:
+def each_us(step: Callable[[int], object], keys: list[int]) -> float:
     started = time.perf_counter()
     for key in keys:
         step(key)
@@ -76,7 +76,7 @@ def table(scale: float) -> str:
                     get,
                     lambda key: get(key).max(),  # noqa: B023
                 )
-                setting, *hits = (_each_us(step, rng.sample(keys, len(keys))) for step in steps)
+                setting, *hits = (each_us(step, rng.sample(keys, len(keys))) for step in steps)
                 times[name].append([*hits, setting])
                 if not np.array_equal(get(keys[-1]), image):
                     raise RuntimeError(f"{name} gave back another image")

@@ -2,7 +2,6 @@
 
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib import import_module
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import bridge
+from benchmarks.keeping.caches import each_us
 from benchmarks.tables import markdown
 
 Call = Callable[[int], Any]
@@ -47,15 +47,8 @@ def _calls(stack: ExitStack, folder: str) -> dict[str, Call]:
     }
 
 
-def _each_us(call: Call, count: int) -> float:
-    started = time.perf_counter()
-    for number in range(count):
-        call(number % _KEYS)
-    return 1e6 * (time.perf_counter() - started) / count
-
-
 def table(scale: float) -> str:
-    count = max(int(2000 * scale), _KEYS)
+    keys = [number % _KEYS for number in range(max(int(2000 * scale), _KEYS))]
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, ExitStack() as stack:
         calls = _calls(stack, folder)
         for name, call in calls.items():
@@ -64,7 +57,7 @@ def table(scale: float) -> str:
         times: dict[str, list[float]] = {name: [] for name in calls}
         for _ in range(_TURNS):  # in turns, so that all meet the same noise
             for name, call in calls.items():
-                times[name].append(_each_us(call, count))
+                times[name].append(each_us(call, keys))
     medians = {name: statistics.median(own) for name, own in times.items()}
     rows = [
         [name, f"{own:,.1f} µs", f"{medians[_PEER] / own:.1f}"] for name, own in medians.items()

@@ -1,12 +1,10 @@
 """The awaitable cache."""
 
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any
 
-from bridge.aio.opening import Opening
+from bridge.aio.opening import Opening, awaitable
 from bridge.aio.scheduler import run
-from bridge.client.builds.rules import BUILD_WAIT_S, Names, Version
 from bridge.client.cache import Cache as Blocking
 from bridge.client.cache_keys import Key
 from bridge.wire.messages import CacheStats
@@ -42,20 +40,7 @@ class Cache(Opening[Blocking]):
     async def clear(self) -> None:
         await run((await self._open()).clear)
 
-    async def get_or_put(
-        self,
-        key: Key,
-        build: Callable[[], Any],
-        *,
-        version: Version | None = None,
-        depends_on: object = None,
-        ignore: Names | None = None,
-        ttl_s: float | None = None,
-        timeout_s: float | None = BUILD_WAIT_S,
-    ) -> Any:
-        call = partial((await self._open()).get_or_put, key, build, timeout_s=timeout_s)
-        call = partial(call, version=version, depends_on=depends_on, ignore=ignore, ttl_s=ttl_s)
-        return await run(call)
+    get_or_put = awaitable(Blocking.get_or_put)
 
     async def stats(self) -> CacheStats:
         return await run((await self._open()).stats)

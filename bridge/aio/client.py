@@ -1,15 +1,15 @@
 """The awaitable client. The blocking one does the work."""
 
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
-from functools import partial, wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from functools import partial
+from typing import Any
 
 from bridge import api
 from bridge.aio import threads
 from bridge.aio.cache import Cache
 from bridge.aio.channel import Channel
-from bridge.aio.opening import Opening
+from bridge.aio.opening import Opening, awaitable
 from bridge.aio.scheduler import run
 from bridge.client.cache import Cache as BlockingCache
 from bridge.client.channel import Channel as BlockingChannel
@@ -17,20 +17,6 @@ from bridge.client.client import Client as Blocking
 from bridge.common.waiting import DEFAULT
 from bridge.ref import RefLike
 from bridge.wire.messages import Overflow
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-
-def _awaitable(
-    method: Callable[Concatenate[Blocking, P], T],
-) -> "Callable[Concatenate[Client, P], Coroutine[Any, Any, T]]":
-    @wraps(method)
-    async def call(self: "Client", /, *arguments: P.args, **options: P.kwargs) -> T:
-        client = self._opened or await self._open()
-        return await run(partial(method, client, *arguments, **options))
-
-    return call
 
 
 class Client(Opening[Blocking]):
@@ -40,17 +26,17 @@ class Client(Opening[Blocking]):
         connect = partial(api.connect, endpoint, **settings)  # which may have to start a worker
         super().__init__(partial(threads.run, connect, Blocking.disconnect), Blocking.disconnect)
 
-    put = _awaitable(Blocking.put)
-    to_dlpack = _awaitable(Blocking.to_dlpack)
-    to_arrow = _awaitable(Blocking.to_arrow)
-    get = _awaitable(Blocking.get)
-    get_or_put = _awaitable(Blocking.get_or_put)
-    from_dlpack = _awaitable(Blocking.from_dlpack)
-    from_arrow = _awaitable(Blocking.from_arrow)
-    empty = _awaitable(Blocking.empty)
-    lookup = _awaitable(Blocking.lookup)
-    names = _awaitable(Blocking.names)
-    stats = _awaitable(Blocking.stats)
+    put = awaitable(Blocking.put)
+    to_dlpack = awaitable(Blocking.to_dlpack)
+    to_arrow = awaitable(Blocking.to_arrow)
+    get = awaitable(Blocking.get)
+    get_or_put = awaitable(Blocking.get_or_put)
+    from_dlpack = awaitable(Blocking.from_dlpack)
+    from_arrow = awaitable(Blocking.from_arrow)
+    empty = awaitable(Blocking.empty)
+    lookup = awaitable(Blocking.lookup)
+    names = awaitable(Blocking.names)
+    stats = awaitable(Blocking.stats)
 
     @property
     def endpoint(self) -> str:

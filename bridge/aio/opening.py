@@ -1,12 +1,15 @@
 """What the awaitable objects have in common."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Generator
-from typing import Any, Generic, Self, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from functools import partial, wraps
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from bridge.aio.scheduler import run
 from bridge.errors import BadRequest
 
+P = ParamSpec("P")
+R = TypeVar("R")
 T = TypeVar("T")
 
 
@@ -44,3 +47,16 @@ class Opening(Generic[T]):
 
     async def __aexit__(self, *_: object) -> None:
         await self._shut()
+
+
+def awaitable(
+    method: Callable[Concatenate[T, P], R],
+) -> Callable[Concatenate[Opening[T], P], Coroutine[Any, Any, R]]:
+    """A method of the blocking counterpart, as a coroutine with the same parameters."""
+
+    @wraps(method)
+    async def call(self: Opening[T], /, *arguments: P.args, **options: P.kwargs) -> R:
+        blocking = await self._open() if self._opened is None else self._opened
+        return await run(partial(method, blocking, *arguments, **options))
+
+    return call

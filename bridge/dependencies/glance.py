@@ -22,7 +22,7 @@ def fingerprint_of(
     """None unless its reach is known, and all that it reads beyond that is immutable data."""
     if type(function) is not FunctionType or function.__dict__:
         return None
-    known = reach.known_of(function, ignore)
+    known = reach.known_of(function.__code__, function.__globals__, ignore)
     if known is None:
         return None
     read = []

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from operator import call, eq
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from bridge._native import are_same
@@ -222,31 +222,30 @@ def _named_by_text(summary: Summary, namespace: dict[str, Any]) -> list[str]:
 
 def of_code(function: FunctionType, ignore: frozenset[str]) -> Reach:
     """All functions of one code and one module have the same, whatever their closures."""
-    if known := known_of(function, ignore):
+    if known := known_of(function.__code__, function.__globals__, ignore):
         return known
     reach = Reach(ignore)
     reads = reach.enter_code(function).reads.get("closure", ())
     names = function.__code__.co_freevars
     reach.closure_reads = [(names.index(read.root), read.steps) for read in reads]
-    return _keep(function.__globals__, (id(function.__code__), ignore), reach)
+    return _keep(function.__code__, function.__globals__, reach)
 
 
-def known_of(function: FunctionType, ignore: frozenset[str]) -> Reach | None:
-    """What `of_code` last gave, if that still holds."""
-    key = id(function.__code__), ignore
-    reach: Reach | None = function.__globals__.get(_KEPT, _NONE).get(key)
+def known_of(
+    code: CodeType | type, namespace: dict[str, Any], ignore: frozenset[str]
+) -> Reach | None:
+    """What was last worked out for it in that module, if that still holds."""
+    reach: Reach | None = namespace.get(_KEPT, _NONE).get((id(code), ignore))
     return reach if reach is not None and reach.holds() else None
 
 
 def of_class(kind: type, ignore: frozenset[str]) -> Reach:
-    key = id(kind), ignore
     namespace = getattr(sys.modules.get(kind.__module__), "__dict__", {})
-    reach: Reach | None = namespace.get(_KEPT, _NONE).get(key)
-    if reach is not None and reach.holds():
-        return reach
+    if known := known_of(kind, namespace, ignore):
+        return known
     reach = Reach(ignore)
     reach.meet(kind, kind.__name__)
-    return _keep(namespace, key, reach)
+    return _keep(kind, namespace, reach)
 
 
 class _Kept(dict[Any, Reach]):
@@ -259,10 +258,10 @@ class _Kept(dict[Any, Reach]):
 _NONE = _Kept()
 
 
-def _keep(namespace: dict[str, Any], key: Any, reach: Reach) -> Reach:
+def _keep(code: CodeType | type, namespace: dict[str, Any], reach: Reach) -> Reach:
     reach.finish()
     kept = namespace.setdefault(_KEPT, _Kept())
     if len(kept) >= _MOST_KEPT:
         kept.clear()
-    kept[key] = reach
+    kept[id(code), reach.ignore] = reach
     return reach

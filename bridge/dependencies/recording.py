@@ -4,7 +4,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
@@ -230,16 +230,10 @@ class Recording:
             }
         for folder in folders:
             self._scan(kind, folder, math.inf)
-        for path, state in states.items():
-            if files.state_of(path) != state:  # one that has changed since is enough
-                return self._keep_only(path, states)
-        return self._keep_only(None, states)
-
-    def _keep_only(self, kept: str | None, gathered: Collection[str]) -> None:
+        changed = (path for path, state in states.items() if files.state_of(path) != state)
+        kept = next(changed, None)  # one that has changed since is enough
         self._files = {
-            path: state
-            for path, state in self._files.items()
-            if path == kept or path not in gathered
+            path: state for path, state in self._files.items() if path == kept or path not in states
         }
 
     def _of_scan(self, kind: InputKind, subject: str, before: Scan) -> Input | None:

@@ -58,8 +58,7 @@ class Snapshot(Walk):
         self.take(name, found)
 
     def finish(self) -> None:
-        if self._queue:
-            super().finish()
+        super().finish()
         self.fingerprint = digest_of(PYTHON_PART.digest, *self.pieces)
 
     def enter_code(self, function: FunctionType) -> Summary:

@@ -38,10 +38,6 @@ class Variable(NamedTuple):
     get: Callable[[], Any]
     steps: Steps = ()
 
-    @property
-    def label(self) -> str:
-        return spell(self.name, self.steps)
-
     def words(self) -> list[str]:
         """Its name, and those of the attributes on the way."""
         attributes = (key for kind, key in self.steps if kind == "attribute")

@@ -35,16 +35,18 @@ class Arguments:
 
     def digest(self, args: tuple[Any, ...], kwargs: dict[str, Any], snapshot: Snapshot) -> bytes:
         """It leaves out `self`. The code and the paths in them go to the snapshot."""
-        if digest := self.digest_if_plain(args, kwargs):
-            snapshot.add_strings(tuple(self._bind(args, kwargs).values()))
-            return digest
         named = self._bind(args, kwargs)
+        if digest := self._of_plain(named):
+            snapshot.add_strings(tuple(named.values()))
+            return digest
         return digest_of(*(self._digest_one(*argument, snapshot) for argument in named.items()))
 
     def digest_if_plain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes | None:
         if not kwargs and len(args) == self._plain_count:
             return values.of_plain(args[1:] if self.is_method else args)
-        named = self._bind(args, kwargs)
+        return self._of_plain(self._bind(args, kwargs))
+
+    def _of_plain(self, named: dict[str, Any]) -> bytes | None:
         if list(named) == self._required[self.is_method :]:
             return values.of_plain(tuple(named.values()))
         return values.of_plain((..., *named, *named.values()))

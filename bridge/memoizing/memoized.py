@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from bridge.client.builds.finding import MISSING
 from bridge.client.builds.recipe import Recipe, main_script, name_of
 from bridge.client.builds.reuse import get_or_build
-from bridge.client.builds.rules import PLAIN_RULES, Rules
+from bridge.client.builds.rules import Rules
 from bridge.client.builds.shelf import Shelf
 from bridge.client.builds.shortcut import find_first
 from bridge.client.connection import Live
@@ -62,8 +62,7 @@ class Memoized:
         key = family = self._arguments.digest(args, kwargs, snapshot)
         if self._arguments.is_method:
             snapshot.read_owner(function, args[0] if args else kwargs.get("self"), "self")
-        if rules is not PLAIN_RULES:
-            rules.add_to(snapshot)
+        rules.add_to(snapshot)
         snapshot.finish()
         if self._identity:
             key = digest_of(key, snapshot.identity_of(self._identity))

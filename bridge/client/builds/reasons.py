@@ -65,31 +65,34 @@ class Account(msgspec.Struct, array_like=True):
 
 def why(recipe: Recipe, stored: Sequence[Manifest], latest: m.LatestBuild | None) -> str:
     """`latest` is the last build of its family, whose value may have gone."""
-    for error in recipe.broken.values():
-        return f"the stored value no longer opens: {error}"
-    account = Account.of(recipe.snapshot)
+    if recipe.broken:
+        return f"the stored value no longer opens: {next(iter(recipe.broken.values()))}"
     newest_first = sorted(stored, key=lambda manifest: -manifest.built_at)
     for manifest in newest_first:
         if manifest.fingerprint == recipe.snapshot.fingerprint:
             changed = [*map(inputs.describe, recipe.changed_inputs(manifest))]
             return f"{_listed(changed)} changed" if changed else "its ttl_s has passed"
-    for manifest in newest_first:
-        differences = account.differences(Account.decode(manifest.parts))
-        return f"{_listed(map(_describe, differences)) or 'something that it uses'} changed"
+    if newest_first:
+        changes = _changes_since(newest_first[0].parts, recipe)
+        return f"{changes or 'something that it uses'} changed"
     if latest is None:
         return "there is no stored value"
-    if differences := account.differences(Account.decode(latest.parts)):
-        return f"{_listed(map(_describe, differences))} changed"
+    if changes := _changes_since(latest.parts, recipe):
+        return f"{changes} changed"
     return "the stored value has expired, or was evicted or cleared"
+
+
+def _changes_since(parts: bytes, recipe: Recipe) -> str:
+    differences = Account.of(recipe.snapshot).differences(Account.decode(parts))
+    return _listed(map(_describe, differences))
 
 
 def is_superseded(recipe: Recipe, manifest: Manifest) -> bool:
     """Whether no caller can use that version again."""
     if manifest.fingerprint != recipe.snapshot.fingerprint:
         return False
-    changed = [own for own in recipe.changed_inputs(manifest) if own.kind != "variable"]
-    variables = [own for own in manifest.inputs if own.kind == "variable"]
-    if not all(inputs.holds(own, recipe.snapshot, 0) for own in variables):
+    changed = recipe.changed_inputs(manifest)
+    if any(own.kind == "variable" for own in changed):  # another process may have the old value
         return False
     is_same_folder = Account.decode(manifest.parts).folder == _working_folder()
     if any(is_same_folder or os.path.isabs(own.subject) for own in changed):

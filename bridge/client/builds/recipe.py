@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from bridge.client.builds.rules import PLAIN_RULES, Rules
+from bridge.client.builds.rules import Rules
 from bridge.dependencies import inputs
 from bridge.dependencies.snapshot import Snapshot
 from bridge.errors import BadRequest, BridgeError
@@ -39,8 +39,7 @@ class Recipe:
             check_build(self.build)
             snapshot = Snapshot(self.rules.ignore)
             snapshot.add_function(self.build)
-            if self.rules is not PLAIN_RULES:
-                self.rules.add_to(snapshot)
+            self.rules.add_to(snapshot)
             snapshot.finish()
             self._snapshot = snapshot
         return self._snapshot
