@@ -1,5 +1,6 @@
 """Any other value, as a pickle whose arrays and buffers are leaves of the tree beside it."""
 
+import copyreg
 import io
 import pickle
 import sys
@@ -53,7 +54,7 @@ class _Pickler(pickle.Pickler):
             return _array, (part, kind, x.flags.writeable)
         if self._shares_cupy and kind is getattr(sys.modules.get("cupy"), "ndarray", None):
             return leaf, (self._add_leaf(Part(x)),)
-        if is_a(x, "torch", "Tensor"):
+        if is_a(x, "torch", "Tensor") and kind not in copyreg.dispatch_table:
             return _reduce_tensor(x)
         if is_a(x, "torch", "TypedStorage"):
             return _typed_storage, (x._untyped_storage, x.dtype)

@@ -1,5 +1,8 @@
 """With the `pickle` setting, `put` takes whatever pickle does."""
 
+import copyreg
+import types
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -52,6 +55,13 @@ def test_a_module_with_tied_weights_and_its_optimizer(pickling):
     got["optimizer"].step()
     assert not torch.equal(got["model"](x), model(x))
     assert torch.equal(pickling.get(ref)["model"](x), model(x))
+
+
+def test_a_reducer_that_is_registered_for_tensors_is_used(pickling, monkeypatch):
+    monkeypatch.setitem(copyreg.dispatch_table, torch.Tensor, lambda x: (list, (x.tolist(),)))
+    value = types.SimpleNamespace(x=torch.arange(3), only_pickle_takes=slice)
+    found = pickling.get(pickling.put(value)).x
+    assert type(found) is list and found == [0, 1, 2]
 
 
 def test_a_pydantic_model_and_a_tensordict_with_text(pickling):
