@@ -109,10 +109,11 @@ def test_get_or_put_builds_once_for_good(start, connect):
     client = connect(worker := start())
     client.put(1, name="early")
     assert client.get_or_put("early", lambda: 2, persist=True) == 1
-    built = client.get_or_put("x", lambda: os.urandom(8), persist=True)
+    built = client.get_or_put("x", lambda: os.urandom(8), version="a", persist=True)
     worker.stop(), start()
-    assert (client.get("early"), client.get_or_put("x", lambda: os.urandom(8))) == (1, built)
-    assert client.get_or_put("x", lambda: 4) == 4
+    assert client.get("early") == 1
+    assert client.get_or_put("x", lambda: os.urandom(8), version="a") == built
+    assert client.get_or_put("x", lambda: 4, version="a") == 4
 
 
 @pytest.mark.parametrize(

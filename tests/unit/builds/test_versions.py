@@ -58,6 +58,11 @@ def test_a_version_is_one_more_dependency(shelves):
     assert shelves.get_or_put("x", maker("b"), version=1)[0] == "b"
 
 
+def test_none_is_a_value_like_any_other(shelves, reasons):
+    assert [shelves.get_or_put("x", lambda: None, version="1") for _ in range(2)] == [None, None]
+    assert len(reasons()) == 1
+
+
 def test_what_was_published_is_accepted_as_it_is(shelves):
     shelves.get_or_put("x", maker("a"))
     shelves["x"] = "published"

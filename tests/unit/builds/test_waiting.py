@@ -59,8 +59,8 @@ def test_a_paused_waiter_holds_up_nobody(attached, callers):
     assert paused.receive() == builder.pid
 
 
-def test_when_the_builder_dies_a_waiter_that_is_awake_builds(attached, callers):
-    builder, paused, last = callers(3)
+def test_when_the_builder_dies_a_waiter_that_is_awake_builds(attached, callers, mode):
+    builder, paused, last = callers(3, mode)
     stopped = suspend(paused.pid)
     builder.kill()
     attached.put(1, name="go")

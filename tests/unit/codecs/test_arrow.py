@@ -39,9 +39,16 @@ def test_gold_files(any_client, path):
         assert round_trip(any_client, part).equals(part, check_metadata=True)
     for column in table.columns:
         assert round_trip(any_client, column).equals(column)
-        has_no_array_class = str(column.type) in ("month_interval", "day_time_interval")
-        for chunk in [] if has_no_array_class else column.chunks[:1]:
+        for chunk in first_chunks(column):
             assert round_trip(any_client, chunk).equals(chunk)
+
+
+def first_chunks(column):
+    try:
+        return column.chunks[:1]
+    except KeyError:  # some releases of pyarrow have no array class for these
+        assert str(column.type) in ("month_interval", "day_time_interval")
+        return []
 
 
 class Stream:
