@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from bridge._native import Progress, Region, TreeDecoder, TreePayload
+from bridge.errors import BadRequest
 from bridge.frameworks.known import Choice
 from bridge.tensors.context import Context
 
@@ -36,6 +37,13 @@ class Chunk(NamedTuple):
 class Writing(Protocol):
     context: Context
     progress: Progress
+    mutable: bool  # so every array has to be shared
+
+    def definition_of(self, thing: Any) -> bytes | None:
+        """How a reader that allows pickles gets a class or a function that it lacks.
+
+        It is empty for one that can be imported, and None if nothing is to be sent.
+        """
 
     def pack(self, value: Any, may_pickle: bool = False) -> TreePayload:
         """A tree of its own, for the caller to store inside its data."""
@@ -63,6 +71,13 @@ class Reading(Protocol):
 
 
 Rebuild = Callable[[Any, Any, Reading], Any]  # takes the plain value and the detail
+
+
+def unshareable(what: str) -> BadRequest:
+    return BadRequest(
+        f"mutable: {what} cannot be shared, so no reader would see another's writes to it: "
+        "put it apart, without mutable=True"
+    )
 
 
 def require(condition: object, fault: str) -> None:

@@ -34,11 +34,27 @@ def encode(_: Any, frame: Any, origin: str, admit: Admit, writing: Writing) -> B
         name: own for name, dtype in frame.schema.items() if (own := _portable(dtype)) != dtype
     }
     payload = ArrowPayload(_cast(frame, casts), admit, origin)
-    if not casts and frame.width and all(frame.columns):
+    orders = _orders_of(frame)
+    if not (casts or orders) and frame.width and all(frame.columns):
         return payload
     payload.write(pa.PythonFile(stream := trailer.Stream(), "w"))
     empty = frame.clear().write_ipc_stream(None).getvalue()
-    return trailer.DescribedStream(payload.layout, stream, writing.pack((empty, frame.height)))
+    description = writing.pack((empty, frame.height, *orders))
+    return trailer.DescribedStream(payload.layout, stream, description)
+
+
+def _orders_of(frame: Any) -> list[tuple[int, bool]]:
+    """The position of each column that Polars knows to be sorted, and whether it descends."""
+    if frame.height < 2:
+        return []
+    flags = enumerate(column.flags for column in frame.get_columns())
+    return [
+        (at, own["SORTED_DESC"]) for at, own in flags if own["SORTED_ASC"] or own["SORTED_DESC"]
+    ]
+
+
+def _is_sorted(column: Any, descends: bool) -> bool:
+    return bool(column.is_sorted(descending=descends, nulls_last=column[-1] is None))
 
 
 def _cast(frame: Any, dtypes: dict[str, Any]) -> Any:
@@ -51,7 +67,7 @@ def _cast(frame: Any, dtypes: dict[str, Any]) -> Any:
 
 
 def decode(source: trailer.Source, form: str) -> Any:
-    empty, height = source.description
+    empty, height, *orders = source.description
     schema = pl.read_ipc_stream(empty).schema
     if not schema:
         return pl.DataFrame(height=height) if height else pl.DataFrame()
@@ -62,4 +78,8 @@ def decode(source: trailer.Source, form: str) -> Any:
         policy = source.reading.context.policy
         policy.check_conversion("a column of 128-bit integers", "give it a narrower type")
     frame = _cast(frame, casts)
+    for position, descends in orders:
+        column = frame.to_series(position)
+        if not source.reading.is_unchecked or _is_sorted(column, descends):
+            frame.replace_column(position, column.set_sorted(descending=descends))
     return frame.to_series() if form == "series" else frame

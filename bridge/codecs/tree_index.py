@@ -43,6 +43,7 @@ class Index(msgspec.Struct, omit_defaults=True):
     strides: dict[_Count, _Axes] = {}  # in bytes, for those that are not row-major
     tables: list[Table] = []
     annotations: msgspec.Raw | msgspec.UnsetType = msgspec.UNSET  # native code reads these too
+    has_repeats: bool = False
 
 
 unpack = msgspec.msgpack.Decoder(Index).decode

@@ -114,7 +114,7 @@ def _plan(choice: Choice, encoded: bytes) -> tuple[TreePlan, msgspec.Raw]:
         )
         rest = None if is_plain and not annotations else index
         tensors = index.type_of, index.shapes, index.offsets, index.strides
-        return plan_tree(types, *tensors, annotations, rest), root
+        return plan_tree(types, *tensors, annotations, index.has_repeats, rest), root
     except BridgeError:
         raise
     except _MALFORMED as error:

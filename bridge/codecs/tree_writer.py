@@ -5,14 +5,16 @@ The native `TreeEncoder` walks the tree. This file tells it what the less plain 
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from enum import Enum
+from functools import cache, lru_cache, partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from bridge._native import Description, Progress, Region, Strided, TreeEncoder, TreePayload
 from bridge.codecs import table, tensor, tree_index, tree_reader
-from bridge.codecs.converters import classes, lookup, pickled
+from bridge.codecs.converters import class_names, classes, lookup, standard
 from bridge.codecs.interface import CHUNK, PART, Annotated, Chunk, Part, Reading
 from bridge.codecs.tree_index import SCALAR, Table, TensorType
 from bridge.errors import BadRequest, BridgeError, UnsupportedType
@@ -31,6 +33,8 @@ from bridge.wire.descriptor import Layout
 
 REFUSALS = (UnsupportedType, BadRequest)  # of a value that may still be stored in another way
 
+_load = cache(import_module)  # so that only a program that pickles imports cloudpickle
+_IMMUTABLE_BASES = (tuple, Enum, np.dtype)
 _NO_ARRAY = np.empty(0, np.uint8)
 _CHUNK_TYPE = descriptor.encode(TensorType("uint8", framework=f"numpy.{CHUNK}"))
 
@@ -50,7 +54,10 @@ class Others:
     ) -> None:
         """An inner tree is part of another's data, and so cannot refer to other blocks."""
         self.context, self.progress, self.shares = context, progress, shares
-        self._mutable, self._is_inner, self._is_trusted = mutable, is_inner, False
+        self.mutable = mutable
+        self._is_inner = is_inner
+        self._is_trusted = False
+        self._definitions: dict[Any, bytes | None] = {}
         self._admit = partial(context.admit_copy, "tree")
         self._tables: dict[object, tuple[int, Any, BasePayload, str | None]] = {}
         self.placed_tables: list[tuple[int, BasePayload]] = []  # with their offsets
@@ -67,6 +74,16 @@ class Others:
                 raise
         return fresh().encode_pickled(value)
 
+    def definition_of(self, thing: Any) -> bytes | None:
+        # Each of a million records must not have one, and a memoized function's callers need none.
+        context = self.context
+        if not context.may_pickle or self._is_inner or context.is_memoizing:
+            return None
+        if thing not in self._definitions and context.can_pass_pickles:
+            self._definitions[thing] = _definition_of(thing)
+            self.vouch()
+        return self._definitions.get(thing)
+
     def vouch(self) -> None:
         self._is_trusted = True
 
@@ -79,14 +96,14 @@ class Others:
         return _encoder.encode_with(value, self)
 
     def encode_pickled(self, value: Any) -> TreePayload:
-        return self.encode(pickled.annotate(value, self))
+        return self.encode(_load("bridge.codecs.converters.pickler").annotate(value, self))
 
     # For the native encoder
 
     def simplify(self, x: Any) -> tuple[Any, ...]:
         """One of these:
 
-        - "annotated" and the fields of an `Annotated`
+        - "annotated", the fields of an `Annotated`, and whether it is to stay one object
         - "node" and its encoded node
         - "tensor", an array, its encoded type, whether it is a scalar, and whether it may be shared
         - "on_gpu", and the same with an empty array in place of the tensor
@@ -104,13 +121,13 @@ class Others:
             node = tree_index.integer_node(x) if kind is int else ["complex", x.real, x.imag]
             return "node", descriptor.encode(node)
         if annotated := x if kind is Annotated else lookup.split(x, self):
-            return "annotated", *annotated
+            return "annotated", *annotated, _has_identity(x)
         if isinstance(x, np.generic) or tensor.accepts(x):
             return self._tensor(x)
         if table.accepts(x):
             return self._table(x)
-        if self.splits_classes and (annotated := classes.split(x)):
-            return "annotated", *annotated
+        if self.splits_classes and (annotated := classes.split(x, self)):
+            return "annotated", *annotated, _has_identity(x)
         raise UnsupportedType(
             f"{kind.__name__} is no tensor, table or other type that Bridge knows: convert it, "
             "register it with bridge.register, or connect with pickle=True"
@@ -122,13 +139,13 @@ class Others:
 
     def share(self, address: int, size_bytes: int) -> Region | None:
         session = None if self._is_inner else self.context.sharing("tree")
-        return session.share(address, size_bytes, self._mutable) if session else None
+        return session.share(address, size_bytes, self.mutable) if session else None
 
     def place_on_gpus(self) -> tuple[int, int, list[gpu_api.Placed]]:
         """The bytes and the buffers that its tensors on GPUs take, and where each one goes."""
         assert self.on_gpus
         session = self.context.sharing("tree") if self.shares else None
-        placed = self.on_gpus.place(session.attachment if session else None, self._mutable)
+        placed = self.on_gpus.place(session.attachment if session else None, self.mutable)
         return self.on_gpus.size_bytes, self.on_gpus.buffer_count, placed
 
     @property
@@ -157,7 +174,7 @@ class Others:
 
     def describe(self, leaves: int, size_bytes: int, is_shared: bool) -> Description:
         is_trusted = self._is_trusted and self.context.can_pass_pickles
-        described = _describe(leaves, size_bytes, is_shared, self._mutable, is_trusted)
+        described = _describe(leaves, size_bytes, is_shared, self.mutable, is_trusted)
         self.context.policy.check_size(size_bytes - self._gpu_bytes)
         if self._is_inner and self._gpu_bytes and not self.context.fallback_reason("tree"):
             self.context.fall_back_for_export(described.layout, self.progress, "tree")
@@ -198,6 +215,20 @@ class Others:
             is_scalar,
             self.shares,
         )
+
+
+def _definition_of(thing: Any) -> bytes | None:
+    name = class_names.name_of(thing)
+    if not name.startswith("__main__:") and class_names.find(name) is thing:
+        return b""
+    definition: bytes | None = _load("bridge.codecs.converters.definitions").of(thing)
+    return definition
+
+
+def _has_identity(x: Any) -> bool:
+    """Whether a reader could tell it from an equal object, by changing it."""
+    kind = type(x)
+    return kind not in standard.IMMUTABLE and not issubclass(kind, _IMMUTABLE_BASES)
 
 
 def add_path(error: BridgeError, keys: list[Any]) -> None:

@@ -37,6 +37,7 @@ from bridge.dependencies.kinds import (
 )
 from bridge.dependencies.libraries import PYTHON, compiled_file, library_of
 from bridge.dependencies.paths import narrow
+from bridge.frameworks.torch_storages import as_tensor, view_of
 
 _MARSHAL_VERSION = 2  # the last in which equal values have equal bytes
 _LARGE_BYTES = 64 << 10  # of work
@@ -54,7 +55,7 @@ class Undigestible(Exception):
 def of_argument(value: Any) -> Digested:
     """It reads all of the value, and raises `Undigestible` if it cannot."""
     try:
-        return _Digester(True).run(value)
+        return Digester(True).run(value)
     except RecursionError:
         raise Undigestible("is nested too deeply") from None
 
@@ -91,7 +92,7 @@ def of_plain(values: tuple[Any, ...]) -> bytes | None:
 def _read_and_remember(value: Any, record: large.Record | None) -> tuple[Digested, int]:
     """Also gives the work that it took."""
     started = monotonic()
-    digester = _Digester(False)
+    digester = Digester(False)
     found = digester.run(value)
     if digester.work_bytes <= _LARGE_BYTES:
         large.forget(value)
@@ -137,7 +138,7 @@ def _is_bulk(value: Any) -> bool:
     return _is_tensor(value) and value.numel() * value.element_size() > _LARGE_BYTES
 
 
-class _Digester:
+class Digester:
     def __init__(self, is_argument: bool) -> None:
         self._is_argument = is_argument
         self._code: dict[Any, Any] = {}  # by identity
@@ -331,16 +332,14 @@ class _Digester:
             packed = (
                 flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
             )
-            content = self._content(packed.view(torch.uint8).numpy())
+            content = self._content(view_of(packed.view(torch.uint8)))
         return self._tagged("tensor", kind, tensor.requires_grad, vars(tensor), content)
 
     def _reduced(self, value: Any) -> bytes:
         """By what pickle would keep of it."""
         kind = type(value)
         if _is_storage(kind):
-            torch = sys.modules["torch"]
-            untyped = getattr(value, "_untyped_storage", value)
-            data = torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped)
+            data = as_tensor(getattr(value, "_untyped_storage", value))
             return self._tagged("storage", str(getattr(value, "dtype", "")), data)
         try:
             reduce = copyreg.dispatch_table.get(kind)

@@ -60,6 +60,15 @@ class Jax(TensorFramework):
         copy = array_over(tensor.layout.shape, dtype, tensor.reported_copy("layout"))
         return module.numpy.asarray(copy)  # which packs it
 
+    def form_of(self, x: Any) -> str:
+        """An array that was made from a Python number takes the dtype of what it meets."""
+        return "weak" if getattr(x, "weak_type", False) else ""
+
+    def restore(self, module: Any, x: Any, form: str, is_as_put: bool) -> Any:
+        if form == "weak" and is_as_put:
+            x.aval = x.aval.update(weak_type=True)
+        return x
+
     def is_importing(self) -> bool:
         """Whether JAX is what asks for a capsule. The protocol does not say who does."""
         return self.name in sys.modules and any(

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from bridge.errors import UnsupportedType
 from bridge.frameworks.base import TableFramework, subclass_refusal
 from bridge.tensors.sources import is_a
 
@@ -18,6 +19,11 @@ class Pandas(TableFramework):
     def to_arrow(self, x: Any) -> tuple[Any, str | None]:
         if type(x) not in (sys.modules["pandas"].DataFrame, sys.modules["pandas"].Series):
             raise subclass_refusal(x, "a plain DataFrame or Series")
+        if added := [name for name in x._metadata if name != "_name" and name in vars(x)]:
+            raise UnsupportedType(
+                f"the attribute {added[0]!r} would be lost: keep it in attrs, or connect with "
+                "pickle=True"
+            )
         if is_a(x, "pandas", "Series"):
             return x.to_frame(_UNNAMED if x.name is None else x.name), "pandas.series"
         return x, "pandas"

@@ -74,6 +74,8 @@ class Torch(TensorFramework):
             words.append("parameter")
         elif type(x) is not torch.Tensor:
             raise subclass_refusal(x, "x.as_subclass(torch.Tensor)")
+        if vars(x):
+            raise UnsupportedType("a tensor's attributes would be lost: put x.detach()")
         if x.requires_grad and x.is_leaf:
             words.append("grad")
         if x.element_size() < 4 and (name := _name_of(x.dtype)) in _STORED_AS:

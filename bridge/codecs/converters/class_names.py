@@ -21,8 +21,21 @@ def local_name_of(kind: type) -> str:
 
 
 def find(name: str) -> type | None:
-    if "@" in name:
-        return _local.get(name)
+    found = _local.get(name) if "@" in name else _follow(name)
+    return found if issubclass(type(found), type) else None
+
+
+def in_main(qualified_name: str) -> Any:
+    """What the program's own script or notebook has under that name, or None."""
+    return _follow(f"__main__:{qualified_name}")
+
+
+def is_in_main(thing: Any) -> bool:
+    """For a class or a function."""
+    return thing.__module__ == "__main__" and in_main(thing.__qualname__) is thing
+
+
+def _follow(name: str) -> Any:
     module, _, path = name.partition(":")
     found: Any = sys.modules.get(module)
     for step in path.split("."):
@@ -32,4 +45,4 @@ def find(name: str) -> type | None:
             found = object.__getattribute__(found, "__dict__").get(step)
         else:
             return None
-    return found if issubclass(type(found), type) else None
+    return found

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bridge.codecs.converters import pickled, registered, standard
+from bridge.codecs.converters import attributes, pickled, registered, standard
 from bridge.codecs.interface import Annotated, Rebuild, Writing
 from bridge.errors import MissingFramework, UnsupportedType
 
@@ -21,9 +21,10 @@ _MODULES = {
     "pytz": "zones",
     "scipy": "scipy",
     "tensordict": "tensordict",
+    "tokenizers": "tokenizers",
     "torch": "torch",
 }
-_OWN = {**standard.REBUILDERS, **registered.REBUILDERS, **pickled.REBUILDERS}
+_OWN = standard.REBUILDERS | registered.REBUILDERS | pickled.REBUILDERS | attributes.REBUILDERS
 
 
 @cache

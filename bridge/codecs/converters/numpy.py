@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from bridge.codecs.interface import Annotated, Part, Reading, Writing, require
+from bridge.codecs.interface import Annotated, Part, Reading, Writing, require, unshareable
 from bridge.errors import UnsupportedType
+from bridge.frameworks.base import subclass_refusal
 from bridge.tensors import numpy_types
 from bridge.tensors.sources import Array, is_a
 
@@ -28,6 +29,8 @@ def split(x: Any, writing: Writing) -> Annotated | None:
         return Annotated("numpy.masked", None)
     if type(x) is not np.ma.MaskedArray:
         return None
+    if type(x.data) is not np.ndarray:
+        raise subclass_refusal(x.data, "a masked array over numpy.asarray(x.data)")
     mask = None if x.mask is np.ma.nomask else Part(x.mask)
     # Reading `fill_value` would set it, and a default one need not fit the dtype.
     fill: Any = x._fill_value  # type: ignore[attr-defined]
@@ -45,6 +48,8 @@ def _read_archive(x: Any, writing: Writing) -> dict[str, Any]:
 def _split_array(x: Array, writing: Writing) -> Annotated:
     writing.context.policy.check_size(x.size if x.dtype.hasobject else x.nbytes, False)
     if x.dtype.kind in "OT":
+        if writing.mutable and x.size:
+            raise unshareable(f"an array of the dtype {x.dtype}")
         return Annotated("numpy.objects", x.ravel().tolist(), (x.shape, x.dtype, x.flags.fnc))
     if x.dtype.hasobject:
         raise UnsupportedType("a structured array cannot have objects: put its fields one by one")

@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import Any
 
-from bridge.codecs.interface import Annotated, Part, Reading, Writing, require
+from bridge.codecs.converters import attributes
+from bridge.codecs.interface import Annotated, Part, Reading, Writing, require, unshareable
 
 # The arrays of each format that is made of them
 _ARRAYS = {
@@ -12,6 +13,11 @@ _ARRAYS = {
     "dia": ("data", "offsets"),
 }
 _STORED_AS = {"lil": "csr", "dok": "coo"}  # those that are made of Python's objects
+_OWN_ATTRIBUTES = {
+    *(key for keys in _ARRAYS.values() for key in keys),
+    *("_dict", "_shape", "dtype", "maxprint", "rows"),
+    *("_has_canonical_format", "_has_sorted_indices", "has_canonical_format"),
+}
 
 
 def _class_named(name: str) -> Any:
@@ -20,9 +26,17 @@ def _class_named(name: str) -> Any:
     return getattr(import_module("scipy.sparse"), name) if is_known else None
 
 
-def split(x: Any, _: Writing) -> Annotated | None:
+def split(x: Any, writing: Writing) -> Annotated | None:
     if _class_named(name := type(x).__name__) is not type(x):
         return None
+    if writing.mutable and x.format in _STORED_AS:
+        raise unshareable(f"a {name}")
+    extra = {key: value for key, value in vars(x).items() if key not in _OWN_ATTRIBUTES}
+    bare = _split_bare(x, name)
+    return attributes.annotate(bare, extra) if extra else bare
+
+
+def _split_bare(x: Any, name: str) -> Annotated:
     x = x.asformat(_STORED_AS.get(x.format, x.format))
     plain = {"format": x.format, "shape": tuple(map(int, x.shape))}
     for key in _ARRAYS[x.format]:

@@ -10,7 +10,7 @@ from fractions import Fraction
 from pathlib import PosixPath, PurePosixPath, PureWindowsPath
 from types import EllipsisType, MappingProxyType, SimpleNamespace
 from typing import Any
-from uuid import UUID
+from uuid import UUID, SafeUUID
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from bridge.codecs.interface import Annotated, Reading, Rebuild, require
@@ -102,7 +102,12 @@ _add(
 _add_simple(ZoneInfo, "zone", _key_of, _zone)
 _add_simple(Decimal, "decimal", str)
 _add_simple(Fraction, "fraction", Fraction.as_integer_ratio, lambda x: Fraction(x[0], x[1]))
-_add_simple(UUID, "uuid", str)
+_add(
+    UUID,
+    "uuid",
+    lambda x: (str(x), x.is_safe.value),
+    lambda x, safe: UUID(x, is_safe=SafeUUID(safe)),
+)
 _add_simple(PosixPath, "path", _path_text, lambda x: PosixPath(os.fsdecode(x)))
 _add_simple(PurePosixPath, "posix_path", _path_text, lambda x: PurePosixPath(os.fsdecode(x)))
 _add_simple(PureWindowsPath, "windows_path", _path_text, lambda x: PureWindowsPath(os.fsdecode(x)))
@@ -124,3 +129,5 @@ _add_simple(MappingProxyType, "mappingproxy", dict)
 _add_simple(SimpleNamespace, "namespace", vars, lambda x: SimpleNamespace(**x))
 _add_simple(Namespace, "arguments", vars, lambda x: Namespace(**x))
 _add_simple(Ref, "ref", Ref.to_map, Ref.from_map)
+
+IMMUTABLE = SPLITTERS.keys() - {set, bytearray, deque, defaultdict, SimpleNamespace, Namespace}

@@ -1,9 +1,10 @@
-"""PyTorch's sparse and quantized tensors, and its dtypes, devices and sizes."""
+"""PyTorch's sparse and quantized tensors, those that have attributes, and its dtypes, devices and sizes."""
 
 from typing import Any
 
 import torch
 
+from bridge.codecs.converters import attributes
 from bridge.codecs.interface import Annotated, Part, Reading, Writing, require
 from bridge.frameworks import known
 
@@ -28,9 +29,17 @@ def split(x: Any, _: Writing) -> Annotated | None:
         return Annotated("class.size", tuple(x))
     if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_nested:
         return None
+    if vars(x):
+        return attributes.annotate(_without_attributes(x), dict(vars(x)))
     if x.layout is not torch.strided and _name_of(x.layout) in _INDICES:
         return _split_sparse(x.detach(), _TORCH.form_of(x))
     return _split_quantized(x.detach(), _TORCH.form_of(x)) if x.is_quantized else None
+
+
+def _without_attributes(x: Any) -> Any:
+    if type(x) is torch.nn.Parameter:
+        return torch.nn.Parameter(x.detach(), x.requires_grad)
+    return x.detach().requires_grad_(x.requires_grad and x.is_leaf)
 
 
 def _split_sparse(x: Any, form: str) -> Annotated:

@@ -19,11 +19,13 @@ struct Node : bridge_node {
   const Node& get(const std::string& key) const;
   std::pair<const Node*, const Node*> at(size_t index) const;  // the key, if any, and the value
   std::unique_ptr<View> view(int flags) const;
+  const Node& original() const { return repeated ? *repeated : *this; }
 
   std::string text;
   std::vector<Node> keys, items;
   const View* tree = nullptr;
   const Leaf* leaf = nullptr;
+  const Node* repeated = nullptr;  // an earlier one, which has its text, its items or its leaf
 };
 
 // Any peer may have written the bytes, so it checks all that it reads.
@@ -32,6 +34,7 @@ struct Tree : Node {
 
   std::unique_ptr<View> memory;
   std::vector<Leaf> tensors, tables;
+  std::deque<Node> unlisted;  // the `_metadata` of ordered mappings, which later nodes may repeat
 };
 
 class TreeBuilder {

@@ -97,10 +97,16 @@ std::vector<Leaf> read_tables(const object& index) {
 
 class NodeReader {
  public:
-  explicit NodeReader(const Tree& tree) : tree_(tree) {}
+  explicit NodeReader(Tree& tree) : tree_(tree) {}
 
   // A node must not move afterwards, since it may point into itself.
-  void read(const object& from, Node& node) const {
+  void read(const object& from, Node& node) {
+    read_plain(from, node);
+    ended_.push_back(&node.original());
+  }
+
+ private:
+  void read_plain(const object& from, Node& node) {
     switch (from.type) {
       case object_type::NIL: return;
       case object_type::BOOLEAN:
@@ -119,17 +125,17 @@ class NodeReader {
     }
   }
 
- private:
   void point(Node& node, bridge_node_kind kind, const std::vector<Leaf>& leaves,
              const object& number) const {
     expect(number.as<size_t>() < leaves.size(), "a node names a leaf that is not there");
     node.kind = kind, node.tree = tree_.memory.get(), node.leaf = &leaves[number.as<size_t>()];
   }
 
-  void read_tagged(const std::vector<object>& parts, Node& node) const {
+  void read_tagged(const std::vector<object>& parts, Node& node) {
     expect(parts.size() > 1, "a node is too short");
     const auto tag = parts[0].as<std::string>();
-    if (tag == "ordered") return read(parts[1], node);
+    if (tag == "ordered") return read_ordered(parts, node);
+    if (tag == "same") return repeat(parts[1].as<size_t>(), node);
     if (tag == "table") return point(node, BRIDGE_NODE_ARROW, tree_.tables, parts[1]);
     if (tag == "list" || tag == "tuple") {
       node.kind = BRIDGE_NODE_LIST, node.count = read_all(parts[1], node.items);
@@ -148,14 +154,27 @@ class NodeReader {
     }
   }
 
-  size_t read_all(const object& array, std::vector<Node>& nodes) const {
+  void read_ordered(const std::vector<object>& parts, Node& node) {
+    read(parts[1], node);
+    if (parts.size() > 2) read(parts[2], tree_.unlisted.emplace_back());
+  }
+
+  void repeat(size_t number, Node& node) const {
+    expect(number < ended_.size(), "a node repeats one that is not there");
+    const Node& earlier = *ended_[number];
+    static_cast<bridge_node&>(node) = earlier;
+    node.repeated = &earlier;
+  }
+
+  size_t read_all(const object& array, std::vector<Node>& nodes) {
     const std::vector<object> items = items_of(&array);
     nodes.resize(items.size());
     for (size_t number = 0; number < items.size(); ++number) read(items[number], nodes[number]);
     return items.size();
   }
 
-  const Tree& tree_;
+  Tree& tree_;
+  std::vector<const Node*> ended_;  // by their numbers
 };
 
 }  // namespace
@@ -184,14 +203,16 @@ Tree::Tree(const View& view) {
 }
 
 const Node& Node::get(const std::string& key) const {
+  if (repeated) return repeated->get(key);
   if (kind != BRIDGE_NODE_DICT) throw bad_request("key: the node is not a dict");
   for (size_t number = 0; number < keys.size(); ++number) {
-    if (keys[number].kind == BRIDGE_NODE_TEXT && keys[number].text == key) return items[number];
+    if (keys[number].kind == BRIDGE_NODE_TEXT && keys[number].original().text == key) return items[number];
   }
   throw bad_request("key: the dict has no '" + key.substr(0, 80) + "'");
 }
 
 std::pair<const Node*, const Node*> Node::at(size_t index) const {
+  if (repeated) return repeated->at(index);
   if (index >= items.size()) {
     throw bad_request("index: the node has " + std::to_string(items.size()) + " items, and so no " +
                       std::to_string(index));
@@ -200,6 +221,7 @@ std::pair<const Node*, const Node*> Node::at(size_t index) const {
 }
 
 std::unique_ptr<View> Node::view(int flags) const {
+  if (repeated) return repeated->view(flags);
   if (!leaf) throw bad_request("the node is neither a tensor nor Arrow data");
   return View::of_leaf(*tree, leaf->offset, leaf->size, leaf->layout, flags);
 }

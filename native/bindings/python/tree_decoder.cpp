@@ -11,6 +11,7 @@ namespace {
 using msgpack::Token;
 
 constexpr size_t kRecentPlans = 16, kMostPlanBytes = 256 << 10, kMostKeyBytes = 32;
+constexpr Py_ssize_t kMostRepeatedItems = 1024;
 
 void require(bool condition, const char* fault) {
   if (!condition) throw std::invalid_argument(fault);
@@ -50,15 +51,28 @@ nb::object text_of(std::string_view bytes) {
   return owned(PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), {}));
 }
 
+// Hashing tuples that repeat each other without limit would take for ever, or overflow the stack.
+bool is_quick_to_hash(PyObject* value, Py_ssize_t& items_left) {
+  if (!PyTuple_Check(value)) return true;
+  items_left -= PyTuple_GET_SIZE(value);
+  if (items_left < 0) return false;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(value); ++i) {
+    if (!is_quick_to_hash(PyTuple_GET_ITEM(value, i), items_left)) return false;
+  }
+  return true;
+}
+
 // Gives the values that nodes stand for.
 class Assembler {
  public:
   struct Parts {
     std::vector<nb::object> tensors, tables;
     nb::object rebuild;
+    bool has_repeats;
+    std::vector<nb::object> values;  // in the order in which they were made, if it has repeats
   };
 
-  Assembler(TreeDecoder& decoder, const Parts& parts, std::string_view annotations,
+  Assembler(TreeDecoder& decoder, Parts& parts, std::string_view annotations,
             std::string_view root, uint32_t nesting = 0)
       : decoder_(decoder),
         parts_(parts),
@@ -85,14 +99,31 @@ class Assembler {
   nb::object node(uint32_t depth) { return annotate(plain(depth), depth); }
 
   nb::object annotate(nb::object value, uint32_t depth) {
+    remember(value);
     for (; annotated_ == nodes_; next_annotation()) {
       const Token name = annotations_.next();
       require(name.type == Token::kText, "an annotation has no name");
       const std::string_view inner = annotations_.skip(), detail = annotations_.skip();
-      value = call(parts_.rebuild, decoder_.key(name.bytes), value,
-                   Assembler(decoder_, parts_, inner, detail, nesting_ + 1).root(depth));
+      nb::object made = Assembler(decoder_, parts_, inner, detail, nesting_ + 1).root(depth);
+      value = name.bytes == "same" ? std::move(made)
+                                   : call(parts_.rebuild, decoder_.key(name.bytes), value, made);
+      remember(value);
     }
     return ++nodes_, value;
+  }
+
+  void remember(const nb::object& value) {
+    if (parts_.has_repeats) parts_.values.push_back(value);
+  }
+
+  nb::object same() {
+    reader_.skip();  // its node's number, which is for readers that ignore annotations
+    const uint64_t number = expect(Token::kNatural).number;
+    require(number < parts_.values.size(), "a node repeats a value that it lacks");
+    const nb::object& value = parts_.values[number];
+    Py_ssize_t items_left = kMostRepeatedItems;
+    require(is_quick_to_hash(value.ptr(), items_left), "a node repeats a large tuple");
+    return value;
   }
 
   void next_annotation() {
@@ -127,6 +158,7 @@ class Assembler {
     if (size == 2 && tag == "tuple") return owned(PyList_AsTuple(list(depth).ptr()));
     if (size == 2 && tag == "table") return numbered(parts_.tables, expect(Token::kNatural).number);
     if (size == 3 && tag == "ordered") return ordered(depth);
+    if (size == 3 && tag == "same") return same();
     if (size != 3 || tag != "complex") throw unknown();
     const double real = expect(Token::kReal).real;
     return owned(PyComplex_FromDoubles(real, expect(Token::kReal).real));
@@ -198,7 +230,7 @@ class Assembler {
   static std::invalid_argument unknown() { return std::invalid_argument("it has an unknown node"); }
 
   TreeDecoder& decoder_;
-  const Parts& parts_;
+  Parts& parts_;
   msgpack::Reader reader_, annotations_;
   const uint32_t nesting_;
   uint64_t nodes_ = 0, annotated_ = kNone;  // how many have been read, and which is annotated next
@@ -227,13 +259,13 @@ using Axes = std::vector<npy_intp>;
 TreePlan make_plan(const std::vector<std::pair<nb::object, bool>>& types,
                    const std::vector<uint64_t>& type_of, std::vector<Axes> shapes,
                    const std::vector<uint64_t>& offsets, std::map<uint64_t, Axes> strides,
-                   const nb::bytes& annotations, Any rest) {
+                   const nb::bytes& annotations, bool has_repeats, Any rest) {
   numpy::load();
   require(type_of.size() == shapes.size() && offsets.size() == shapes.size(),
           "its lists of tensors differ in length");
   require(strides.empty() || strides.rbegin()->first < shapes.size(), "strides have no tensor");
   require(!annotations.size() || !rest.is_none(), "annotations need Python");
-  TreePlan plan{{}, std::string(view_of(annotations)), std::move(rest)};
+  TreePlan plan{{}, std::string(view_of(annotations)), has_repeats, std::move(rest)};
   plan.leaves.reserve(shapes.size());
   for (size_t i = 0; i < shapes.size(); ++i) {
     require(type_of[i] < types.size(), "a tensor has no type");
@@ -313,7 +345,7 @@ nb::object TreeDecoder::decode(const std::vector<Region>& buffers, nb::handle fi
   const auto found = plan_and_root(index);
   const TreePlan& plan = *nb::inst_ptr<TreePlan>(found.first);
   if (!plan.rest.is_none() && !finish) return {};
-  Assembler::Parts parts{checking([&] { return plan.leaves_in(buffers, start); }), {}, {}};
+  Assembler::Parts parts{checking([&] { return plan.leaves_in(buffers, start); }), {}, {}, plan.has_repeats, {}};
   if (!plan.rest.is_none()) {
     using Values = std::vector<nb::object>;
     std::tie(parts.tensors, parts.tables, parts.rebuild) =
@@ -340,7 +372,7 @@ nb::object TreeDecoder::key(std::string_view bytes) {
 void bind_tree_decoder(nb::module_& module) {
   nb::class_<TreePlan>(module, "TreePlan");
   module.def("plan_tree", &make_plan, "types"_a, "type_of"_a, "shapes"_a, "offsets"_a, "strides"_a,
-             "annotations"_a, "rest"_a.none());
+             "annotations"_a, "has_repeats"_a, "rest"_a.none());
 
   using Plan = nb::typed<nb::callable, nb::typed<nb::tuple, TreePlan, Any>(nb::bytes)>;
   nb::class_<TreeDecoder>(module, "TreeDecoder")

@@ -23,6 +23,7 @@ struct TreePlan {
 
   std::vector<Leaf> leaves;
   std::string annotations;  // encoded, or empty
+  bool has_repeats;
   Any rest;  // what Python needs for the leaves, the tables and the annotations; None if nothing
 };
 

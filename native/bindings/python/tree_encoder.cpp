@@ -1,6 +1,8 @@
 // Turns a tree into a payload, in the format of `protocol/data.md`. It walks plain containers,
 // plain values and NumPy's arrays itself, and asks `bridge.codecs.tree_writer` about everything
 // else.
+#include <unordered_map>
+
 #include "generated/limits.hpp"
 #include "memo.hpp"
 #include "msgpack.hpp"
@@ -11,6 +13,13 @@ namespace bridge::python {
 namespace {
 
 constexpr uint64_t kNodesBetweenChecks = 1 << 16, kBytesBetweenChecks = 1 << 20;
+constexpr Py_ssize_t kLeastRepeatedLength = 1024;  // shorter text and bytes are written each time
+
+// The references that an object has if it is in only one place, where the walk has met it. Most
+// objects are, and so need not be remembered.
+constexpr Py_ssize_t kOfItem = 2;    // its container's, and that of `pending_`
+constexpr Py_ssize_t kOfAnswer = 1;  // that of the answer of `Others.simplify`
+constexpr Py_ssize_t kOfRoot = PY_SSIZE_T_MAX;
 
 // The bytes of any tensors that are on GPUs come first. Unless they are left there, they are copied
 // to the start of the first buffer.
@@ -108,7 +117,7 @@ class Walk {
   TreePayload encode(nb::handle value) {
     nb::object error;
     try {
-      node(value, 0);
+      node(value, 0, kOfRoot);
     } catch (const nb::python_error& thrown) {
       if (!thrown.matches(attribute_of("bridge.errors", "BridgeError"))) throw;
       error = nb::borrow(thrown.value());
@@ -152,6 +161,16 @@ class Walk {
   };
   static constexpr size_t kNoKeys = SIZE_MAX;
 
+  // How an object that has been written is referred to when it is met again.
+  enum class Again { kRewritten, kByTensor, kBySameNode };
+
+  struct Written {
+    nb::object object;  // so that its address is not reused
+    Again again;
+    uint64_t number;                  // of its tensor, or else of its value
+    std::optional<uint64_t> in_root;  // its node's number, unless only details have it
+  };
+
   using Axes = std::vector<int64_t>;
   using GpuLeaves = std::vector<std::tuple<uint64_t, Axes, std::optional<Axes>>>;
   using GpuPlacement = std::tuple<uint64_t, size_t, GpuLeaves>;  // as `place_on_gpus` says
@@ -174,58 +193,143 @@ class Walk {
     return keys;
   }
 
-  void node(nb::handle x, uint32_t depth) { write(x, depth), ++document_.nodes; }
+  void node(nb::handle x, uint32_t depth, Py_ssize_t references) {
+    value(x, depth, references);
+    ++document_.nodes;
+  }
 
-  void write(nb::handle x, uint32_t depth) {
+  // A node is one value, and each of its annotations makes one more.
+  void value(nb::handle x, uint32_t depth, Py_ssize_t references) {
+    write(x, depth, references);
+    ++values_;
+  }
+
+  void write(nb::handle x, uint32_t depth, Py_ssize_t references) {
     if (++nodes_ % kNodesBetweenChecks == 0) check_size();
     PyObject* const object = x.ptr();
-    if (PyUnicode_CheckExact(object)) return text(object);
+    if (PyUnicode_CheckExact(object) && PyUnicode_GET_LENGTH(object) < kLeastRepeatedLength)
+      return text(object);
     if (PyFloat_CheckExact(object)) return root_.real(PyFloat_AS_DOUBLE(object));
     if (PyBool_Check(object)) return root_.boolean(object == Py_True);
     if (PyLong_CheckExact(object)) return integer(x);
     if (object == Py_None) return root_.nil();
-    if (PyDict_CheckExact(object)) return dict(x, depth);
-    if (PyList_CheckExact(object)) return sequence("list", x, depth);
-    if (PyTuple_CheckExact(object)) return sequence("tuple", x, depth);
-    if (PyArray_CheckExact(object) && array(nb::borrow(x), false)) return;
-    if (PyBytes_CheckExact(object)) return binary(view_of(nb::borrow<nb::bytes>(x)));
-    if (PyArray_IsScalar(object, Number) || PyArray_IsScalar(object, Bool))
-      return void(array(owned(PyArray_FromScalar(object, nullptr)), true));
-    other(x, depth);
+    const bool may_recur = is_in_recurring_tuple_ || Py_REFCNT(object) > references;
+    if (PyTuple_CheckExact(object)) return tuple(x, depth, may_recur);
+    if (may_recur) return write_once(x, depth);
+    write_whole(x, depth);
+  }
+
+  // A tuple is written each time that it is met, so its items may be met again too.
+  void tuple(nb::handle x, uint32_t depth, bool may_recur) {
+    const bool was_in_one = std::exchange(is_in_recurring_tuple_, may_recur);
+    sequence("tuple", x, depth);
+    is_in_recurring_tuple_ = was_in_one;
+  }
+
+  void write_once(nb::handle x, uint32_t depth) {
+    if (const auto found = written_.find(x.ptr()); found != written_.end())
+      return refer_to(found->second, depth);
+    const Again again = write_whole(x, depth);
+    if (again == Again::kRewritten) return;
+    const uint64_t number = again == Again::kByTensor ? arrays_.size() - 1 : values_;
+    const auto in_root = details_ ? std::nullopt : std::optional(document_.nodes);
+    written_.emplace(x.ptr(), Written{nb::borrow(x), again, number, in_root});
+  }
+
+  void refer_to(Written& earlier, uint32_t depth) {
+    if (earlier.again == Again::kByTensor) {
+      ++shaped_;
+      return root_.natural(earlier.number);
+    }
+    if (earlier.in_root || details_) return same(earlier);
+    // Other languages read no details, so the root has to have it too.
+    write_whole(earlier.object, depth);
+    ++values_;
+    annotate("same", [&] {
+      same(earlier);
+      ++values_;
+    });
+    earlier.in_root = document_.nodes;
+  }
+
+  void same(const Written& earlier) {
+    has_repeats_ = true;
+    tag("same", 2);
+    earlier.in_root ? root_.natural(*earlier.in_root) : root_.nil();
+    root_.natural(earlier.number);
+  }
+
+  Again write_whole(nb::handle x, uint32_t depth) {
+    PyObject* const object = x.ptr();
+    if (PyDict_CheckExact(object)) {
+      dict(x, depth);
+    } else if (PyList_CheckExact(object)) {
+      sequence("list", x, depth);
+    } else if (PyArray_CheckExact(object) && array(nb::borrow(x), false)) {
+      return Again::kByTensor;
+    } else if (PyUnicode_CheckExact(object)) {
+      text(object);
+    } else if (PyBytes_CheckExact(object)) {
+      binary(view_of(nb::borrow<nb::bytes>(x)));
+      if (PyBytes_GET_SIZE(object) < kLeastRepeatedLength) return Again::kRewritten;
+    } else if (PyArray_IsScalar(object, Number) || PyArray_IsScalar(object, Bool)) {
+      array(owned(PyArray_FromScalar(object, nullptr)), true);
+      return Again::kRewritten;
+    } else {
+      return other(x, depth);
+    }
+    return Again::kBySameNode;
   }
 
   // `Others.simplify` lists the answers.
-  void other(nb::handle x, uint32_t depth) {
+  Again other(nb::handle x, uint32_t depth) {
     const auto answer = nb::cast<nb::tuple>(call(others().attr("simplify"), x));
     const auto form = nb::cast<std::string_view>(answer[0]);
-    if (form == "annotated")
-      return annotated(nb::cast<std::string_view>(answer[1]), answer[2], answer[3], depth);
+    if (form == "annotated") {
+      const nb::handle plain = PyTuple_GetItem(answer.ptr(), 2);
+      const nb::handle detail = PyTuple_GetItem(answer.ptr(), 3);
+      if (!detail) throw nb::python_error();
+      annotated(nb::cast<std::string_view>(answer[1]), plain, detail, depth);
+      return nb::cast<bool>(answer[4]) ? Again::kBySameNode : Again::kRewritten;
+    }
     if (form == "node") {
       const auto encoded = nb::cast<nb::bytes>(answer[1]);
       admit(encoded.size());
-      return void(root_.bytes += view_of(encoded));
+      root_.bytes += view_of(encoded);
+      return Again::kRewritten;
     }
     if (form == "on_gpu") on_gpus_.push_back(arrays_.size());
     if (form == "tensor" || form == "on_gpu") {
-      return tensor(answer[1], nb::cast<nb::bytes>(answer[2]), nb::cast<bool>(answer[3]),
-                    nb::cast<bool>(answer[4]));
+      const bool is_scalar = nb::cast<bool>(answer[3]);
+      tensor(answer[1], nb::cast<nb::bytes>(answer[2]), is_scalar, nb::cast<bool>(answer[4]));
+      return is_scalar ? Again::kRewritten : Again::kByTensor;
     }
     tag("ordered", 2);
     const size_t keys = push_all(answer[1]), values = push_all(answer[2]);
     entries(keys, values, depth), ++document_.nodes;
-    node(answer[3], depth + 1);
+    node(answer[3], depth + 1, kOfAnswer);
+    return Again::kBySameNode;
   }
 
   void annotated(std::string_view name, nb::handle plain, nb::handle detail, uint32_t depth) {
     if (++annotating_ > kMaxAnnotationDepth) refuse_depth();
-    write(plain, depth);
+    value(plain, depth, kOfAnswer);
+    annotate(name, [&] { node(detail, depth, kOfAnswer); });
+    --annotating_;
+  }
+
+  // Annotates the node that has just been written.
+  template <typename WriteDetail>
+  void annotate(std::string_view name, WriteDetail write_detail) {
     Document outer = std::exchange(document_, {});
-    node(detail, depth);
+    ++details_;
+    write_detail();
+    --details_;
     const Document inner = std::exchange(document_, std::move(outer));
     msgpack::Writer& out = document_.annotations;
     out.array(4), out.natural(document_.nodes), out.text(name);
     inner.write_annotations(out), out.bytes += inner.node.bytes;
-    ++document_.annotation_count, --annotating_;
+    ++document_.annotation_count;
   }
 
   [[noreturn]] static void refuse_depth() {
@@ -268,7 +372,7 @@ class Walk {
   void integer(nb::handle x) {
     int overflows = 0;
     const long long value = PyLong_AsLongLongAndOverflow(x.ptr(), &overflows);
-    if (overflows) return other(x, 0);
+    if (overflows) return void(other(x, 0));
     tag("int", 1), root_.integer(value);
   }
 
@@ -307,7 +411,8 @@ class Walk {
     if (depth >= kMaxTreeDepth) refuse_depth();
     root_.array(count);
     path_.push_back({keys, 0});
-    for (size_t i = 0; i < count; path_.back().position = ++i) node(pending_[first + i], depth + 1);
+    for (size_t i = 0; i < count; path_.back().position = ++i)
+      node(pending_[first + i], depth + 1, kOfItem);
     path_.pop_back();
   }
 
@@ -361,7 +466,7 @@ class Walk {
       for (size_t i = 0, next = 0; i < arrays.size(); ++i)
         visit(i, next < on_gpus_.size() && on_gpus_[next] == i ? &gpu_leaves.at(next++) : nullptr);
     };
-    out.map(1u + 4u * !arrays.empty() + (strided > 0) + has_tables + has_annotations);
+    out.map(1u + 4u * !arrays.empty() + (strided > 0) + has_tables + has_annotations + has_repeats_);
     if (!arrays.empty()) {
       out.text("types"), out.array(numbers_.size()), out.bytes += types_;
       out.text("type_of"), numbers(type_of_.data(), type_of_.size());
@@ -388,6 +493,7 @@ class Walk {
       out.text("tables"), out.bytes += view_of(nb::cast<nb::bytes>(tables));
     }
     if (has_annotations) out.text("annotations"), document_.write_annotations(out);
+    if (has_repeats_) out.text("has_repeats"), out.boolean(true);
     out.text("root"), out.bytes += root_.bytes;
     for (uint64_t size = out.bytes.size(), i = 0; i < 8; ++i)
       out.bytes.push_back(static_cast<char>(size >> 8 * i));
@@ -402,6 +508,11 @@ class Walk {
   Document document_;  // the tree's, or that of the detail of an annotation
   msgpack::Writer& root_ = document_.node;
   uint32_t annotating_ = 0;
+  uint32_t details_ = 0;  // that are being written, one inside another
+  uint64_t values_ = 0;   // that have been written, in the root and in details
+  std::unordered_map<PyObject*, Written> written_;  // those that may be met again
+  bool is_in_recurring_tuple_ = false;
+  bool has_repeats_ = false;
   std::vector<nb::object> pending_, arrays_;
   std::vector<Step> path_;  // to the node in hand. An exception leaves it, and `pending_`.
   std::vector<uint64_t> type_of_;

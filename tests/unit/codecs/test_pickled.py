@@ -1,6 +1,7 @@
 """With the `pickle` setting, `put` takes whatever pickle does."""
 
 import copyreg
+import threading
 import types
 
 import numpy as np
@@ -89,7 +90,7 @@ def test_what_needs_no_pickle_has_none(pickling, attached):
 
 def test_what_cannot_be_pickled_or_could_not_be_unpickled_is_refused(pickling, worker, stack):
     with pytest.raises(bridge.UnsupportedType, match="cannot be pickled"):
-        pickling.put([lambda: 1])
+        pickling.put([threading.Lock()])
     plain = stack.enter_context(bridge.connect(worker.endpoint, pickle=True, enabled=False))
     with pytest.raises(bridge.UnsupportedType, match="without shared memory"):
         plain.put(v.Plain())

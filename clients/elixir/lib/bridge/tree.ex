@@ -126,7 +126,14 @@ defmodule Bridge.Tree do
         %Table{data: bytes, form: Map.fetch!(@forms, table["form"])}
       end
 
-    from_node(Map.fetch!(index, "root"), {List.to_tuple(tensors), List.to_tuple(tables)})
+    known = %{
+      tensors: List.to_tuple(tensors),
+      tables: List.to_tuple(tables),
+      ended: if(index["has_repeats"], do: %{})
+    }
+
+    {value, _} = from_node(Map.fetch!(index, "root"), known)
+    value
   rescue
     _ -> Call.refuse("the handle does not hold a valid tree")
   end
@@ -146,23 +153,45 @@ defmodule Bridge.Tree do
     Enum.reduce(0..(extent - 1), done, &gather(data, offset + &1 * stride, inner, item, &2))
   end
 
-  defp from_node(number, {tensors, _}) when is_integer(number), do: elem(tensors, number)
-  defp from_node(["table", number], {_, tables}), do: elem(tables, number)
-  defp from_node(["int", x], _) when is_integer(x), do: x
-  defp from_node(["complex", real, imaginary], _), do: {:complex, real, imaginary}
-  defp from_node(["list", nodes], leaves), do: Enum.map(nodes, &from_node(&1, leaves))
-  defp from_node(["tuple", nodes], leaves), do: List.to_tuple(from_node(["list", nodes], leaves))
-  defp from_node(["ordered", dict, _], leaves), do: from_node(dict, leaves)
+  # If the tree has repeats, `known.ended` has the value of each node so far, by its number.
+  defp from_node(node, %{ended: nil} = known), do: value_of(node, known)
 
-  defp from_node(["int", digits], _) do
+  defp from_node(node, known) do
+    {value, %{ended: ended} = known} = value_of(node, known)
+    {value, %{known | ended: Map.put(ended, map_size(ended), value)}}
+  end
+
+  defp value_of(["list", nodes], known), do: Enum.map_reduce(nodes, known, &from_node/2)
+
+  defp value_of(["tuple", nodes], known) do
+    {items, known} = value_of(["list", nodes], known)
+    {List.to_tuple(items), known}
+  end
+
+  defp value_of(["dict", keys, values], known) do
+    {keys, known} = value_of(["list", keys], known)
+    {values, known} = value_of(["list", values], known)
+    {Map.new(Enum.zip(keys, values)), known}
+  end
+
+  defp value_of(["ordered", dict, metadata], known) do
+    {[entries, _], known} = value_of(["list", [dict, metadata]], known)
+    {entries, known}
+  end
+
+  defp value_of(node, known), do: {childless(node, known), known}
+
+  defp childless(number, known) when is_integer(number), do: elem(known.tensors, number)
+  defp childless(["table", number], known), do: elem(known.tables, number)
+  defp childless(["same", number, _], known), do: Map.fetch!(known.ended, number)
+  defp childless(["int", x], _) when is_integer(x), do: x
+  defp childless(["complex", real, imaginary], _), do: {:complex, real, imaginary}
+
+  defp childless(["int", digits], _) do
     bits = bit_size(digits)
     <<x::signed-little-size(bits)>> = digits
     x
   end
 
-  defp from_node(["dict", keys, values], leaves) do
-    Map.new(Enum.zip(keys, values), fn {k, v} -> {from_node(k, leaves), from_node(v, leaves)} end)
-  end
-
-  defp from_node(x, _) when is_atom(x) or is_float(x) or is_binary(x), do: x
+  defp childless(x, _) when is_atom(x) or is_float(x) or is_binary(x), do: x
 end

@@ -1,0 +1,82 @@
+"""Keeps the arrays of pandas's objects in a pickle from sharing memory with any other.
+
+pandas lets two frames use one array, and copies it when either is written to. A reader's frames
+would not know of each other, so each has to have its own.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bridge.codecs.interface import Part
+from bridge.tensors.sources import Array, is_a
+from bridge.wire.descriptor import extent
+
+
+class PandasArrays:
+    """Those of one pickle."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[int, Array] = {}  # by their ids
+
+    def is_owner(self, x: Any) -> bool:
+        """Whether it is a part of pandas that has arrays directly."""
+        if "pandas" not in sys.modules:
+            return False
+        is_block = str(type(x).__module__).startswith("pandas.core.internals")
+        return is_block or _is_extension_array(x) or is_a(x, "pandas", "Index")
+
+    def owns(self, array: Any) -> bool:
+        return id(array) in self._arrays
+
+    def reduce(self, owner: Any, can_be_leaf: Callable[[Array], bool]) -> Any:
+        """Each array in it is a new object, so that the pickle does not take it for another."""
+
+        def renew(part: Any) -> Any:
+            if type(part) in (tuple, list):
+                return type(part)(map(renew, part))
+            if type(part) is dict:
+                return {key: renew(value) for key, value in part.items()}
+            if type(part) is np.ndarray:
+                array = part.view() if can_be_leaf(part) else part.copy("K")
+                self._arrays[id(array)] = array
+                return array
+            return part[:] if _is_extension_array(part) else part
+
+        return renew(owner.__reduce_ex__(5))
+
+    def kept_apart(self, leaves: list[Any], buffers: list[Part]) -> list[Any]:
+        """The leaves, with a copy in place of each of these arrays that overlaps another."""
+        if not self._arrays:
+            return leaves
+        values = [own.value for own in (*leaves, *buffers) if type(own) is Part]
+        overlapping = _overlapping([value for value in values if type(value) is np.ndarray])
+        copied = overlapping.intersection(self._arrays)
+        return [
+            Part(own.value.copy("K")) if type(own) is Part and id(own.value) in copied else own
+            for own in leaves
+        ]
+
+
+def _is_extension_array(x: Any) -> bool:
+    return is_a(x, "pandas.api.extensions", "ExtensionArray")
+
+
+def _overlapping(arrays: list[Array]) -> set[int]:
+    """The ids of those whose span of memory meets another's."""
+    found = set()
+    furthest_end, furthest = 0, 0
+    for start, end, identity in sorted(map(_span_of, arrays)):
+        if start < furthest_end:
+            found.update((identity, furthest))
+        if end > furthest_end:
+            furthest_end, furthest = end, identity
+    return found
+
+
+def _span_of(array: Array) -> tuple[int, int, int]:
+    below, size_bytes = extent(array.shape, array.strides, array.itemsize)
+    start = array.ctypes.data - below
+    return start, start + size_bytes, id(array)

@@ -1,0 +1,58 @@
+"""The memory under PyTorch's tensors. PyTorch resizes it only if it has allocated it itself."""
+
+import sys
+import weakref
+from types import FunctionType
+from typing import Any
+
+from bridge import _native
+from bridge.tensors.sources import Array, read_foreign
+
+_SMALL_BYTES = 64 << 10
+_RESIZING = frozenset({"resize_", "resize_as_"})
+
+_resized_by: "weakref.WeakKeyDictionary[type, set[str]]" = weakref.WeakKeyDictionary()
+
+
+def as_tensor(storage: Any) -> Any:
+    torch = sys.modules["torch"]
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def as_array(storage: Any) -> Array:
+    return view_of(as_tensor(storage))
+
+
+def view_of(tensor: Any) -> Array:
+    """As `tensor.numpy()`, which would keep the tensor from ever being resized again."""
+    capsule = sys.modules["torch"].to_dlpack(tensor)
+    return read_foreign(_native.open_capsule(capsule), lambda *_, **__: None)[0]
+
+
+def growing_buffers(module: Any) -> dict[str, Any]:
+    """Those of its own buffers and tensor attributes that it may resize, by their names.
+
+    They are the small ones, and those that one of its methods names together with `resize_`.
+    """
+    torch = sys.modules["torch"]
+    resized = _names_resized_by(type(module))
+    return {
+        name: tensor
+        for name, tensor in (*vars(module).get("_buffers", {}).items(), *vars(module).items())
+        if type(tensor) is torch.Tensor and tensor.layout is torch.strided
+        if name in resized or tensor.untyped_storage().nbytes() <= _SMALL_BYTES
+    }
+
+
+def _names_resized_by(kind: type) -> set[str]:
+    if kind not in _resized_by:
+        members = (member for owner in kind.__mro__ for member in vars(owner).values())
+        uses = map(_names_in, members)
+        _resized_by[kind] = {name for names in uses if names & _RESIZING for name in names}
+    return _resized_by[kind]
+
+
+def _names_in(method: Any) -> set[str]:
+    if type(method) is not FunctionType:
+        return set()
+    return {*method.__code__.co_names, *_names_in(vars(method).get("__wrapped__"))}
