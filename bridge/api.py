@@ -1,13 +1,13 @@
 """The three ways in: `connect`, `serve` and `subscribe`."""
 
 import os
-import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from bridge.common import config
 from bridge.common.config import Settings
 from bridge.common.endpoint import Address, Endpoint, locate
+from bridge.common.warning import warn
 from bridge.errors import WorkerTimeout, WorkerUnavailable
 from bridge.supervisor import launch
 from bridge.telemetry.batches import BatchSubscriber
@@ -47,11 +47,9 @@ def _tell_of_ignored(config_path: object, in_force: dict[str, Any]) -> None:
         if in_force.get(key, value) != value
     ]
     if ignored:
-        warnings.warn(
+        warn(
             f"the default worker ignores some of this program's settings: {'; '.join(ignored)}. "
-            "Restart it with `bridge stop`, or start a worker with `bridge serve`",
-            RuntimeWarning,
-            stacklevel=3,
+            "Restart it with `bridge stop`, or start a worker with `bridge serve`"
         )
 
 

@@ -9,12 +9,14 @@ from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from bridge.client import lost
 from bridge.client.cache import Cache
 from bridge.client.client import Client
 from bridge.client.lowlevel import LowLevel
 from bridge.codecs.converters.records import Records
 from bridge.common import config
 from bridge.common.endpoint import locate
+from bridge.common.warning import never_raising
 from bridge.errors import BridgeError, HandleNotFound, WorkerUnavailable
 from bridge.wire.export_options import make_options
 
@@ -32,6 +34,7 @@ def client_at(endpoint: str, may_pickle: bool = False) -> Client:
     return client
 
 
+@never_raising()
 def reduce_records(records: Records[Any]) -> Any:
     stored = records._stored
     if stored is None or not all(region.in_arena for region in stored.chunks.regions):
@@ -58,7 +61,14 @@ def _close(client: LowLevel, ref_id: str, session_id: int) -> None:
 
 def _open(endpoint: str, ids: list[str], may_pickle: bool, choice: Any) -> Any:
     """Whoever unpickles this has chosen to trust its sender, who was allowed `may_pickle`."""
-    client = client_at(endpoint, may_pickle)
+    try:
+        with never_raising():
+            return _records_in(client_at(endpoint, may_pickle), ids, choice)
+    except BridgeError as error:
+        return lost.stand_in_or_raise(error)
+
+
+def _records_in(client: Client, ids: list[str], choice: Any) -> Any:
     for ref_id in filter(None, ids):
         with suppress(HandleNotFound):
             return client.get(ref_id, framework=list(filter(None, choice[:2])))
@@ -74,9 +84,13 @@ def _reduce_cache(cache: Cache) -> Any:
     return _open_cache, (*where, cache.name, cache._framework)
 
 
-def _open_cache(endpoint: str, may_pickle: bool, name: str, choice: Any) -> Cache:
+def _open_cache(endpoint: str, may_pickle: bool, name: str, choice: Any) -> Any:
     """It sets no limit, since the cache's may have changed since it was pickled."""
-    return client_at(endpoint, may_pickle).cache(name, framework=choice)
+    try:
+        with never_raising():
+            return client_at(endpoint, may_pickle).cache(name, framework=choice)
+    except BridgeError as error:
+        return lost.stand_in_or_raise(error)
 
 
 ForkingPickler.register(Records, reduce_records)

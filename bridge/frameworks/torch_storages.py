@@ -5,6 +5,8 @@ import weakref
 from types import FunctionType
 from typing import Any
 
+import numpy as np
+
 from bridge import _native
 from bridge.tensors.sources import Array, read_foreign
 
@@ -23,25 +25,25 @@ def as_array(storage: Any) -> Array:
     return view_of(as_tensor(storage))
 
 
+def copy_of(data: Any) -> Any:
+    """A storage that has a copy of those bytes, and can be resized."""
+    import torch
+
+    return torch.tensor(np.frombuffer(data, np.uint8), device="cpu").untyped_storage()
+
+
 def view_of(tensor: Any) -> Array:
     """As `tensor.numpy()`, which would keep the tensor from ever being resized again."""
     capsule = sys.modules["torch"].to_dlpack(tensor)
     return read_foreign(_native.open_capsule(capsule), lambda *_, **__: None)[0]
 
 
-def growing_buffers(module: Any) -> dict[str, Any]:
-    """Those of its own buffers and tensor attributes that it may resize, by their names.
-
-    They are the small ones, and those that one of its methods names together with `resize_`.
-    """
+def may_grow(module: Any, name: str, buffer: Any) -> bool:
+    """Whether a buffer is small, or one of its module's methods names it along with `resize_`."""
     torch = sys.modules["torch"]
-    resized = _names_resized_by(type(module))
-    return {
-        name: tensor
-        for name, tensor in (*vars(module).get("_buffers", {}).items(), *vars(module).items())
-        if type(tensor) is torch.Tensor and tensor.layout is torch.strided
-        if name in resized or tensor.untyped_storage().nbytes() <= _SMALL_BYTES
-    }
+    if type(buffer) is not torch.Tensor or buffer.layout is not torch.strided:
+        return False
+    return buffer.nbytes <= _SMALL_BYTES or name in _names_resized_by(type(module))
 
 
 def _names_resized_by(kind: type) -> set[str]:

@@ -7,8 +7,8 @@ the bridge refuses, or could not give back alike, is left to that pickle.
 import io
 import pickle
 import sys
-import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -21,12 +21,14 @@ from bridge.client.client import Client
 from bridge.client.lowlevel import LowLevel
 from bridge.codecs import tensor
 from bridge.common.pickles import Deferred
+from bridge.common.warning import never_raising, warn
 from bridge.errors import BridgeError, FallbackWarning, UnsupportedType
 from bridge.integrations._repeats import repeats
 from bridge.tensors.sources import Array
 from bridge.wire.export_options import make_options
 
 Reducer = Callable[["Pickler", Any], Any]  # gives None to leave it to the ordinary pickle
+Take = Callable[[LowLevel, str], Array]
 
 
 def client_at(endpoint: str | None) -> Client:
@@ -38,7 +40,7 @@ def client_at(endpoint: str | None) -> Client:
 
 
 @cache
-def _overriding(base: Any) -> Any:
+def overriding(base: Any) -> Any:
     class Overriding(base):  # type: ignore[misc]
         reduce: Callable[[Any], Any]
 
@@ -52,7 +54,6 @@ def _overriding(base: Any) -> Any:
 class Pickler:
     """Makes one pickle. Its handles end with the client whose session is `producer`, or ours."""
 
-    base: Any = ForkingPickler  # which pickles everything else
     is_task = False  # so its arrays may have been in earlier tasks, and may be in later ones
 
     def __init__(
@@ -64,11 +65,12 @@ class Pickler:
         more: dict[type, Reducer] | None = None,
     ) -> None:
         self._file = io.BytesIO()
-        self._pickler = _overriding(self.base)(self._file, protocol)
+        self._pickler = self.make_pickler(self._file, protocol)
         self.endpoint, self.least_bytes = endpoint, max(least_bytes, 1)
         self.protocol = pickle.DEFAULT_PROTOCOL if protocol is None else protocol
         self.sent: list[tuple[str, int]] = []  # ids and sizes
         self.shared: dict[object, Any] = {}  # for a reducer's use
+        self.has_large_data = False
         self._producer = producer
         own: dict[Any, Reducer] = {
             np.ndarray: _reduce_array,
@@ -79,41 +81,48 @@ class Pickler:
         self._reducers = {kind: reduce for kind, reduce in own.items() if kind not in registered}
         self._reducers |= more or {}
 
+    def make_pickler(self, file: io.BytesIO, protocol: int | None) -> Any:
+        """The one that pickles everything else. Its class must come from `overriding`."""
+        return overriding(ForkingPickler)(file, protocol)
+
     def pack(self, value: Any) -> memoryview:
         self._pickler.reduce = self.reduce
         try:
-            self._pickler.dump(value)
+            with never_raising():
+                self._pickler.dump(value)
         except BaseException:
             self.discard()
             raise
         finally:
             del self._pickler  # its memo holds the value
-            if self.is_task:
-                repeats.end_task()
         return self._file.getbuffer()
+
+    def guarded(self, pickled: memoryview, failed: Callable[[Exception], Any]) -> Deferred:
+        """Stands for what `pack` was given, or for `failed(error)` if its data has been lost."""
+        return Deferred(_open_or_fail, bytes(pickled), failed, self.endpoint, self.sent)
 
     def discard(self) -> None:
         """Frees whatever of the pickle nobody has taken."""
-        for ref_id, _ in self.sent:
-            LowLevel(client_at(self.endpoint)).discard(ref_id)
+        _discard(self.endpoint, self.sent)
 
     def reduce(self, x: Any) -> Any:
         reduce = self._reducers.get(type(x))
         return reduce and reduce(self, x)
 
-    def has_room(self, size_bytes: int) -> bool:
+    def has_room(self, client: LowLevel, size_bytes: int) -> bool:
         return True
 
     def export(
-        self, x: Array, may_share: bool = False, take: Callable[[str, str], Array] | None = None
+        self, x: Array, may_share: bool = False, take: Take | None = None
     ) -> Deferred | None:
         """Stands for an array with the same elements that is the receiver's own to write to."""
+        self.has_large_data = True
         try:
             client = LowLevel(client_at(self.endpoint))
             if client.fallback_reason():
                 return None
             copy = repeats.find(client, x) if self.is_task else None
-            if copy is None and not self.has_room(x.nbytes):
+            if copy is None and not self.has_room(client, x.nbytes):
                 return None
             options = make_options("pickle", transient=True, producer=self._producer)
             if self.is_task:
@@ -124,20 +133,35 @@ class Pickler:
         except UnsupportedType:
             return None
         except BridgeError as error:
-            message = f"Bridge is pickling data because of {type(error).__name__}"
-            warnings.warn(message, FallbackWarning, stacklevel=1)
+            warn(f"Bridge is pickling data because of {type(error).__name__}", FallbackWarning)
             return None
         self.sent.append((ref_id, x.nbytes if copy is None else 0))
-        take = take or (_take_private if self.is_task else _take)
-        return Deferred(take, self.endpoint, ref_id)
+        take = take or (LowLevel.take_private if self.is_task else LowLevel.take_own)
+        return Deferred(_take, take, self.endpoint, ref_id)
 
 
-def _take(endpoint: str, ref_id: str) -> Array:
-    return LowLevel(client_at(endpoint)).take_own(ref_id)
+def _take(take: Take, endpoint: str, ref_id: str) -> Array:
+    with never_raising():
+        return take(LowLevel(client_at(endpoint)), ref_id)
 
 
-def _take_private(endpoint: str, ref_id: str) -> Array:
-    return LowLevel(client_at(endpoint)).take_private(ref_id)
+def _discard(endpoint: str, sent: list[tuple[str, int]]) -> None:
+    if not sent:
+        return
+    with never_raising(), suppress(BridgeError):  # they have ended with the worker
+        client = LowLevel(client_at(endpoint))
+        for ref_id, _ in sent:
+            client.discard(ref_id)
+
+
+def _open_or_fail(
+    pickled: bytes, failed: Callable[[Exception], Any], endpoint: str, sent: list[tuple[str, int]]
+) -> Any:
+    try:
+        return pickle.loads(pickled)
+    except Exception as error:
+        _discard(endpoint, sent)
+        return failed(error)
 
 
 def _reduce_array(pickler: Pickler, x: Array) -> Any:

@@ -6,6 +6,7 @@ import multiprocessing.pool
 import multiprocessing.queues
 import os
 import stat
+import sys
 import threading
 import weakref
 from contextlib import suppress
@@ -17,24 +18,43 @@ from bridge import api
 from bridge.client.lowlevel import LowLevel
 from bridge.common.policy import explain
 from bridge.common.sizes import parse_size
+from bridge.common.warning import never_raising
 from bridge.errors import BadRequest, BridgeError, ZeroCopyUnavailable
+from bridge.integrations import _pool_messages, _private_parts
 from bridge.integrations._pickling import Pickler, client_at
+from bridge.integrations._repeats import repeats
+from bridge.integrations._unread import unread
 
 __all__ = ["disable", "enable"]
 
-# A full pipe holds a sender back, but ids never fill it. Past this much, data is pickled again.
-_MOST_UNREAD_BYTES = 1 << 30
-
 # The standard library has no hook that leaves connections to other machines alone.
+_PRIVATE_PARTS = (
+    "multiprocessing.pool:Pool._setup_queues(self)",
+    "multiprocessing.pool:worker",
+    "multiprocessing.process:_current_process._config",
+    "multiprocessing.queues:Queue._feed(buffer, notempty, send_bytes)",
+    "multiprocessing.queues:_ForkingPickler",
+)
 _queues: Any = multiprocessing.queues
 _Connection: Any = multiprocessing.connection.Connection
-_usual_send = _Connection.send
-_usual_feed, _usual_put = _queues.Queue._feed, _queues.SimpleQueue.put
 _Pool: Any = multiprocessing.pool.Pool
-_usual_set_up, _usual_terminate = _Pool._setup_queues, _Pool.terminate
 
-_writing = threading.local()  # its `pipe` is the one that this thread pickles for
-_unread: dict[str, int] = {}  # the sizes of what this process has sent, by id
+_replaced: dict[tuple[Any, str], Any] = {}  # what each had, or None if it inherited it
+
+
+class _Writing(threading.local):
+    """What this thread pickles for."""
+
+    pipe: Any = None
+    is_for_pool = False
+
+    def begin(self, pipe: Any) -> None:
+        """For a method that has been asked to send something."""
+        self.pipe = pipe
+        self.is_for_pool = sys._getframe(2).f_globals.get("__name__") == "multiprocessing.pool"
+
+
+_writing = _Writing()
 
 
 @dataclass(frozen=True)
@@ -52,21 +72,25 @@ class _Setting:
         return _install, astuple(self)
 
     def dumps(self, value: Any, protocol: int | None = None) -> memoryview:
-        pipe = getattr(_writing, "pipe", None)
+        pipe = _writing.pipe
+        is_for_pool = _writing.is_for_pool
+        _writing.is_for_pool = False
         inode = _inode_of(pipe) if pipe and (self.older_pipes or self.pool_sessions) else None
-        if self.older_pipes and (inode is None or inode in self.older_pipes):
+        if value is None or (self.older_pipes and (inode is None or inode in self.older_pipes)):
             return ForkingPickler.dumps(value, protocol)
         session = self.pool_sessions.get(inode or 0, self.session)
         pickler = _Bounded(self.endpoint, self.least_bytes, session, protocol)
-        pickler.is_task = _is_task(value)
-        pickled = pickler.pack(value)
-        _unread.update(pickler.sent)
+        if is_for_pool or _pool_messages.is_an_executors(value):
+            pickled = _pack_for_pool(pickler, value, protocol)
+        else:
+            pickled = pickler.pack(value)
+        unread.add(pickler.sent)
         return pickled
 
     def adopt(self, pool: Any) -> None:
         """Has whatever is left in the pool's pipes freed when the pool is terminated or dropped."""
-        owner = api.connect(self.endpoint)
         inodes = [_inode_of(queue._writer) for queue in (pool._inqueue, pool._outqueue)]
+        owner = api.connect(self.endpoint)
         self.pool_sessions.update(dict.fromkeys(inodes, LowLevel(owner).session_id))
 
         def end() -> None:
@@ -84,25 +108,26 @@ def _inode_of(pipe: Any) -> int:
     return os.fstat(pipe.fileno()).st_ino
 
 
-def _is_task(value: Any) -> bool:
-    """As a `ProcessPoolExecutor` or a `Pool` sends it. Either answer gives the same values."""
-    if type(value) is tuple:
-        return len(value) == 5 and callable(value[2])
-    return type(value).__module__ == "concurrent.futures.process" and hasattr(value, "fn")
+def _pack_for_pool(pickler: Pickler, value: Any, protocol: int | None) -> memoryview:
+    message = _pool_messages.recognize(value)
+    if message is None:
+        with never_raising():
+            _private_parts.warn_of_change("the form of a pool's messages")
+        return ForkingPickler.dumps(value, protocol)
+    pickler.is_task = message.is_task
+    try:
+        pickled = pickler.pack(value)
+    finally:
+        if message.is_task:
+            repeats.end_task()
+    if not pickler.sent:
+        return pickled
+    return ForkingPickler.dumps(pickler.guarded(pickled, message.failed), protocol)
 
 
 class _Bounded(Pickler):
-    def has_room(self, size_bytes: int) -> bool:
-        def fits() -> bool:
-            unread_bytes = sum(list(_unread.values()))  # another queue's thread may change it
-            return not unread_bytes or unread_bytes + size_bytes <= _MOST_UNREAD_BYTES
-
-        if not fits():
-            client = LowLevel(client_at(self.endpoint))
-            for ref_id in list(_unread):
-                if not client.is_open(ref_id):
-                    _unread.pop(ref_id, None)
-        return fits()
+    def has_room(self, client: LowLevel, size_bytes: int) -> bool:
+        return unread.has_room(client, size_bytes)
 
 
 def enable(endpoint: str | None = None, *, least_bytes: int | str = "256KiB") -> None:
@@ -116,6 +141,8 @@ def enable(endpoint: str | None = None, *, least_bytes: int | str = "256KiB") ->
         least = parse_size(least_bytes)
     except ValueError as error:
         raise BadRequest(f"least_bytes: expected {error}, got {least_bytes!r}") from None
+    if not _replaced and not _private_parts.are_there(*_PRIVATE_PARTS):
+        return
     client = client_at(endpoint)
     if reason := LowLevel(client).fallback_reason():
         raise ZeroCopyUnavailable(f"this needs shared memory, but {explain(reason)}", reason)
@@ -129,12 +156,14 @@ def enable(endpoint: str | None = None, *, least_bytes: int | str = "256KiB") ->
 
 def disable() -> None:
     """Pickle everything again. What is on its way still arrives."""
-    _configuration().pop("bridge", None)
-    _queues._ForkingPickler = ForkingPickler
-    with suppress(AttributeError):
-        del _Connection.send
-    _queues.Queue._feed, _queues.SimpleQueue.put = staticmethod(_usual_feed), _usual_put
-    _Pool._setup_queues, _Pool.terminate = _usual_set_up, _usual_terminate
+    if _replaced:
+        _configuration().pop("bridge", None)
+    while _replaced:
+        (owner, name), usual = _replaced.popitem()
+        if usual is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, usual)
 
 
 def _is_child() -> bool:
@@ -157,35 +186,55 @@ def _configuration() -> dict[str, Any]:
     return found
 
 
+def _usual(owner: Any, name: str) -> Any:
+    """What it had before `enable`."""
+    _replaced.setdefault((owner, name), vars(owner).get(name))
+    usual = _replaced[owner, name] or getattr(super(owner, owner), name)
+    return getattr(usual, "__func__", usual)
+
+
 def _install(*fields: Any) -> _Setting:
     setting = _Setting(*fields)
+    usual_send = _usual(_Connection, "send")
+    usual_feed = _usual(_queues.Queue, "_feed")
+    usual_put = _usual(_queues.SimpleQueue, "put")
+    usual_set_up = _usual(_Pool, "_setup_queues")
+    usual_terminate = _usual(_Pool, "terminate")
+    _usual(_queues, "_ForkingPickler")
 
     def send(self: Any, obj: Any) -> None:
         if self.readable:  # a pool writes to a one-way pipe; anything else may be a socket
-            _usual_send(self, obj)
+            usual_send(self, obj)
         else:
-            _writing.pipe = self
+            _writing.begin(self)
             self.send_bytes(setting.dumps(obj))
 
-    def feed(buffer: Any, not_empty: Any, send_bytes: Any, *others: Any) -> None:
-        _writing.pipe = send_bytes.__self__
-        _usual_feed(buffer, not_empty, send_bytes, *others)
+    def feed(buffer: Any, notempty: Any, send_bytes: Any, *others: Any) -> None:
+        _writing.begin(getattr(send_bytes, "__self__", None))
+        usual_feed(buffer, notempty, send_bytes, *others)
 
     def put(self: Any, obj: Any) -> None:
-        _writing.pipe = self._writer
-        _usual_put(self, obj)
+        _writing.begin(getattr(self, "_writer", None))
+        usual_put(self, obj)
 
     def set_up(self: Any) -> None:
-        _usual_set_up(self)
-        with suppress(BridgeError):  # its data will be pickled
-            setting.adopt(self)
+        usual_set_up(self)
+        try:
+            with never_raising(), suppress(BridgeError):  # its data will be pickled
+                setting.adopt(self)
+        except AttributeError:
+            disable()
+            _private_parts.warn_of_change("the way in which a Pool keeps its queues")
 
     def terminate(self: Any) -> None:
-        _usual_terminate(self)
+        usual_terminate(self)
         if end := getattr(self, "_end_bridge_session", None):
             end()
 
-    _Pool._setup_queues, _Pool.terminate = set_up, terminate
-    _queues._ForkingPickler, _Connection.send = setting, send
-    _queues.Queue._feed, _queues.SimpleQueue.put = staticmethod(feed), put
+    _Connection.send = send
+    _queues.Queue._feed = staticmethod(feed)
+    _queues.SimpleQueue.put = put
+    _Pool._setup_queues = set_up
+    _Pool.terminate = terminate
+    _queues._ForkingPickler = setting
     return setting

@@ -3,7 +3,6 @@
 import copy
 import multiprocessing
 import os
-import pickle
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,15 +10,17 @@ from functools import cache, partial
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
-from torch.utils.data._utils import collate
 
 from bridge import _native
 from bridge.client.lowlevel import LowLevel
 from bridge.common.pickles import Deferred
+from bridge.common.warning import never_raising
 from bridge.errors import BridgeError
-from bridge.integrations._modules import load_module, put_module
+from bridge.frameworks import torch_storages
+from bridge.integrations import _private_parts
+from bridge.integrations._modules.loading import load_module
+from bridge.integrations._modules.storing import put_module
 from bridge.integrations._pickling import Pickler, client_at
 from bridge.wire.descriptor import extent
 
@@ -28,6 +29,21 @@ __all__ = ["DataLoader", "load_module", "put_module"]
 T_co = TypeVar("T_co", covariant=True)
 
 _LEAST_BYTES = 32 << 10  # anything smaller is quicker through the pipe
+_PRIVATE_PARTS = (
+    "torch._utils:ExceptionWrapper(exc_info, where)",
+    "torch.utils.data._utils.collate:collate_tensor_fn(batch, collate_fn_map)",
+    "torch.utils.data._utils.collate:default_collate_fn_map",
+    "torch.utils.data:DataLoader._get_iterator(self)",
+)
+
+
+class _Collating(threading.local):
+    # The blocks that have been stacked for the batch in hand. Only they are sent with no copy,
+    # since any other memory may be the dataset's.
+    blocks: list[Any] | None = None
+
+
+_collating = _Collating()
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):  # type: ignore[misc]
@@ -36,12 +52,18 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):  # type: ignore[misc]
     It uses the worker that `bridge.connect(endpoint)` finds.
     """
 
+    _can_share = False
+
     def __init__(self, *args: Any, endpoint: str | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.endpoint = endpoint
 
+    def __iter__(self) -> Any:
+        self._can_share = bool(self.num_workers) and _private_parts.are_there(*_PRIVATE_PARTS)
+        return super().__iter__()
+
     def _get_iterator(self) -> Any:
-        if not self.num_workers:
+        if not self._can_share:
             return super()._get_iterator()
         client = client_at(self.endpoint)
         if reason := LowLevel(client).fallback_reason():
@@ -56,11 +78,26 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):  # type: ignore[misc]
 def _collate(endpoint: str, pins: bool, collate_fn: Callable[[Any], Any], samples: Any) -> Deferred:
     """In a loader's worker. Its handles end with it, so an abandoned epoch leaves none."""
     _end_with_the_trainer(endpoint, os.getpid())
+    collate = torch.utils.data._utils.collate
     by_type = collate.default_collate_fn_map  # so a `collate_fn` that calls the default gains too
     if by_type[torch.Tensor] is collate.collate_tensor_fn:
         by_type[torch.Tensor] = partial(_stack, endpoint)
-    pickler = Pickler(endpoint, _LEAST_BYTES, more={torch.Tensor: partial(_reduce, pins)})
-    return Deferred(pickle.loads, bytes(pickler.pack(collate_fn(samples))))
+    reducers = {
+        torch.Tensor: partial(_reduce, pins),
+        torch.UntypedStorage: partial(_reduce_storage, pins),
+    }
+    pickler = Pickler(endpoint, _LEAST_BYTES, more=reducers)
+    _collating.blocks = []
+    try:
+        return pickler.guarded(pickler.pack(collate_fn(samples)), _failed_batch)
+    finally:
+        _collating.blocks = None
+
+
+def _failed_batch(error: Exception) -> Any:
+    """The loader raises it in the batch's turn, and can go on to the next."""
+    about = type(error), error, error.__traceback__
+    return torch._utils.ExceptionWrapper(about, "as a batch was received")
 
 
 @cache
@@ -83,11 +120,13 @@ def _is_plain(x: Any) -> bool:
 
 def _stack(endpoint: str, batch: Sequence[Any], **options: Any) -> Any:
     if not _is_plain(first := batch[0]):
-        return collate.collate_tensor_fn(batch, **options)
+        return torch.utils.data._utils.collate.collate_tensor_fn(batch, **options)
     shape, block = (len(batch), *first.shape), None
-    if (size_bytes := len(batch) * first.nbytes) >= _LEAST_BYTES:
-        with suppress(BridgeError):
+    size_bytes = len(batch) * first.nbytes
+    if size_bytes >= _LEAST_BYTES and _collating.blocks is not None:
+        with never_raising(), suppress(BridgeError):
             block = client_at(endpoint).empty(size_bytes, "uint8", timeout_s=0)
+            _collating.blocks.append(block)
     if block is None:
         return torch.stack(batch, out=first.new_empty(shape))
     out = torch.from_numpy(block).view(first.dtype).view(shape)
@@ -100,32 +139,21 @@ def _stack(endpoint: str, batch: Sequence[Any], **options: Any) -> Any:
 def _as_arrays(batch: Sequence[Any]) -> list[Any] | None:
     """The samples' memory, if they are alike and it can go into the batch as it is."""
     dtype, shape = batch[0].dtype, batch[0].shape
-    if not all(type(x) is torch.Tensor and x.dtype == dtype for x in batch):
+    if not all(_is_simple(x) and x.dtype == dtype and x.shape == shape for x in batch):
         return None
-    try:  # PyTorch refuses a tensor that is sparse, lazy, on a GPU or part of a graph
-        is_foreign = dtype.is_floating_point and dtype.itemsize < 4  # to NumPy, perhaps
-        arrays = [(_bits(x) if is_foreign else x).numpy() for x in batch]
-    except (TypeError, RuntimeError):
+    if not all(x.is_contiguous() for x in batch):
         return None
-    return arrays if all(a.shape == shape and a.flags.c_contiguous for a in arrays) else None
+    return [torch_storages.view_of(x.view(-1).view(torch.uint8)) for x in batch]
 
 
-def _bits(x: Any) -> Any:
-    is_simple = _is_plain(x) and not x.is_neg()
-    return x.view(torch.int16 if x.element_size() == 2 else torch.uint8) if is_simple else x
-
-
-def _take_pinned(endpoint: str, ref_id: str) -> Any:
-    """PyTorch finds that it is pinned already, and so does not copy it."""
-    return LowLevel(client_at(endpoint)).take_page_locked(ref_id)
+def _is_simple(x: Any) -> bool:
+    """Whether its memory has its values."""
+    return _is_plain(x) and not (x.is_conj() or x.is_neg())
 
 
 def _reduce(pins: bool, pickler: Pickler, x: Any) -> Any:
-    """As PyTorch does, it sends the storage, so strides stay and views of it go on sharing it.
-
-    It never goes through /dev/shm, unless the tensor is there already.
-    """
-    if not _is_plain(x) or x.is_shared() or x.is_conj() or x.is_neg():
+    """As PyTorch does, it sends the storage, so strides stay and views of it go on sharing it."""
+    if not _is_simple(x):
         return None
     storage, item_bytes = x.untyped_storage(), x.element_size()
     start = x.storage_offset() * item_bytes
@@ -134,24 +162,45 @@ def _reduce(pins: bool, pickler: Pickler, x: Any) -> Any:
         return None
     if 2 * (end - start) >= storage.nbytes():  # or else it may be one row of a whole data set
         start, end = 0, storage.nbytes()
-    if (key := (storage.data_ptr(), start, end)) not in pickler.shared:
-        data = torch.empty(0, dtype=torch.uint8).set_(storage)[start:end].numpy()
-        is_large, take = len(data) >= pickler.least_bytes, _take_pinned if pins else None
-        exported = pickler.export(data, may_share=True, take=take) if is_large else None
+    sent = _send_storage(pins, pickler, storage, start, end)
+    offset = x.storage_offset() - start // item_bytes
+    return _rebuild, (sent, x.dtype, offset, tuple(x.shape), x.stride())
+
+
+def _reduce_storage(pins: bool, pickler: Pickler, storage: Any) -> Any:
+    """For any other tensor. PyTorch would share the dataset's own storage with the trainer."""
+    if storage.device.type != "cpu":
+        return None
+    return _itself, (_send_storage(pins, pickler, storage, 0, storage.nbytes()),)
+
+
+def _send_storage(pins: bool, pickler: Pickler, storage: Any, start: int, end: int) -> Deferred:
+    """Stands for a storage that has those of its bytes. Copies them, unless it was just stacked."""
+    key = storage.data_ptr(), start, end
+    if key not in pickler.shared:
+        data = torch_storages.as_array(storage)[start:end]
+        exported = None
+        if len(data) >= pickler.least_bytes:
+            is_new = any(block.ctypes.data == key[0] for block in _collating.blocks or ())
+            # PyTorch finds that page-locked memory is pinned already, and so does not copy it.
+            take = LowLevel.take_page_locked if pins else None
+            exported = pickler.export(data, may_share=is_new, take=take)
         call = (
-            Deferred(_storage_over, exported) if exported else Deferred(_storage_of, data.tobytes())
+            Deferred(_storage_over, exported)
+            if exported
+            else Deferred(torch_storages.copy_of, data.tobytes())
         )
         pickler.shared[key] = call, storage  # which keeps its address from being reused
-    offset = x.storage_offset() - start // item_bytes
-    return _rebuild, (pickler.shared[key][0], x.dtype, offset, tuple(x.shape), x.stride())
+    sent: Deferred = pickler.shared[key][0]
+    return sent
+
+
+def _itself(x: Any) -> Any:
+    return x
 
 
 def _storage_over(array: Any) -> Any:
     return torch.from_numpy(array).untyped_storage()
-
-
-def _storage_of(data: bytes) -> Any:
-    return torch.tensor(np.frombuffer(data, np.uint8), device="cpu").untyped_storage()
 
 
 def _rebuild(storage: Any, dtype: Any, *view: Any) -> Any:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from bridge.codecs.interface import Part
+from bridge.tensors.overlaps import Span, overlapping
 from bridge.tensors.sources import Array, is_a
-from bridge.wire.descriptor import extent
 
 
 class PandasArrays:
@@ -52,8 +52,8 @@ class PandasArrays:
         if not self._arrays:
             return leaves
         values = [own.value for own in (*leaves, *buffers) if type(own) is Part]
-        overlapping = _overlapping([value for value in values if type(value) is np.ndarray])
-        copied = overlapping.intersection(self._arrays)
+        spans = [_span_of(value) for value in values if type(value) is np.ndarray]
+        copied = overlapping(spans).intersection(self._arrays)
         return [
             Part(own.value.copy("K")) if type(own) is Part and id(own.value) in copied else own
             for own in leaves
@@ -64,19 +64,5 @@ def _is_extension_array(x: Any) -> bool:
     return is_a(x, "pandas.api.extensions", "ExtensionArray")
 
 
-def _overlapping(arrays: list[Array]) -> set[int]:
-    """The ids of those whose span of memory meets another's."""
-    found = set()
-    furthest_end, furthest = 0, 0
-    for start, end, identity in sorted(map(_span_of, arrays)):
-        if start < furthest_end:
-            found.update((identity, furthest))
-        if end > furthest_end:
-            furthest_end, furthest = end, identity
-    return found
-
-
-def _span_of(array: Array) -> tuple[int, int, int]:
-    below, size_bytes = extent(array.shape, array.strides, array.itemsize)
-    start = array.ctypes.data - below
-    return start, start + size_bytes, id(array)
+def _span_of(array: Array) -> Span:
+    return Span.of(array, array.ctypes.data, array.shape, array.strides, array.itemsize)

@@ -7,12 +7,11 @@ import pickle
 import sys
 from typing import Any
 
-import numpy as np
-
 from bridge.codecs.converters import class_names
 from bridge.codecs.interface import Reading
 from bridge.common.pickles import Unpickler
 from bridge.errors import BridgeError, UnsupportedType
+from bridge.frameworks import torch_storages
 from bridge.tensors.sources import Array
 
 _MOST_LOADED = 256
@@ -65,10 +64,7 @@ def _storage(array: Array) -> Any:
 
 
 def _copy_of_storage(data: Any) -> Any:
-    """PyTorch resizes only memory that it has allocated."""
-    import torch
-
-    return torch.tensor(np.frombuffer(data, np.uint8), device="cpu").untyped_storage()
+    return torch_storages.copy_of(data)
 
 
 def _storage_under(data: Any) -> Any:

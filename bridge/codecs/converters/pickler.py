@@ -136,9 +136,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if is_a(x, "torch", "UntypedStorage") and x.device.type in ("cpu", "cuda"):
             return self._reduce_storage(x)
         if is_a(x, "torch.nn", "Module") and not self._writing.mutable:
-            growing = torch_storages.growing_buffers(x).values()
-            self._growing.update(buffer.untyped_storage()._cdata for buffer in growing)
+            self._note_growing_buffers(x)
         return NotImplemented
+
+    def _note_growing_buffers(self, module: Any) -> None:
+        """Not views of larger storages, which would be copied whole."""
+        attributes = vars(module)
+        for name, buffer in (*attributes.get("_buffers", {}).items(), *attributes.items()):
+            if torch_storages.may_grow(module, name, buffer):
+                storage = buffer.untyped_storage()
+                if storage.nbytes() <= buffer.nbytes:
+                    self._growing.add(storage._cdata)
 
     def _reduce_storage(self, x: Any) -> Any:
         may_grow = x._cdata in self._growing

@@ -1,4 +1,4 @@
-"""PyTorch's sparse and quantized tensors, those that have attributes, and its dtypes, devices and sizes."""
+"""PyTorch's tensors that are sparse, quantized or have attributes; its dtypes, devices, sizes."""
 
 from typing import Any
 

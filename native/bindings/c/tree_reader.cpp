@@ -206,7 +206,8 @@ const Node& Node::get(const std::string& key) const {
   if (repeated) return repeated->get(key);
   if (kind != BRIDGE_NODE_DICT) throw bad_request("key: the node is not a dict");
   for (size_t number = 0; number < keys.size(); ++number) {
-    if (keys[number].kind == BRIDGE_NODE_TEXT && keys[number].original().text == key) return items[number];
+    if (keys[number].kind == BRIDGE_NODE_TEXT && keys[number].original().text == key)
+      return items[number];
   }
   throw bad_request("key: the dict has no '" + key.substr(0, 80) + "'");
 }

@@ -72,8 +72,8 @@ class Assembler {
     std::vector<nb::object> values;  // in the order in which they were made, if it has repeats
   };
 
-  Assembler(TreeDecoder& decoder, Parts& parts, std::string_view annotations,
-            std::string_view root, uint32_t nesting = 0)
+  Assembler(TreeDecoder& decoder, Parts& parts, std::string_view annotations, std::string_view root,
+            uint32_t nesting = 0)
       : decoder_(decoder),
         parts_(parts),
         reader_(root),
@@ -345,7 +345,8 @@ nb::object TreeDecoder::decode(const std::vector<Region>& buffers, nb::handle fi
   const auto found = plan_and_root(index);
   const TreePlan& plan = *nb::inst_ptr<TreePlan>(found.first);
   if (!plan.rest.is_none() && !finish) return {};
-  Assembler::Parts parts{checking([&] { return plan.leaves_in(buffers, start); }), {}, {}, plan.has_repeats, {}};
+  Assembler::Parts parts{
+      checking([&] { return plan.leaves_in(buffers, start); }), {}, {}, plan.has_repeats, {}};
   if (!plan.rest.is_none()) {
     using Values = std::vector<nb::object>;
     std::tie(parts.tensors, parts.tables, parts.rebuild) =

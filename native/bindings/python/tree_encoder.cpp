@@ -466,7 +466,8 @@ class Walk {
       for (size_t i = 0, next = 0; i < arrays.size(); ++i)
         visit(i, next < on_gpus_.size() && on_gpus_[next] == i ? &gpu_leaves.at(next++) : nullptr);
     };
-    out.map(1u + 4u * !arrays.empty() + (strided > 0) + has_tables + has_annotations + has_repeats_);
+    out.map(1u + 4u * !arrays.empty() + (strided > 0) + has_tables + has_annotations +
+            has_repeats_);
     if (!arrays.empty()) {
       out.text("types"), out.array(numbers_.size()), out.bytes += types_;
       out.text("type_of"), numbers(type_of_.data(), type_of_.size());

@@ -116,7 +116,7 @@ def test_a_pickle_that_fails_leaves_nothing(enabled, attached, queue):
 
 
 def test_a_sender_is_still_held_back(enabled, attached, monkeypatch):
-    monkeypatch.setattr(bmp, "_MOST_UNREAD_BYTES", 3 * ARRAY.nbytes)
+    monkeypatch.setattr("bridge.integrations._unread.MOST_BYTES", 3 * ARRAY.nbytes)
     queue = multiprocessing.Queue()
     for n in range(6):
         queue.put(ARRAY + n)
