@@ -65,9 +65,10 @@ class Jax(TensorFramework):
         return "weak" if getattr(x, "weak_type", False) else ""
 
     def restore(self, module: Any, x: Any, form: str, is_as_put: bool) -> Any:
-        if form == "weak" and is_as_put:
-            x.aval = x.aval.update(weak_type=True)
-        return x
+        if form != "weak" or not is_as_put:
+            return x
+        # A new array, since setting `aval` as JAX's pickle does would mislead its compiled code.
+        return type(x)(x.aval.update(weak_type=True), x.sharding, [x], committed=x.committed)
 
     def is_importing(self) -> bool:
         """Whether JAX is what asks for a capsule. The protocol does not say who does."""

@@ -7,6 +7,7 @@ import os
 import threading
 
 from bridge.client.lowlevel import LowLevel
+from bridge.errors import HandleNotFound
 
 MOST_BYTES = 1 << 30
 _LEAST_SWEPT = 64
@@ -43,9 +44,16 @@ class Unread:
         return not self._size_bytes or self._size_bytes + size_bytes <= MOST_BYTES
 
     def _sweep(self, client: LowLevel) -> None:
-        self._sizes = {key: size for key, size in self._sizes.items() if client.is_open(key)}
+        self._sizes = {key: size for key, size in self._sizes.items() if _is_open(client, key)}
         self._size_bytes = sum(self._sizes.values())
         self._next_sweep = max(2 * len(self._sizes), _LEAST_SWEPT)
+
+
+def _is_open(client: LowLevel, ref_id: str) -> bool:
+    try:
+        return client.is_open(ref_id)
+    except HandleNotFound:  # it was of an earlier service
+        return False
 
 
 unread = Unread()

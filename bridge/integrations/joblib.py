@@ -11,14 +11,13 @@ import pickle
 from collections.abc import Iterator
 from concurrent.futures import Future
 from functools import partial
+from importlib import import_module
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
 from joblib import register_parallel_backend
-from joblib.externals.loky import process_executor
-from joblib.externals.loky.backend import reduction
 from joblib.parallel import LokyBackend
 
 from bridge.client.lowlevel import LowLevel
@@ -34,9 +33,11 @@ __all__ = ["register"]
 
 _LEAST_BYTES = 256 << 10  # anything smaller is quicker through the pipe
 _UNWRITABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range})
+_REDUCTION = "joblib.externals.loky.backend.reduction"
+_EXECUTOR = "joblib.externals.loky.process_executor"
 _PRIVATE_PARTS = (
-    "joblib.externals.loky.backend.reduction:get_loky_pickler",
-    "joblib.externals.loky.process_executor:_get_memory_usage(pid, force_gc)",
+    f"{_REDUCTION}:get_loky_pickler",
+    f"{_EXECUTOR}:_get_memory_usage(pid, force_gc)",
     "joblib.parallel:LokyBackend.submit(self, func, callback)",
 )
 
@@ -66,7 +67,8 @@ class _Pickler(Pickler):
         self._mapped: list[Any] = []
 
     def make_pickler(self, file: io.BytesIO, protocol: int | None) -> Any:
-        return overriding(reduction.get_loky_pickler())(file, protocol=protocol)
+        chosen = import_module(_REDUCTION).get_loky_pickler()
+        return overriding(chosen)(file, protocol=protocol)
 
     def reduce(self, x: Any) -> Any:
         """joblib passes a mapped file by its name, and tasks rely on their writes reaching it."""
@@ -158,7 +160,7 @@ def _private_bytes(pid: int, force_gc: bool = False) -> int:
 def _run(route: _Route, batched_calls: Any, tasks: list[tuple[Any, Any]]) -> _Packed:
     """In joblib's process. The result lasts for as long as the caller does."""
     # Or loky would take the arena's pages for a leak, and replace this process again and again.
-    process_executor._get_memory_usage = _private_bytes
+    vars(import_module(_EXECUTOR)).update(_get_memory_usage=_private_bytes)
     batched_calls.items = _calls_in(tasks)
     results = batched_calls()
     return _Pickler(route, False).packed(results)

@@ -21,7 +21,7 @@ from bridge.frameworks import torch_storages
 from bridge.integrations import _private_parts
 from bridge.integrations._modules.loading import load_module
 from bridge.integrations._modules.storing import put_module
-from bridge.integrations._pickling import Pickler, client_at
+from bridge.integrations._pickling import Pickler, Reducer, client_at
 from bridge.wire.descriptor import extent
 
 __all__ = ["DataLoader", "load_module", "put_module"]
@@ -82,7 +82,7 @@ def _collate(endpoint: str, pins: bool, collate_fn: Callable[[Any], Any], sample
     by_type = collate.default_collate_fn_map  # so a `collate_fn` that calls the default gains too
     if by_type[torch.Tensor] is collate.collate_tensor_fn:
         by_type[torch.Tensor] = partial(_stack, endpoint)
-    reducers = {
+    reducers: dict[type, Reducer] = {
         torch.Tensor: partial(_reduce, pins),
         torch.UntypedStorage: partial(_reduce_storage, pins),
     }

@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections import UserDict, deque, namedtuple
+from collections import OrderedDict, UserDict, deque, namedtuple
 from collections.abc import Mapping
 from typing import Generic, NamedTuple, TypeVar
 
@@ -104,6 +104,18 @@ class Tripwire:
 
     def __reduce__(self):
         return open, (str(self.path), "w")
+
+
+def with_repeats():
+    """A value that has objects in several places, and what other languages see of it."""
+    array, text, hidden, versions = np.arange(3.0), "t" * 2000, [7], [1]
+    inner = {"x": array}
+    ordered = OrderedDict(k=inner)
+    ordered._metadata = versions
+    value = {"a": Tagged([1], hidden), "b": ordered, "c": [inner, ordered, array, versions]}
+    plain = {"a": [1], "b": {"k": inner}, "c": [inner, {"k": inner}, array, versions]}
+    rest = {"d": [hidden, hidden, text], "e": {text: 1}}
+    return value | rest, plain | rest
 
 
 def through(client, value, **options):

@@ -44,7 +44,7 @@ def _is_struct(kind: type) -> bool:
 
 def split(x: Any, writing: Writing) -> Annotated | None:
     kind: type = type(x)
-    if issubclass(kind, enum.Enum):
+    if isinstance(x, enum.Enum):
         return _split_member(x, writing)
     if (known := _examine(kind)) is None:
         return None

@@ -50,8 +50,7 @@ def base_of(kind: type) -> Any:
     return next((own for own in kind.__mro__ if own in BASES), object)
 
 
-@lru_cache(maxsize=1024)
-def can_be_made(kind: type) -> bool:
+def _can_be_made(kind: type) -> bool:
     """Whether its objects are no more than their base type's contents and their attributes."""
     if inspect.getattr_static(kind, "__del__", None):
         return False
@@ -62,8 +61,10 @@ def can_be_made(kind: type) -> bool:
     return True
 
 
-@lru_cache(maxsize=1024)
-def _slots_of(kind: type) -> dict[str, Any]:
+can_be_made: Callable[[type], bool] = lru_cache(maxsize=1024)(_can_be_made)
+
+
+def _find_slots(kind: type) -> dict[str, Any]:
     return {
         name: slot
         for owner in reversed(kind.__mro__)
@@ -71,6 +72,9 @@ def _slots_of(kind: type) -> dict[str, Any]:
         for name, slot in vars(owner).items()
         if type(slot) is MemberDescriptorType
     }
+
+
+_slots_of: Callable[[type], dict[str, Any]] = lru_cache(maxsize=1024)(_find_slots)
 
 
 def state_of(x: Any) -> Any:

@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from bridge.client.client import Client
 from bridge.client.lowlevel import LowLevel
@@ -38,7 +37,7 @@ def load_module(client: Client, module: M, ref: RefLike, *, timeout_s: float | N
     The module may be on the `meta` device, or be running on an earlier version, which it lets go
     of. Other threads' calls of it end first, and new ones wait. Copies only buffers that may grow.
 
-    Raises `BadRequest` if the two modules do not match, and `WaitTimeout` if a call does not end
+    Raises `BadRequest` if the two modules do not match, and `TimeoutError` if a call does not end
     within `timeout_s`. The module is then as it was.
     """
     owners = owners_of(module)
@@ -160,9 +159,18 @@ def _is_meta(x: Any) -> bool:
     return bool(torch.is_tensor(x) and x.is_meta)
 
 
+def _has_meta(x: Any, seen: set[int]) -> bool:
+    if not isinstance(x, dict | list | tuple):
+        return _is_meta(x)
+    if id(x) in seen:
+        return False
+    seen.add(id(x))
+    return any(_has_meta(item, seen) for item in (x.values() if isinstance(x, dict) else x))
+
+
 def _on_meta(owners: dict[str, Any]) -> Iterator[str]:
     """Also those in the lists and dicts that a module has."""
     for path, owner in owners.items():
         for field, value in vars(owner).items():
-            if any(map(_is_meta, tree_leaves(value))):
+            if _has_meta(value, set()):
                 yield join(path, field)

@@ -78,14 +78,14 @@ class Merger:
                 return own
         raise BadRequest(f"ref: this version of Bridge cannot read the attribute {where!r}")
 
-    def _sequence(self, kind: type, items: list[Any], own: Any, where: str) -> Any:
+    def _sequence(self, kind: Any, items: list[Any], own: Any, where: str) -> Any:
         own_items = dict(enumerate(own)) if type(own) is kind else {}
         merged = self.merge_all(dict(enumerate(items)), own_items, where)
         if len(merged) < len(items):
             raise differs(where, kind.__name__)
         return own if type(own) is kind and _are_same(merged, own_items) else kind(merged.values())
 
-    def _mapping(self, kind: type, entries: dict[Any, Any], own: Any, where: str) -> Any:
+    def _mapping(self, kind: Any, entries: dict[Any, Any], own: Any, where: str) -> Any:
         merged = self.merge_all(entries, own if type(own) is kind else {}, where)
         return own if type(own) is kind and _are_same(merged, own) else kind(merged)
 
@@ -94,13 +94,17 @@ class Merger:
         qualified_name = name.partition(":")[2]
         has_one = type(own).__qualname__ == qualified_name and is_bare_object(own)
         kind: Any = type(own) if has_one else class_names.find(name)
-        if not (has_one or (dataclasses.is_dataclass(kind) and instances.can_be_made(kind))):
+        if not (has_one or _is_plain_dataclass(kind)):
             raise differs(where, qualified_name)
         own_state = instances.state_of(own) if has_one else {}
         merged = own_state | self.merge_all(state, own_state, where)
         if has_one and _are_same(merged, own_state):
             return own
         return instances.set_state(object.__new__(kind), merged)
+
+
+def _is_plain_dataclass(kind: type | None) -> bool:
+    return kind is not None and dataclasses.is_dataclass(kind) and instances.can_be_made(kind)
 
 
 def _are_same(merged: dict[Any, Any], own: dict[Any, Any]) -> bool:

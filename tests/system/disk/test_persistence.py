@@ -12,12 +12,15 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import torch
 
 import bridge
+from bridge.integrations.torch import load_module
 from tests.support.common import MiB, eventually
 from tests.support.disk import bytes_on_disk, flip_byte, is_noise, noise, small_disk
 from tests.support.processes import cli, crash, kill, kill_service
 from tests.support.values import assert_exact
+from tests.system.disk import stored_objects
 from tests.system.disk.stored import METADATA, VALUES
 
 
@@ -58,6 +61,20 @@ def test_the_first_version_of_the_format_opens(start, connect, data, has_catalog
     if not has_catalog:
         (data / "values/catalog.sqlite").unlink()
     assert_all_there(connect(start()))
+
+
+def test_the_first_versions_objects_and_modules_open(start, stack, data):
+    shutil.copytree(Path(__file__).with_name("version_1_objects"), data)
+    client = stack.enter_context(bridge.connect(start().endpoint, pickle=True))
+    original, x = stored_objects.make_model(), torch.ones(2, 4)
+    with torch.device("meta"):
+        empty = stored_objects.Folding()
+    for model in (load_module(client, empty, "module"), client.get("pickled module")):
+        assert torch.equal(model(x), original(x))
+        assert model.head.weight is model.linear.weight
+    for name, value in stored_objects.VALUES.items():
+        assert_exact(client.get(name), value)
+    assert_exact(vars(client.get("pickle")), vars(stored_objects.PICKLED))
 
 
 def test_get_or_put_accepts_what_the_first_version_stored(start, connect, data):

@@ -25,6 +25,7 @@ from tests.support.observe import churn, groups_of, is_empty
 from tests.support.processes import cli, crash, kill_service, suspend
 from tests.support.samples import IN_SEVERAL_BLOCKS, OWN, TABLE, TENSORS, assert_equal
 from tests.support.toolchains import build, dlpack_header, fixed_addresses, sanitized
+from tests.support.values import with_repeats
 from tests.unit.codecs.test_trees import assert_same
 
 STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Wconversion", "-Werror"]
@@ -143,13 +144,20 @@ def test_a_tree_is_read_and_built_by_key(c, attached):
     assert c("R in").startswith("invalid_zero_copy_kind (dlpack)")
 
 
+def test_what_a_tree_has_twice_is_in_both_places(c, attached):
+    value, plain = with_repeats()
+    attached.put(value, name="in")
+    assert c("R in") == "ok"
+    assert_same(attached.get("out"), plain)
+
+
 def test_a_misused_builder_refuses_and_adds_nothing(c, attached):
     assert c("B out") == "77777777 ok" and attached.get("out") == {"a": 1, "b": []}
 
 
 def test_a_damaged_tree_is_refused_or_read_within_its_bounds(c, attached):
     transport, chance = attached._connection.transport, random.Random(0)
-    ref = attached.put({"x": OWN.T, "t": TABLE, "l": [1, "a"]})
+    ref = attached.put({"x": OWN.T, "t": TABLE, "l": (twice := [1, "a"]), "m": twice})
     whole = bytes(transport.fetch(Import(ref.ref), Opened)[1])
     index_bytes, outcomes = int.from_bytes(whole[-8:], "little") + 8, set()
     for _ in range(300):

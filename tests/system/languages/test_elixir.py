@@ -18,7 +18,7 @@ from tests.support.common import ROOT, eventually, snippets
 from tests.support.disk import is_noise, noise
 from tests.support.observe import is_empty
 from tests.support.samples import IN_SEVERAL_BLOCKS, OWN, TABLE, TENSORS, assert_equal
-from tests.support.values import Colour, Key, Pair
+from tests.support.values import Colour, Key, Pair, with_repeats
 from tests.unit.codecs.test_trees import assert_same
 
 START_NX = "{:ok, _} = Application.ensure_all_started(:nx)\n"  # as Mix does for a dependency
@@ -127,6 +127,13 @@ def test_so_does_a_tree_that_shares(elixir, attached, mutable):
         attached.put(tree, name="in", share=True, mutable=mutable)
         assert elixir("pass") == "ok"
         assert_same(attached.get("out"), tree)
+
+
+def test_what_a_tree_has_twice_is_in_both_places(elixir, attached):
+    value, plain = with_repeats()
+    attached.put(value, name="in")
+    assert elixir("pass") == "ok"
+    assert_same(dict(sorted(attached.get("out").items())), plain)
 
 
 def test_a_mutable_handle_is_copied_and_a_new_worker_is_found(elixir, attached, worker, serve):

@@ -1,12 +1,16 @@
+import functools
 import os
 import pickle
 import signal
+import sqlite3
 import threading
 
 import joblib
 import numpy as np
 import pytest
 from joblib import Parallel, delayed
+from joblib.externals.loky import process_executor
+from joblib.externals.loky.backend import reduction
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import cross_val_score
 
@@ -51,6 +55,61 @@ def test_an_argument_that_changes_between_calls(attached):
     for n in range(3):
         array[-1] = n
         assert parallel(delayed(np.sum)(array) for _ in range(2)) == [n, n]
+
+
+def shifted(data):
+    data[0] += 1
+    return int(data[0])
+
+
+@pytest.mark.parametrize("batch_size", [1, 3, "auto"])
+def test_a_tasks_writes_are_its_own_however_tasks_are_batched(attached, batch_size):
+    large, small, items = np.zeros(MiB // 8), np.zeros(1), [0]
+    tasks = [
+        *(delayed(shifted)(data) for data in (large, small, items)),
+        delayed(shifted)(data=large),
+        delayed(functools.partial(shifted, small))(),
+        delayed(lambda: shifted(large))(),
+    ]
+    results = Parallel(batch_size=batch_size)(task for task in tasks for _ in range(20))
+    assert results == [1] * 120
+    eventually(lambda: is_empty(attached))
+
+
+def outcomes(tasks, **options):
+    """By this backend and by the default one."""
+
+    def outcome(backend):
+        try:
+            return repr(Parallel(backend=backend, **options)(tasks))
+        except Exception as error:
+            return type(error)
+
+    return outcome("bridge"), outcome("loky")
+
+
+def test_it_pickles_as_loky_has_been_told_to(monkeypatch, stack):
+    query = [delayed(lambda db: db.execute("select 7").fetchone())(sqlite3.connect(":memory:"))]
+    assert outcomes(query) == (pickle.PicklingError,) * 2
+    monkeypatch.setitem(
+        reduction._dispatch_table, sqlite3.Connection, lambda _: (sqlite3.connect, (":memory:",))
+    )
+    assert outcomes(query) == ("[(7,)]",) * 2
+    reduction.set_loky_pickler("pickle")
+    stack.callback(reduction.set_loky_pickler)
+    assert outcomes(query) == (pickle.PicklingError,) * 2
+    assert outcomes([delayed(np.sum)(np.ones(MiB))]) == (repr([np.float64(MiB)]),) * 2
+
+
+def test_tasks_that_ask_to_share_their_writes_do():
+    tasks = [delayed(shifted)(np.zeros(MiB))] * 3
+    assert outcomes(tasks, mmap_mode="r+", pre_dispatch=1) == ("[1, 2, 3]",) * 2
+
+
+def test_it_falls_back_if_a_private_part_has_changed(monkeypatch):
+    monkeypatch.delattr(process_executor, "_get_memory_usage")
+    with pytest.warns(bridge.FallbackWarning, match="_get_memory_usage has changed"):
+        assert Parallel()([delayed(type)(np.ones(MiB))]) == [np.memmap]
 
 
 def test_scikit_learn():

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import warnings
 from collections import namedtuple
 from contextlib import suppress
 from dataclasses import dataclass
@@ -165,6 +166,65 @@ def test_large_samples_of_any_dtype_are_stacked(worker, dtype, step):
     options = {"num_workers": 1, "multiprocessing_context": "fork"}
     (batch,) = DataLoader(dataset, 3, endpoint=worker.endpoint, **options)
     assert batch.dtype == dtype and torch.equal(batch.float(), torch.stack(dataset).float())
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+class Slices(data.Dataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        if callable(self.rows):
+            self.rows = self.rows()
+        return self.rows[2 * index : 2 * index + 2]
+
+
+ROWS = {
+    "mutable": lambda client: client.get(client.put(torch.ones(4, 9999), mutable=True)),
+    "empty": lambda client: torch.from_numpy(client.empty((4, 9999), "float32")).fill_(1),
+    "shared": lambda _: torch.ones(4, 9999).share_memory_(),
+    "subclass": lambda _: torch.ones(4, 9999).as_subclass(Marked),
+    "collated": lambda _: lambda: data.default_collate([torch.ones(9999)] * 4),
+}
+
+
+@pytest.mark.parametrize("rows", ROWS)
+def test_a_batch_is_never_the_datasets_memory(worker, attached, rows):
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "persistent_workers": True}
+    loader = DataLoader(Slices(ROWS[rows](attached)), None, endpoint=worker.endpoint, **options)
+    assert [float(batch.mul_(2).mean()) for _ in range(3) for batch in loader] == [2] * 6
+
+
+def test_a_lost_batch_raises_and_the_epoch_goes_on(worker, attached):
+    batches = iter(DataLoader(torch.ones(4, 9999), num_workers=1, endpoint=worker.endpoint))
+    eventually(lambda: attached.stats().handles == 2)
+    worker.stop()
+    for _ in range(2):
+        with pytest.raises(bridge.BridgeError, match="as a batch was received"):
+            next(batches)
+    assert len(list(batches)) == 2
+
+
+def test_no_warning_filter_costs_a_batch(serve):
+    worker = serve(capacity="300KiB")
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "endpoint": worker.endpoint}
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", bridge.FallbackWarning)
+        assert len(list(DataLoader(torch.ones(3, 99_999), **options))) == 3
+
+
+def test_it_falls_back_if_a_private_part_has_changed(worker, monkeypatch):
+    monkeypatch.delattr(data._utils.collate, "collate_tensor_fn")
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "endpoint": worker.endpoint}
+    with pytest.warns(bridge.FallbackWarning, match="collate_tensor_fn has changed"):
+        (batch,) = DataLoader(torch.ones(1, 9999), **options)
+    assert batch.is_shared() and batch.sum() == 9999
 
 
 def test_with_no_workers_it_needs_no_bridge():
