@@ -37,7 +37,7 @@ from bridge.dependencies.kinds import (
 )
 from bridge.dependencies.libraries import PYTHON, compiled_file, library_of
 from bridge.dependencies.paths import narrow
-from bridge.frameworks.torch_storages import as_tensor, view_of
+from bridge.frameworks.torch_storages import as_tensor, bytes_of
 
 _MARSHAL_VERSION = 2  # the last in which equal values have equal bytes
 _LARGE_BYTES = 64 << 10  # of work
@@ -332,7 +332,7 @@ class Digester:
             packed = (
                 flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
             )
-            content = self._content(view_of(packed.view(torch.uint8)))
+            content = self._content(bytes_of(packed.view(torch.uint8)))
         return self._tagged("tensor", kind, tensor.requires_grad, vars(tensor), content)
 
     def _reduced(self, value: Any) -> bytes:

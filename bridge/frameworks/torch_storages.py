@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bridge import _native
-from bridge.tensors.sources import Array, read_foreign
+from bridge.tensors.sources import Array, array_over
 
 _SMALL_BYTES = 64 << 10
 _RESIZING = frozenset({"resize_", "resize_as_"})
@@ -22,7 +22,7 @@ def as_tensor(storage: Any) -> Any:
 
 
 def as_array(storage: Any) -> Array:
-    return view_of(as_tensor(storage))
+    return bytes_of(as_tensor(storage))
 
 
 def copy_of(data: Any) -> Any:
@@ -32,10 +32,13 @@ def copy_of(data: Any) -> Any:
     return torch.tensor(np.frombuffer(data, np.uint8), device="cpu").untyped_storage()
 
 
-def view_of(tensor: Any) -> Array:
-    """As `tensor.numpy()`, which would keep the tensor from ever being resized again."""
-    capsule = sys.modules["torch"].to_dlpack(tensor)
-    return read_foreign(_native.open_capsule(capsule), lambda *_, **__: None)[0]
+def bytes_of(tensor: Any) -> Array:
+    """For a contiguous one on the host. `numpy()` would keep it from ever being resized again."""
+    size_bytes = tensor.nbytes
+    if not size_bytes:
+        return np.empty(0, np.uint8)
+    opened = _native.open_capsule(sys.modules["torch"].to_dlpack(tensor))
+    return array_over(size_bytes, np.uint8, opened.region(0, size_bytes))
 
 
 def may_grow(module: Any, name: str, buffer: Any) -> bool:

@@ -143,7 +143,9 @@ def _as_arrays(batch: Sequence[Any]) -> list[Any] | None:
         return None
     if not all(x.is_contiguous() for x in batch):
         return None
-    return [torch_storages.view_of(x.view(-1).view(torch.uint8)) for x in batch]
+    if dtype.itemsize == 1:  # older capsules lack some such types
+        batch = [x.view(torch.uint8) for x in batch]
+    return [torch_storages.bytes_of(x) for x in batch]
 
 
 def _is_simple(x: Any) -> bool:

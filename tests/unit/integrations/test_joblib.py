@@ -1,4 +1,5 @@
 import functools
+import multiprocessing
 import os
 import pickle
 import signal
@@ -74,6 +75,12 @@ def test_a_tasks_writes_are_its_own_however_tasks_are_batched(attached, batch_si
     results = Parallel(batch_size=batch_size)(task for task in tasks for _ in range(20))
     assert results == [1] * 120
     eventually(lambda: is_empty(attached))
+
+
+def test_each_task_of_a_batch_can_use_a_connection():
+    ours, theirs = multiprocessing.Pipe()
+    Parallel(batch_size=3)(delayed(lambda pipe, n: pipe.send(n))(theirs, n=n) for n in range(3))
+    assert [ours.recv() for _ in range(3)] == [0, 1, 2]
 
 
 def outcomes(tasks, **options):
