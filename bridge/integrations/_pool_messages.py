@@ -22,7 +22,7 @@ def is_an_executors(value: Any) -> bool:
 def recognize(value: Any) -> Message | None:
     """None if the standard library has changed their form."""
     match value:
-        case tuple((job, index, function, _, _)) if callable(function):
+        case tuple((job, index, _, _, _)):
             return Message(True, partial(_failed_task, job, index))
         case tuple((job, index, tuple((bool(), _)))):
             return Message(False, partial(_failed_result, job, index))

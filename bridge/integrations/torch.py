@@ -33,7 +33,6 @@ _PRIVATE_PARTS = (
     "torch._utils:ExceptionWrapper(exc_info, where)",
     "torch.utils.data._utils.collate:collate_tensor_fn(batch, collate_fn_map)",
     "torch.utils.data._utils.collate:default_collate_fn_map",
-    "torch.utils.data:DataLoader._get_iterator(self)",
 )
 
 
@@ -52,18 +51,17 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):  # type: ignore[misc]
     It uses the worker that `bridge.connect(endpoint)` finds.
     """
 
-    _can_share = False
-
     def __init__(self, *args: Any, endpoint: str | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.endpoint = endpoint
 
     def __iter__(self) -> Any:
-        self._can_share = bool(self.num_workers) and _private_parts.are_there(*_PRIVATE_PARTS)
+        if self.num_workers:  # without it, PyTorch would never come to the method below
+            _private_parts.are_there("torch.utils.data:DataLoader._get_iterator(self)")
         return super().__iter__()
 
     def _get_iterator(self) -> Any:
-        if not self._can_share:
+        if not (self.num_workers and _private_parts.are_there(*_PRIVATE_PARTS)):
             return super()._get_iterator()
         client = client_at(self.endpoint)
         if reason := LowLevel(client).fallback_reason():
@@ -178,7 +176,7 @@ def _reduce_storage(pins: bool, pickler: Pickler, storage: Any) -> Any:
 
 def _send_storage(pins: bool, pickler: Pickler, storage: Any, start: int, end: int) -> Deferred:
     """Stands for a storage that has those of its bytes. Copies them, unless it was just stacked."""
-    key = storage.data_ptr(), start, end
+    key = storage.data_ptr() or id(storage), start, end  # an empty one has no address
     if key not in pickler.shared:
         data = torch_storages.as_array(storage)[start:end]
         exported = None

@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
@@ -19,7 +19,11 @@ def is_noise(array, seed):
 
 
 def bytes_on_disk(folder):
-    return sum(path.stat().st_blocks * 512 for path in folder.rglob("*") if path.is_file())
+    total = 0
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):  # the worker has just deleted it
+            total += path.stat().st_blocks * 512 if path.is_file() else 0
+    return total
 
 
 def flip_byte(path, position):

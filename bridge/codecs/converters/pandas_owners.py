@@ -31,21 +31,17 @@ class PandasArrays:
     def owns(self, array: Any) -> bool:
         return id(array) in self._arrays
 
-    def reduce(self, owner: Any, can_be_leaf: Callable[[Array], bool]) -> Any:
-        """Each array in it is a new object, so that the pickle does not take it for another."""
-
-        def renew(part: Any) -> Any:
-            if type(part) in (tuple, list):
-                return type(part)(map(renew, part))
-            if type(part) is dict:
-                return {key: renew(value) for key, value in part.items()}
-            if type(part) is np.ndarray:
-                array = part.view() if can_be_leaf(part) else part.copy("K")
-                self._arrays[id(array)] = array
-                return array
-            return part[:] if _is_extension_array(part) else part
-
-        return renew(owner.__reduce_ex__(5))
+    def renewed(self, part: Any, can_be_leaf: Callable[[Array], bool]) -> Any:
+        """What an owner reduces to, with new arrays that the pickle cannot take for others."""
+        if type(part) in (tuple, list):
+            return type(part)(self.renewed(item, can_be_leaf) for item in part)
+        if type(part) is dict:
+            return {key: self.renewed(value, can_be_leaf) for key, value in part.items()}
+        if type(part) is np.ndarray:
+            array = part.view() if can_be_leaf(part) else part.copy("K")
+            self._arrays[id(array)] = array
+            return array
+        return part[:] if _is_extension_array(part) else part
 
     def kept_apart(self, leaves: list[Any], buffers: list[Part]) -> list[Any]:
         """The leaves, with a copy in place of each of these arrays that overlaps another."""

@@ -92,7 +92,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif issubclass(kind, np.ndarray):
             return self._reduce_array(x)
         elif self.of_pandas.is_owner(x):
-            return self.of_pandas.reduce(x, self._can_be_leaf)
+            return self.of_pandas.renewed(x.__reduce_ex__(5), self._can_be_leaf)
         elif self._shares_cupy and kind is getattr(sys.modules.get("cupy"), "ndarray", None):
             return leaf, (self._add_leaf(Part(x)),)
         elif "torch" in sys.modules:

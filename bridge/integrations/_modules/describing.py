@@ -34,6 +34,10 @@ def is_bare_object(x: Any) -> bool:
     return instances.can_be_made(kind)
 
 
+class _Loop(Exception):
+    """Its argument contains itself, which no tree can."""
+
+
 class Describer:
     def __init__(
         self, paths: dict[int, str], keys: dict[int, str], can_put: Callable[[Any], bool]
@@ -43,6 +47,7 @@ class Describer:
         self._keys = keys
         self._can_put = can_put
         self._described: dict[int, tuple[Any, Any]] = {}  # each kept alive, with its description
+        self._open: set[int] = set()  # the ids of those that are being described
 
     def describe(self, x: Any, where: str, depth: int = 0) -> Any:
         if type(x) in PLAIN:
@@ -51,10 +56,22 @@ class Describer:
             return ["module", self._paths[id(x)]]
         if id(x) in self._keys:
             return ["tensor", self._keys[id(x)]]
+        if id(x) in self._open:
+            raise _Loop(x)
         if id(x) not in self._described:
-            self._described[id(x)] = x, ["own"]  # for whatever inside it leads back to it
-            self._described[id(x)] = x, self._describe_new(x, where, depth)
+            self._described[id(x)] = x, self._describe_open(x, where, depth)
         return self._described[id(x)][1]
+
+    def _describe_open(self, x: Any, where: str, depth: int) -> list[Any]:
+        self._open.add(id(x))
+        try:
+            return self._describe_new(x, where, depth)
+        except _Loop as loop:
+            if loop.args[0] is not x:
+                raise
+            return self.compared(x, where)
+        finally:
+            self._open.remove(id(x))
 
     def describe_all(self, entries: dict[Any, Any], where: str, depth: int = 0) -> dict[Any, Any]:
         return {

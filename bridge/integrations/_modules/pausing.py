@@ -12,6 +12,7 @@ import time
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import filterfalse
 from types import FrameType
 from typing import Any
 
@@ -82,11 +83,16 @@ def _stack_of(frame: FrameType) -> list[FrameType]:
     return [own for own, _ in traceback.walk_stack(frame)]
 
 
-def _other_stacks() -> Iterator[list[FrameType]]:
-    """Not those of threads that want to change a module, which could wait for each other."""
-    for stack in map(_stack_of, sys._current_frames().values()):
-        if not any(frame.f_code is _pause.__code__ for frame in stack):
-            yield stack
+def _other_stacks() -> list[list[FrameType]]:
+    """Not those of threads that want to change a module, which could wait for each other.
+
+    No variable has this thread's own stack, which would be a cycle that keeps old weights alive.
+    """
+    return list(filterfalse(_is_pausing, map(_stack_of, sys._current_frames().values())))
+
+
+def _is_pausing(stack: list[FrameType]) -> bool:
+    return any(frame.f_code is _pause.__code__ for frame in stack)
 
 
 _turn = threading.RLock()

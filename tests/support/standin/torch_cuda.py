@@ -126,6 +126,10 @@ def _cpu(x):
     return torch.from_numpy(data).view(x.dtype).as_strided(x.shape, x.stride())
 
 
+def _clone(x, **options):
+    return _cuda(_cpu(x)) if x.is_cuda else torch._C.TensorBase.clone(x, **options)
+
+
 def _making(make):
     def on_any_device(*arguments, device=None, **options):
         if device is None or torch.device(device).type != "cuda":
@@ -152,6 +156,7 @@ torch.UntypedStorage.device = _device_property(torch._C.StorageBase.device)
 torch.Tensor.is_cuda = property(lambda x: x.device.type == "cuda")
 torch.Tensor.is_cpu = property(lambda x: x.device.type == "cpu")
 torch.Tensor.cuda, torch.Tensor.cpu = _cuda, _cpu
+torch.Tensor.clone = _clone
 _device_constructors()  # which remembers the functions that `with torch.device` applies to
 torch.empty, torch.zeros = _making(torch.empty), _making(torch.zeros)
 torch._C._to_dlpack = _giving(torch._C._to_dlpack)

@@ -9,6 +9,7 @@ import pytest
 
 import bridge
 from tests.support.common import MiB, eventually
+from tests.support.disk import bytes_on_disk
 from tests.support.observe import churn
 from tests.support.processes import Peer, cli, is_running, kill_service, python
 
@@ -117,7 +118,7 @@ def test_superseded_versions_do_not_pile_up_on_disk(serve, stack, tmp_path):
     for edit in range(6):
         bridge.memoize(lambda: np.ones(MiB // 8), client=client, persist=True, version=edit)()
     eventually(lambda: client.stats().disk.persisted == 2)
-    eventually(lambda: sum(path.stat().st_size for path in tmp_path.glob("values/*")) < 3 * MiB)
+    eventually(lambda: bytes_on_disk(tmp_path / "values") < 3 * MiB)
     kill_service(worker)
     client = stack.enter_context(bridge.connect(serve(data_dir=tmp_path).endpoint))
     assert load(client, 5) == tokens[5]

@@ -255,10 +255,11 @@ def test_a_stopped_worker_times_out_and_nothing_is_left(worker, connect):
 
 
 FAR_TOO_LARGE = {
-    "strings": "[text] * 1000",
-    "bytes": "{str(n): raw for n in range(1000)}",
-    "bytearrays": "[bytearray(raw)] * 1000",
-    "objects": "np.array([text] * 1000, object)",
+    "strings": "[text + str(n) for n in range(80)]",
+    "short strings": "[text[:1000]] * 1_000_000",
+    "bytes": "{n: raw + bytes(n) for n in range(80)}",
+    "bytearrays": "[bytearray(raw) for _ in range(80)]",
+    "objects": "np.array([text + str(n) for n in range(80)], object)",
     "broadcast": "[np.broadcast_to(np.ones(1), 1 << 30)]",
     "frame": "pd.DataFrame({'a': pd.Series([text] * 1000, dtype=object)})",
     "chunks": "pa.chunked_array([pa.array([text])] * 1000)",

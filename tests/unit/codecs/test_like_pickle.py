@@ -3,8 +3,10 @@
 import copy
 import copyreg
 import dataclasses
+import gc
 import pickle
 import uuid
+import weakref
 from collections import ChainMap, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -369,6 +371,16 @@ def test_frames_in_a_pickle_do_not_see_each_others_writes(pickling, derive, dtyp
         return
     got = pickling.get(pickling.put(value, mutable=mutable), take=True)
     assert after_writes(got) == after_writes([copy.deepcopy(part) for part in value])
+
+
+def test_pickling_a_frame_does_not_keep_it_alive(pickling, stack):
+    gc.disable()
+    stack.callback(gc.enable)
+    values = np.ones(2000)
+    is_alive = weakref.ref(values)
+    pickling.put(v.Plain(column=pd.Series(values, copy=False)))
+    del values
+    assert is_alive() is None
 
 
 def test_views_of_one_array_in_a_pickle_are_still_views(pickling):

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import gc
 import logging
 import re
 import threading
@@ -82,7 +83,9 @@ def test_everything_is_carried_and_ties_hold(any_client, mode):
     assert all(in_arena(p.data_ptr()) for p in loaded.parameters()) == (mode == "attached")
 
 
-def test_a_live_module_swaps_and_lets_go_of_the_old_version(attached):
+def test_a_live_module_swaps_and_lets_go_of_the_old_version(attached, stack):
+    gc.disable()  # it must not take a collection
+    stack.callback(gc.enable)
     put_module(attached, Model(), "m")
     live, used = load_module(attached, Model().eval(), "m"), attached.stats().used_bytes
     put_module(attached, newer := Model(), "m")
@@ -274,6 +277,7 @@ def test_state_that_is_no_tensor_is_carried(any_client):
         (lambda m: setattr(m[0], "activation", torch.tanh), "'0.activation' is not as"),
         (lambda m: setattr(m[0], "pattern", re.compile("b")), "'0.pattern' is not as"),
         (lambda m: setattr(m[0], "statistics", Plain(mean=1)), "'0.statistics' is not as"),
+        (lambda m: m[0].log_to.append([1, m[0].log_to]), "'0.log_to' is not as"),
         (lambda m: m[0].register_forward_hook(lambda *io: -io[2]), "set of hooks"),
         (lambda m: m.__setitem__(1, nn.GELU()), "'1' is a ReLU, and the original's was a GELU"),
         (lambda m: m.append(nn.Dropout()), "lacks these submodules.*'2'"),
