@@ -5,6 +5,8 @@ Its raw attributes are then not its value. They may have a descriptor's number, 
 
 import copyreg
 
+from bridge.codecs.converters.instances import BASES
+
 _HOOKS = frozenset(
     {
         "__getnewargs__",
@@ -18,7 +20,6 @@ _HOOKS = frozenset(
 # Their hooks only hand an object's items and attributes to pickle.
 _PLAIN_MODULES = frozenset(
     {
-        "builtins",
         "collections",
         "dataclasses",
         "transformers.feature_extraction_utils",
@@ -33,6 +34,8 @@ def of(kind: type) -> str | None:
     if kind in copyreg.dispatch_table:
         return "a reducer in copyreg"
     for owner in kind.__mro__:
+        if owner is object or owner in BASES:
+            continue
         for hook in _HOOKS.intersection(vars(owner)):
             # A named tuple and a frozen dataclass are given methods by the module that makes them.
             author = getattr(vars(owner)[hook], "__module__", None) or owner.__module__

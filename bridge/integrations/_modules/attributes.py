@@ -1,7 +1,9 @@
 """Which of a module's attributes and hooks are its state, going by what its class says."""
 
+from collections import deque
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.nn.utils import parametrize
 
@@ -10,12 +12,14 @@ from bridge.errors import UnsupportedType
 # Transformers adds these hooks, and sets the flag, when it is first asked for hidden states.
 _PASSING_HOOKS = "transformers.utils.output_capturing"
 _NOT_STATE = {*vars(torch.nn.Module()), "_output_capturing_hooks_installed"}
+_DATA = (dict, list, set, tuple, deque, float, np.ndarray)
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 class Attributes(NamedTuple):
     carried: dict[str, Any]  # they can be set on another module as they are
     compared: dict[str, Any]  # only unpickling could set them, so the other must have the same
+    withheld: tuple[str, ...] = ()  # the names of those that its class leaves out or replaces
 
 
 def attributes_of(module: Any) -> Attributes:
@@ -37,9 +41,10 @@ def attributes_of(module: Any) -> Attributes:
     is_reduced_as_usual = all(
         getattr(kind, hook) is getattr(object, hook) for hook in ("__reduce__", "__reduce_ex__")
     )
-    found = Attributes({}, {})
+    raw = {name for name, value in vars(module).items() if name in state and state[name] is value}
+    found = Attributes({}, {}, tuple(sorted(vars(module).keys() - raw - _NOT_STATE)))
     for name, value in state.items():
-        is_raw = name in vars(module) and vars(module)[name] is value
+        is_raw = name in raw
         if name in _NOT_STATE or (is_raw and isinstance(value, torch.Tensor)):
             continue
         if is_raw and is_reduced_as_usual:
@@ -47,6 +52,18 @@ def attributes_of(module: Any) -> Attributes:
         else:
             found.compared[name] = value
     return found
+
+
+def reset_caches(module: Any, names: tuple[str, ...]) -> None:
+    """Does what pickling would to the data that the class withholds, which may be of old weights.
+
+    Anything else that it withholds, such as a descriptor or a trainer, stays as it is.
+    """
+    caches = {name for name in names if isinstance(vars(module).get(name), _DATA)}
+    kind = parametrize.type_before_parametrizations(module)
+    if caches and not kind.__getstate__.__module__.startswith("torch."):
+        kept = {name: value for name, value in vars(module).items() if name not in caches}
+        module.__setstate__(kind.__getstate__(module) | kept)
 
 
 def hooks_of(module: Any) -> list[tuple[str, Any]]:

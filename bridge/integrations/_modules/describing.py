@@ -5,6 +5,7 @@ A number, a text or None stands for itself. Anything else is a list that begins 
 - ["module", path] and ["tensor", key] are parts of the module itself.
 - ["list", items], ["tuple", items], ["dict", entries] and ["OrderedDict", entries] are containers.
 - ["object", class, attributes] is an object that is no more than its attributes.
+- ["generator", kind, state] is a generator of random numbers.
 - ["value", value, class, fingerprint] is anything else that `put` takes.
 - ["compared", class, fingerprint] cannot be sent, so the reader's module must have the same.
 - ["own"] is a lock, a logger, a connection or the like, of which each process has its own.
@@ -23,6 +24,7 @@ from bridge.codecs.converters import class_names, instances, own_say
 from bridge.dependencies import fingerprints
 from bridge.dependencies.kinds import PLAIN, is_service
 from bridge.errors import UnsupportedType
+from bridge.integrations._modules import generators
 
 _MOST_DEPTH = 20  # each level takes two of a tree's
 
@@ -97,6 +99,8 @@ class Describer:
             return [kind.__name__, [self.describe(item, where, depth + 1) for item in x]]
         if kind in (dict, OrderedDict) and PLAIN.issuperset(map(type, x)):
             return [kind.__name__, self.describe_all(x, where, depth + 1)]
+        if generator := generators.describe(x):
+            return ["generator", *generator]
         if is_bare_object(x):
             state = self.describe_all(instances.state_of(x), where, depth + 1)
             return ["object", class_names.name_of(kind), state]

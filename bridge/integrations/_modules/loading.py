@@ -13,6 +13,7 @@ from bridge.codecs.stored import Data, Stored
 from bridge.errors import BadRequest
 from bridge.frameworks.known import Choice
 from bridge.integrations._modules import flags, matching, tensors
+from bridge.integrations._modules.attributes import reset_caches
 from bridge.integrations._modules.flags import Flags
 from bridge.integrations._modules.matching import Descriptions
 from bridge.integrations._modules.merging import Merger
@@ -122,6 +123,8 @@ class _Loading:
             _assign(self._slots[key], tensor)
         for holder, attributes in self._attributes:
             vars(holder).update(attributes)
+        for path, about in self._handle.descriptions.items():
+            reset_caches(self._owners[path], about["withheld"])
         for key, owner in self._extra_owners.items():
             if key in self._handle.state:
                 owner.set_extra_state(self._handle.state[key])
@@ -130,8 +133,10 @@ class _Loading:
 
     def _drop_stale(self) -> None:
         """What the module has worked out from its earlier weights."""
+        descriptions = self._handle.descriptions.items()
+        withheld = {join(path, name) for path, about in descriptions for name in about["withheld"]}
         for key, slot in self._stale.items():
-            if key in self._slots:  # the original has it too, but empty
+            if key in self._slots or key in withheld:  # the original has it too, but empty
                 setattr(slot.owner, slot.field, None)
             elif slot.field in vars(slot.owner) or slot.field in slot.owner._buffers:
                 delattr(slot.owner, slot.field)

@@ -11,6 +11,7 @@ from bridge.codecs.converters import class_names, instances
 from bridge.dependencies import fingerprints
 from bridge.dependencies.kinds import Absent
 from bridge.errors import BadRequest
+from bridge.integrations._modules import generators
 from bridge.integrations._modules.describing import is_bare_object
 from bridge.integrations._modules.slots import join, paths_of
 
@@ -66,6 +67,8 @@ class Merger:
                 return self._mapping(_CONTAINERS[tag], entries, own, where)
             case ["object", name, state]:
                 return self._object(name, state, own, where)
+            case ["generator", name, state]:
+                return generators.make(name, state)
             case ["value", value, name, digest]:
                 if digest and digest == self.digest_of(own):
                     return own

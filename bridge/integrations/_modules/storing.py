@@ -87,6 +87,7 @@ def _describe(owner: Any, path: str, describer: Describer) -> dict[str, Any]:
             name: describer.compared(value, join(path, name))
             for name, value in attributes.compared.items()
         },
+        "withheld": attributes.withheld,
         "hooks": [describer.compared(hook, join(path, hook[0]))[2] for hook in hooks_of(owner)],
     }
 

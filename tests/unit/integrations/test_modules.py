@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import gc
 import logging
+import random
 import re
 import threading
 
@@ -302,6 +303,51 @@ def test_what_load_module_would_lose_is_refused_and_can_be_pickled(attached, wor
         with pytest.raises(bridge.UnsupportedType, match=f"{cause}.*pickle=True"):
             put_module(attached, module)
         assert torch.equal(pickling.get(pickling.put(module))(x), module(x))
+
+
+class Remembering(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        self.norms, self.sums, self.doubled = {}, {}, None
+
+    def forward(self):
+        if self.doubled is None:
+            self.doubled = 2 * self.weight.detach()
+        norm = self.norms.setdefault("weight", self.weight.norm().item())
+        return self.doubled * norm + self.sums.setdefault("bias", self.bias.sum().item())
+
+    def __getstate__(self):
+        state = super().__getstate__() | {"norms": {}}
+        del state["sums"], state["doubled"]
+        return state
+
+    def __setstate__(self, state):
+        super().__setstate__({"sums": {}, "doubled": None} | state)
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+def test_no_cache_of_the_old_version_outlasts_a_swap(attached, has_run):
+    original, live = Remembering(), Remembering()
+    live()
+    if has_run:
+        original()
+    assert torch.equal(reloaded(attached, original, live)(), original())
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (random.Random, lambda own: own.gauss()),
+        (np.random.default_rng, lambda own: own.normal()),
+        (np.random.RandomState, lambda own: own.normal()),
+        (torch.Generator, lambda own: torch.rand((), generator=own)),
+    ],
+)
+def test_a_generator_of_random_numbers_goes_on_from_where_it_was(attached, make, draw):
+    original, target = nn.Identity(), nn.Identity()
+    original.generator, target.generator = make(), make()
+    draw(original.generator)
+    assert draw(reloaded(attached, original, target).generator) == draw(original.generator)
 
 
 class Caching(nn.Module):
