@@ -362,7 +362,7 @@ def test_frames_in_a_pickle_do_not_see_each_others_writes(pickling, derive, dtyp
         for written, row in zip(frames, (1, 2), strict=False):
             if not isinstance(written, np.ndarray):
                 written.iloc[(0, 0) if written.ndim == 2 else 0] = raw["a"][row]
-            seen.append([repr(frame[:2]) for frame in frames[:2]])
+            seen.append([repr(pd.DataFrame(frame).head(2)) for frame in frames[:2]])
         return seen
 
     if mutable and isinstance(value[1], np.ndarray) and value[1].dtype == object:
