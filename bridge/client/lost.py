@@ -6,8 +6,10 @@ unpickled as an object that raises the error when it is used.
 
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any, NoReturn
 
+from bridge.common.warning import never_raising
 from bridge.errors import BridgeError
 
 _POOLS_READERS = {"worker", "_handle_results", "_help_stuff_finish"}
@@ -25,12 +27,22 @@ class Lost:
     __iter__ = __len__ = __contains__ = __reduce__ = __eq__ = _fail
 
 
-def stand_in_or_raise(error: BridgeError) -> Any:
+def open_reference(follow: Callable[[], Any]) -> Any:
     """For a function that a pickle calls."""
+    try:
+        with never_raising():
+            return follow()
+    except BridgeError as error:
+        if not _is_pool_unpickling():
+            raise
+        return Lost(error)
+
+
+def _is_pool_unpickling() -> bool:
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__", "")
         if module == "multiprocessing.pool" and frame.f_code.co_name in _POOLS_READERS:
-            return Lost(error)
+            return True
         if module not in _QUEUES and not module.startswith("bridge."):
             break
-    raise error
+    return False

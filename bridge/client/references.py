@@ -61,11 +61,7 @@ def _close(client: LowLevel, ref_id: str, session_id: int) -> None:
 
 def _open(endpoint: str, ids: list[str], may_pickle: bool, choice: Any) -> Any:
     """Whoever unpickles this has chosen to trust its sender, who was allowed `may_pickle`."""
-    try:
-        with never_raising():
-            return _records_in(client_at(endpoint, may_pickle), ids, choice)
-    except BridgeError as error:
-        return lost.stand_in_or_raise(error)
+    return lost.open_reference(lambda: _records_in(client_at(endpoint, may_pickle), ids, choice))
 
 
 def _records_in(client: Client, ids: list[str], choice: Any) -> Any:
@@ -86,11 +82,9 @@ def _reduce_cache(cache: Cache) -> Any:
 
 def _open_cache(endpoint: str, may_pickle: bool, name: str, choice: Any) -> Any:
     """It sets no limit, since the cache's may have changed since it was pickled."""
-    try:
-        with never_raising():
-            return client_at(endpoint, may_pickle).cache(name, framework=choice)
-    except BridgeError as error:
-        return lost.stand_in_or_raise(error)
+    return lost.open_reference(
+        lambda: client_at(endpoint, may_pickle).cache(name, framework=choice)
+    )
 
 
 ForkingPickler.register(Records, reduce_records)

@@ -1,4 +1,4 @@
-"""Pieces of a pickle that stand for something else."""
+"""Pieces of a pickle that stand for something else, and a file that bounds a pickle."""
 
 import io
 import pickle
@@ -19,6 +19,18 @@ class Deferred:
 def leaf(number: int) -> Any:
     """A pickle calls this for an object that travels beside it, and `Unpickler` gives that."""
     raise pickle.UnpicklingError("only Bridge can open this pickle")
+
+
+class LimitedFile(io.BytesIO):
+    """Before each write it calls `check` with the size that it would then have, which may raise."""
+
+    def __init__(self, check: Callable[[int], None]) -> None:
+        super().__init__()
+        self._check = check
+
+    def write(self, data: Any, /) -> int:
+        self._check(self.tell() + memoryview(data).nbytes)
+        return super().write(data)
 
 
 class Unpickler(pickle.Unpickler):

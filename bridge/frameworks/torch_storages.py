@@ -25,6 +25,19 @@ def as_array(storage: Any) -> Array:
     return bytes_of(as_tensor(storage))
 
 
+def tensor_in(storage: Any, dtype: Any, offset: int, shape: Any, strides: Any) -> Any:
+    """For a storage on the host."""
+    tensor = sys.modules["torch"].empty(0, dtype=dtype, device="cpu")
+    return tensor.set_(storage, offset, shape, strides)
+
+
+def over(array: Array) -> Any:
+    """A storage that uses the array's memory."""
+    import torch
+
+    return torch.from_numpy(array).untyped_storage() if array.size else torch.UntypedStorage()
+
+
 def copy_of(data: Any) -> Any:
     """A storage that has a copy of those bytes, and can be resized."""
     import torch

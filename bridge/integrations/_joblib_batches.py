@@ -13,13 +13,14 @@ import numpy as np
 from bridge.client.references import reduce_records
 from bridge.codecs.converters.records import Records
 from bridge.common.pickles import Unpickler, leaf
+from bridge.dependencies.kinds import PLAIN
 from bridge.integrations._pickling import Pickler, overriding
 from bridge.integrations._repeats import repeats
 
 REDUCTION = "joblib.externals.loky.backend.reduction"
 
 _LEAST_BYTES = 256 << 10  # anything smaller is quicker through the pipe
-_UNWRITABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range})
+_UNWRITABLE = PLAIN | {range}
 
 
 class Route(NamedTuple):

@@ -164,7 +164,7 @@ def _reduce(pins: bool, pickler: Pickler, x: Any) -> Any:
         start, end = 0, storage.nbytes()
     sent = _send_storage(pins, pickler, storage, start, end)
     offset = x.storage_offset() - start // item_bytes
-    return _rebuild, (sent, x.dtype, offset, tuple(x.shape), x.stride())
+    return torch_storages.tensor_in, (sent, x.dtype, offset, tuple(x.shape), x.stride())
 
 
 def _reduce_storage(pins: bool, pickler: Pickler, storage: Any) -> Any:
@@ -186,7 +186,7 @@ def _send_storage(pins: bool, pickler: Pickler, storage: Any, start: int, end: i
             take = LowLevel.take_page_locked if pins else None
             exported = pickler.export(data, may_share=is_new, take=take)
         call = (
-            Deferred(_storage_over, exported)
+            Deferred(torch_storages.over, exported)
             if exported
             else Deferred(torch_storages.copy_of, data.tobytes())
         )
@@ -197,11 +197,3 @@ def _send_storage(pins: bool, pickler: Pickler, storage: Any, start: int, end: i
 
 def _itself(x: Any) -> Any:
     return x
-
-
-def _storage_over(array: Any) -> Any:
-    return torch.from_numpy(array).untyped_storage()
-
-
-def _rebuild(storage: Any, dtype: Any, *view: Any) -> Any:
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *view)

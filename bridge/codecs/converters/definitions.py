@@ -15,6 +15,7 @@ import cloudpickle
 
 from bridge.codecs.converters import class_names
 from bridge.codecs.converters.records import Records
+from bridge.common.pickles import LimitedFile
 from bridge.dependencies.bytecode import summarize
 from bridge.dependencies.kinds import is_frozen
 from bridge.dependencies.walk import contents_of
@@ -78,7 +79,7 @@ def _is_constant(value: Any) -> bool:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self) -> None:
-        self._file = _SmallFile()
+        self._file = LimitedFile(_check_size)
         super().__init__(self._file, 5)
         self.code: list[Any] = []
 
@@ -105,8 +106,6 @@ def _is_large_array(x: Any) -> bool:
     return hasattr(type(x), "__dlpack__") and getattr(x, "nbytes", 0) > _MOST_BYTES
 
 
-class _SmallFile(io.BytesIO):
-    def write(self, data: Any, /) -> int:
-        if self.tell() + memoryview(data).nbytes > _MOST_BYTES:
-            raise pickle.PicklingError("it is too large")
-        return super().write(data)
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > _MOST_BYTES:
+        raise pickle.PicklingError("it is too large")

@@ -84,6 +84,5 @@ def _can_have_twin(kind: type) -> bool:
     if kind is SimpleNamespace:
         return True
     base = instances.base_of(kind)
-    if kind is object or (base is not object and instances.BASES[base].fill is None):
-        return False
-    return instances.can_be_made(kind) and not own_say.of(kind)
+    is_mutable = base is object or instances.BASES[base].fill is not None
+    return is_mutable and own_say.is_raw(kind)

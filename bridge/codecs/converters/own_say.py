@@ -5,7 +5,7 @@ Its raw attributes are then not its value. They may have a descriptor's number, 
 
 import copyreg
 
-from bridge.codecs.converters.instances import BASES
+from bridge.codecs.converters.instances import BASES, can_be_made
 
 _HOOKS = frozenset(
     {
@@ -42,3 +42,8 @@ def of(kind: type) -> str | None:
             if author not in _PLAIN_MODULES:
                 return f"its own {hook}"
     return None
+
+
+def is_raw(kind: type) -> bool:
+    """Whether an object may be made again from its raw contents and attributes."""
+    return kind is not object and can_be_made(kind) and not of(kind)

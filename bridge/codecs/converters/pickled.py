@@ -47,8 +47,7 @@ def _from_main(name: str, definition: bytes) -> Any:
 
 
 def _tensor(storage: Any, dtype: Any, offset: int, shape: Any, strides: Any) -> Any:
-    tensor = sys.modules["torch"].empty(0, dtype=dtype, device="cpu")
-    return tensor.set_(storage, offset, shape, strides)
+    return torch_storages.tensor_in(storage, dtype, offset, shape, strides)
 
 
 def _array(part: Array, kind: type[Array], is_writable: bool) -> Array:
@@ -58,9 +57,7 @@ def _array(part: Array, kind: type[Array], is_writable: bool) -> Array:
 
 
 def _storage(array: Array) -> Any:
-    import torch
-
-    return torch.from_numpy(array).untyped_storage() if array.size else torch.UntypedStorage()
+    return torch_storages.over(array)
 
 
 def _copy_of_storage(data: Any) -> Any:

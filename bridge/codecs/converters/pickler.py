@@ -4,6 +4,7 @@ import copyreg
 import io
 import pickle
 import sys
+from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from bridge.codecs.converters import class_names, pickled, records, registered
 from bridge.codecs.converters.pandas_owners import PandasArrays
 from bridge.codecs.interface import Annotated, Part, Writing, unshareable
-from bridge.common.pickles import Deferred, leaf
+from bridge.common.pickles import Deferred, LimitedFile, leaf
 from bridge.errors import BridgeError, UnsupportedType
 from bridge.frameworks import torch_storages
 from bridge.tensors import numpy_types
@@ -29,7 +30,7 @@ def annotate(value: Any, writing: Writing) -> Annotated:
             f"this {type(value).__name__} could only be pickled, and no reader unpickles what a "
             "client sends without shared memory: register its classes with bridge.register"
         )
-    file = _LimitedFile(writing)
+    file = LimitedFile(partial(writing.context.policy.check_size, exact=False))
     pickler = _Pickler(file, writing)
     try:
         pickler.dump(value)
@@ -44,16 +45,6 @@ def annotate(value: Any, writing: Writing) -> Annotated:
         "leaves": pickler.of_pandas.kept_apart(pickler.leaves, pickler.buffers),
     }
     return Annotated("pickle", plain, sys.implementation.cache_tag if pickler.has_code else None)
-
-
-class _LimitedFile(io.BytesIO):
-    def __init__(self, writing: Writing) -> None:
-        super().__init__()
-        self._check_size = writing.context.policy.check_size
-
-    def write(self, data: Any, /) -> int:
-        self._check_size(self.tell() + memoryview(data).nbytes, False)
-        return super().write(data)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -118,8 +109,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_array(self, x: Array) -> Any:
         """NumPy keeps in the pickle any array that has gaps, or a dtype such as datetime64."""
         if self._can_be_leaf(x):
-            elements = x if type(x) is np.ndarray else np.asarray(x)
-            return pickled._array, (self._part(elements), type(x), x.flags.writeable)
+            return pickled._array, (self._part(np.asarray(x)), type(x), x.flags.writeable)
         if not self._writing.mutable or not x.size or self.of_pandas.owns(x):
             return NotImplemented
         if type(x) in (np.ndarray, np.ma.MaskedArray):  # the tree shares it, or says why not

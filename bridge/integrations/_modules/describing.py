@@ -25,15 +25,13 @@ from bridge.dependencies import fingerprints
 from bridge.dependencies.kinds import PLAIN, is_service
 from bridge.errors import UnsupportedType
 from bridge.integrations._modules import generators
+from bridge.integrations._modules.slots import join
 
 _MOST_DEPTH = 20  # each level takes two of a tree's
 
 
 def is_bare_object(x: Any) -> bool:
-    kind = type(x)
-    if kind is object or instances.base_of(kind) is not object or own_say.of(kind):
-        return False
-    return instances.can_be_made(kind)
+    return instances.base_of(type(x)) is object and own_say.is_raw(type(x))
 
 
 class _Loop(Exception):
@@ -77,17 +75,20 @@ class Describer:
 
     def describe_all(self, entries: dict[Any, Any], where: str, depth: int = 0) -> dict[Any, Any]:
         return {
-            key: self.describe(value, f"{where}.{key}" if where else str(key), depth)
+            key: self.describe(value, join(where, str(key)), depth)
             for key, value in entries.items()
         }
 
     def compared(self, x: Any, where: str) -> list[Any]:
+        return ["compared", type(x).__name__, self.digest_of(x, where)]
+
+    def digest_of(self, x: Any, where: str) -> bytes:
         found = fingerprints.of(x, self._paths)
         if held := [self._keys[id(own)] for own in found.tensors if id(own) in self._keys]:
             raise UnsupportedType(
                 f"{where!r} has the tensor {held[0]!r} where load_module could not replace it"
             )
-        return ["compared", type(x).__name__, found.digest]
+        return found.digest
 
     def _describe_new(self, x: Any, where: str, depth: int) -> list[Any]:
         kind = type(x)
@@ -107,4 +108,4 @@ class Describer:
         if not self._can_put(x):
             return self.compared(x, where)
         is_array = isinstance(x, np.ndarray | torch.Tensor)  # which a reader is to share
-        return ["value", x, kind.__name__, None if is_array else self.compared(x, where)[2]]
+        return ["value", x, kind.__name__, None if is_array else self.digest_of(x, where)]

@@ -30,17 +30,13 @@ class Flags:
     @classmethod
     def of_original(cls, descriptions: Descriptions) -> "Flags":
         training = {path: about["training"] for path, about in descriptions.items()}
-        return cls(training, learning_in(descriptions))
-
-
-def learning_in(descriptions: Descriptions) -> dict[str, bool]:
-    """Whether each of the original's tensors needed gradients."""
-    return {
-        join(path, field): learns
-        for path, about in descriptions.items()
-        for field, (_, learns, attributes) in about["slots"].items()
-        if attributes is not None
-    }
+        learns = {
+            join(path, field): learns
+            for path, about in descriptions.items()
+            for field, (_, learns, attributes) in about["slots"].items()
+            if attributes is not None
+        }
+        return cls(training, learns)
 
 
 _given: "weakref.WeakKeyDictionary[Any, Flags]" = weakref.WeakKeyDictionary()  # by the last load
@@ -53,7 +49,7 @@ def choose(module: Any, own: Flags, original: Flags) -> Flags:
     keeps_learning = _has_changed(own.learns, last.learns)
     return Flags(
         own.training if keeps_modes else original.training,
-        own.learns if keeps_learning else original.learns,
+        original.learns | own.learns if keeps_learning else original.learns,
     )
 
 

@@ -9,6 +9,7 @@ import torch
 
 
 class _Kind(NamedTuple):
+    cls: type
     get: Callable[[Any], Any]
     make: Callable[[Any], Any]
 
@@ -39,24 +40,26 @@ def _torch(state: Any) -> Any:
     return torch.Generator(device).set_state(data.clone())
 
 
-_KINDS: dict[type, _Kind] = {
-    random.Random: _Kind(random.Random.getstate, _python),
-    np.random.Generator: _Kind(
-        lambda x: x.bit_generator.state, lambda state: np.random.Generator(_bits(state))
+# By the names that stored modules have
+_KINDS = {
+    "random.Random": _Kind(random.Random, random.Random.getstate, _python),
+    "numpy.Generator": _Kind(
+        np.random.Generator,
+        lambda x: x.bit_generator.state,
+        lambda state: np.random.Generator(_bits(state)),
     ),
-    np.random.RandomState: _Kind(lambda x: x.get_state(legacy=False), _legacy),
-    torch.Generator: _Kind(lambda x: (str(x.device), x.get_state()), _torch),
+    "numpy.RandomState": _Kind(np.random.RandomState, lambda x: x.get_state(legacy=False), _legacy),
+    "torch.Generator": _Kind(torch.Generator, lambda x: (str(x.device), x.get_state()), _torch),
 }
-_BY_NAME = {f"{kind.__module__.partition('.')[0]}.{kind.__name__}": kind for kind in _KINDS}
 
 
 def describe(x: Any) -> tuple[str, Any] | None:
     """Its kind's name and its state, if it is one."""
-    for name, kind in _BY_NAME.items():
-        if type(x) is kind:
-            return name, _KINDS[kind].get(x)
+    for name, kind in _KINDS.items():
+        if type(x) is kind.cls:
+            return name, kind.get(x)
     return None
 
 
 def make(name: str, state: Any) -> Any:
-    return _KINDS[_BY_NAME[name]].make(state)
+    return _KINDS[name].make(state)

@@ -44,7 +44,7 @@ def load_module(client: Client, module: M, ref: RefLike, *, timeout_s: float | N
     owners = owners_of(module)
     handle = LowLevel.live(client).load(ref, _open)
     with paused(owners.values(), timeout_s):
-        _Loading(module, handle).apply()
+        _Loading(module, owners, handle).apply()
     return module
 
 
@@ -71,10 +71,10 @@ def _descriptions_in(state: Mapping[str, Any]) -> Descriptions:
 class _Loading:
     """Works out every change, and so raises for any mismatch, before it makes one."""
 
-    def __init__(self, module: Any, handle: _Handle) -> None:
+    def __init__(self, module: Any, owners: dict[str, Any], handle: _Handle) -> None:
         self._module = module
         self._handle = handle
-        self._owners = owners_of(module)
+        self._owners = owners
         self._slots = slots_of(self._owners)
         self._was_empty = any(_is_meta(slot.tensor) for slot in self._slots.values())
         self._own_flags = self._flags = Flags.of_module(self._owners, self._slots)
@@ -97,8 +97,7 @@ class _Loading:
             found = tensors.tied_by_elements(found)
         if not handle.is_mutable:
             found = tensors.with_room_to_grow(found, self._slots)
-        learns = flags.learning_in(handle.descriptions) | self._flags.learns
-        return tensors.for_slots(found, self._slots, learns)
+        return tensors.for_slots(found, self._slots, self._flags.learns)
 
     def _merge_attributes(self) -> Iterator[tuple[Any, dict[str, Any]]]:
         """Each submodule and each tensor, with the attributes that it is to have."""

@@ -88,7 +88,7 @@ def _describe(owner: Any, path: str, describer: Describer) -> dict[str, Any]:
             for name, value in attributes.compared.items()
         },
         "withheld": attributes.withheld,
-        "hooks": [describer.compared(hook, join(path, hook[0]))[2] for hook in hooks_of(owner)],
+        "hooks": [describer.digest_of(hook, join(path, hook[0])) for hook in hooks_of(owner)],
     }
 
 

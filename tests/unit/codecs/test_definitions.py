@@ -42,11 +42,6 @@ def notebook(worker, peer):
     return process
 
 
-@pytest.fixture
-def pickling(stack, worker):
-    return stack.enter_context(bridge.connect(worker.endpoint, pickle=True))
-
-
 def test_a_lambda_and_a_local_class(pickling):
     weights = np.ones(1000)
 

@@ -26,6 +26,7 @@ from bridge.client.lowlevel import LowLevel
 from bridge.codecs import registry
 from bridge.frameworks.known import PLAIN
 from tests.support import values as v
+from tests.support.models import MINI, pretrained
 from tests.support.observe import is_empty
 from tests.support.values import assert_exact, through
 from tests.unit.codecs.test_trees import put_bytes
@@ -323,12 +324,7 @@ def test_what_a_library_keeps_and_a_tree_cannot_is_pickled(attached, pickling, m
 @pytest.mark.slow
 def test_a_tokenizers_batch_and_a_models_output(any_client):
     transformers = pytest.importorskip("transformers")
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            "sentence-transformers/all-MiniLM-L6-v2"
-        )
-    except OSError as error:
-        pytest.skip(f"the tokenizer cannot be fetched: {error}")
+    tokenizer = pretrained(MINI, transformers.AutoTokenizer.from_pretrained)
     batch = tokenizer(["unbelievable rain", "sun"], padding=True, return_tensors="pt")
     output = transformers.modeling_outputs.BaseModelOutput(torch.ones(2))
     features = transformers.BatchFeature({"pixels": np.ones(2)})

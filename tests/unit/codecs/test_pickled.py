@@ -23,11 +23,6 @@ from tests.support.values import through
 POINTS = np.random.default_rng(0).random((5000, 3))
 
 
-@pytest.fixture
-def pickling(stack, worker):
-    return stack.enter_context(bridge.connect(worker.endpoint, pickle=True))
-
-
 def test_a_fitted_model(pickling):
     model = KNeighborsClassifier().fit(POINTS, POINTS[:, 0] > 0.5)
     got = through(pickling, model)

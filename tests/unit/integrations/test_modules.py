@@ -23,6 +23,7 @@ import bridge
 from bridge.dependencies import fingerprints
 from bridge.integrations.torch import load_module, put_module
 from tests.support.common import eventually
+from tests.support.models import MINI, pretrained
 from tests.support.observe import in_arena
 from tests.support.processes import cli
 from tests.support.values import Plain
@@ -395,14 +396,6 @@ def test_a_stored_fingerprint_keeps_its_meaning():
     assert fingerprints.of(value, {}).digest.hex() == "ad68eceb0c89553d05375017b0bcd77b"
 
 
-def pretrained(name, load):
-    try:
-        return load(name)
-    except OSError as error:
-        pytest.skip(f"the model cannot be fetched: {error}")
-
-
-MINI = "sentence-transformers/all-MiniLM-L6-v2"
 TOKENS = torch.arange(100, 112)[None]
 
 
