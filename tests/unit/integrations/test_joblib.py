@@ -79,8 +79,10 @@ def test_a_tasks_writes_are_its_own_however_tasks_are_batched(attached, batch_si
 
 def test_each_task_of_a_batch_can_use_a_connection():
     ours, theirs = multiprocessing.Pipe()
-    Parallel(batch_size=3)(delayed(lambda pipe, n: pipe.send(n))(theirs, n=n) for n in range(3))
-    assert [ours.recv() for _ in range(3)] == [0, 1, 2]
+    send = delayed(lambda pipe, n: pipe.send(n))
+    # joblib makes smaller batches unless it can fill one for each process at once.
+    Parallel(batch_size=3, pre_dispatch="all")(send(theirs, n=n) for n in range(6))
+    assert sorted(ours.recv() for _ in range(6)) == list(range(6))
 
 
 def outcomes(tasks, **options):
