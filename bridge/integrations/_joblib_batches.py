@@ -25,7 +25,7 @@ _UNWRITABLE = PLAIN | {range}
 
 class Route(NamedTuple):
     endpoint: str
-    session: int  # of the caller, with which the handles end
+    session: int  # with which the handles end
 
 
 class Packed(NamedTuple):
@@ -81,7 +81,6 @@ def _is_mapped_file(x: Any) -> bool:
 class Batch:
     def __init__(self, route: Route) -> None:
         self._route = route
-        self._picklers: list[LokyPickler] = []  # those that have made handles
         self._functions: dict[int, Packed | None] = {}  # by their ids
         self._reusable: dict[object, Packed] = {}  # by the places and ids of their values
 
@@ -90,11 +89,6 @@ class Batch:
             return [self._task(*call) for call in calls]
         finally:
             repeats.end_task()
-
-    def discard(self) -> None:
-        """Frees whatever no task has taken."""
-        for pickler in self._picklers:
-            pickler.discard()
 
     def _task(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Task:
         if id(function) not in self._functions:
@@ -124,8 +118,6 @@ class Batch:
             return self._reusable[key]
         pickler = LokyPickler(self._route, True)
         packed = pickler.packed(writable)
-        if pickler.sent:
-            self._picklers.append(pickler)
         if pickler.can_be_opened_again:
             self._reusable[key] = packed
         return packed

@@ -10,11 +10,14 @@ from concurrent.futures import Future
 from functools import partial
 from importlib import import_module
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import psutil
 from joblib import register_parallel_backend
 from joblib.parallel import LokyBackend
 
+from bridge import api
+from bridge.client.client import Client
 from bridge.client.lowlevel import LowLevel
 from bridge.common.warning import never_raising
 from bridge.integrations import _private_parts
@@ -38,6 +41,10 @@ _PRIVATE_PARTS = (
     "joblib.parallel:LokyBackend.submit(self, func, callback)",
 )
 
+# For each of loky's executors, a client at each endpoint. The tasks and results on their way end
+# with its session, since nobody can say which they are once the executor's processes are killed.
+_owners: WeakKeyDictionary[Any, dict[str, Client]] = WeakKeyDictionary()
+
 
 def register(endpoint: str | None = None) -> None:
     """Adds joblib's backend "bridge", which uses the worker at `bridge.connect(endpoint)`."""
@@ -52,7 +59,7 @@ def _private_bytes(pid: int, force_gc: bool = False) -> int:
 
 
 def _run(route: Route, batched_calls: Any, tasks: list[Task]) -> Packed:
-    """In joblib's process. The result lasts for as long as the caller does."""
+    """In joblib's process."""
     # Or loky would take the arena's pages for a leak, and replace this process again and again.
     vars(import_module(_EXECUTOR)).update(_get_memory_usage=_private_bytes)
     batched_calls.items = calls_in(tasks)
@@ -65,6 +72,7 @@ class _Backend(LokyBackend):  # type: ignore[misc]
         super().__init__(*arguments, **options)
         self._endpoint = endpoint
         self._route: Route | None = None
+        self._owners: dict[str, Client] = {}  # those of its executor
 
     def configure(self, *arguments: Any, **options: Any) -> Any:
         processes = super().configure(*arguments, **options)
@@ -76,9 +84,26 @@ class _Backend(LokyBackend):  # type: ignore[misc]
         client = LowLevel(own)
         if reason := client.fallback_reason():
             client.fall_back(reason)
+        elif not hasattr(self, "_workers"):
+            _private_parts.warn_of_change("joblib.parallel.LokyBackend._workers")
         else:
-            self._route = Route(own.endpoint, client.session_id)
+            self._route = self._route_to(own.endpoint)
         return processes
+
+    def _route_to(self, endpoint: str) -> Route:
+        self._owners = _owners.setdefault(self._workers, {})
+        owner = self._owners.get(endpoint)
+        if owner is None:
+            owner = self._owners.setdefault(endpoint, api.connect(endpoint))
+        return Route(endpoint, LowLevel.live(owner).session_id)
+
+    def abort_everything(self, ensure_ready: bool = True) -> None:
+        """joblib calls it after any failure. It kills the processes, and may start others."""
+        owners = self._owners
+        super().abort_everything(ensure_ready)
+        while owners:
+            _, owner = owners.popitem()
+            owner.disconnect()
 
     def submit(self, func: Any, callback: Any = None) -> Any:
         if self._route and not _lists_its_calls(func):
@@ -90,17 +115,15 @@ class _Backend(LokyBackend):  # type: ignore[misc]
         result: Future[Any] = Future()
         if callback:
             result.add_done_callback(callback)
-        batch = Batch(self._route)
         try:
-            tasks = batch.pack(func.items)
+            tasks = Batch(self._route).pack(func.items)
         except Exception as error:  # one of joblib's threads would lose it
-            batch.discard()
             failure = pickle.PicklingError("Could not pickle the task to send it to the workers.")
             failure.__cause__ = error
             result.set_exception(failure)
             return result
         func.items = []
-        super().submit(partial(_run, self._route, func, tasks), partial(_finish, batch, result))
+        super().submit(partial(_run, self._route, func, tasks), partial(_finish, result))
         return result
 
 
@@ -109,12 +132,11 @@ def _lists_its_calls(batched_calls: Any) -> bool:
     return type(items) is list and all(type(call) is tuple and len(call) == 3 for call in items)
 
 
-def _finish(batch: Batch, result: Future[Any], sent: Future[Packed]) -> None:
+def _finish(result: Future[Any], sent: Future[Packed]) -> None:
     """It takes the result even if nobody wants it any more, since that frees it."""
     try:
         value = sent.result().open()
     except BaseException as error:
-        batch.discard()
         result.set_exception(error)
     else:
         result.set_result(value)

@@ -9,8 +9,11 @@ import stat
 import sys
 import threading
 import weakref
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
+from functools import wraps
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -37,6 +40,7 @@ _PRIVATE_PARTS = (
 )
 _queues: Any = multiprocessing.queues
 _Connection: Any = multiprocessing.connection.Connection
+_Executor: Any = ProcessPoolExecutor
 _Pool: Any = multiprocessing.pool.Pool
 
 _replaced: dict[tuple[Any, str], Any] = {}  # what each had, or None if it inherited it
@@ -69,7 +73,8 @@ class _Setting:
 
     def __reduce__(self) -> Any:
         """So that a spawned child, which is sent its parent's configuration, takes part."""
-        return _install, astuple(self)
+        sessions = self.pool_sessions.copy()  # another thread may be ending a pool
+        return _install, astuple(replace(self, pool_sessions=sessions))
 
     def dumps(self, value: Any, protocol: int | None = None) -> memoryview:
         pipe = _writing.pipe
@@ -87,9 +92,20 @@ class _Setting:
         unread.add(pickler.sent)
         return pickled
 
-    def adopt(self, pool: Any) -> None:
-        """Has whatever is left in the pool's pipes freed when the pool is terminated or dropped."""
-        inodes = [_inode_of(queue._writer) for queue in (pool._inqueue, pool._outqueue)]
+    def adopt(self, pool: Any, tasks_name: str, results_name: str) -> None:
+        """Has whatever is left in a pool's two queues freed when it drops that of its results."""
+        try:
+            results = getattr(pool, results_name)
+            inodes = [_inode_of(queue._writer) for queue in (getattr(pool, tasks_name), results)]
+        except AttributeError:
+            disable()
+            _private_parts.warn_of_change("the way in which a pool keeps its queues")
+            return
+        with never_raising(), suppress(BridgeError):  # its data will be pickled
+            pool._end_bridge_session = self._begin_session(inodes, results)
+
+    def _begin_session(self, inodes: list[int], holder: Any) -> Callable[[], None]:
+        """For those pipes. It ends with `holder`, or by the function that this returns."""
         owner = api.connect(self.endpoint)
         self.pool_sessions.update(dict.fromkeys(inodes, LowLevel(owner).session_id))
 
@@ -98,8 +114,9 @@ class _Setting:
                 del self.pool_sessions[inode]
             owner.disconnect()
 
-        pool._end_bridge_session = weakref.finalize(pool._outqueue, end)
-        pool._end_bridge_session.atexit = False  # the program's own exit handlers may use the pool
+        finalizer = weakref.finalize(holder, end)
+        finalizer.atexit = False  # the program's own exit handlers may use the pool
+        return finalizer
 
     loads = staticmethod(ForkingPickler.loads)
 
@@ -200,6 +217,7 @@ def _install(*fields: Any) -> _Setting:
     usual_put = _usual(_queues.SimpleQueue, "put")
     usual_set_up = _usual(_Pool, "_setup_queues")
     usual_terminate = _usual(_Pool, "terminate")
+    usual_init = _usual(_Executor, "__init__")
     _usual(_queues, "_ForkingPickler")
 
     def send(self: Any, obj: Any) -> None:
@@ -219,12 +237,12 @@ def _install(*fields: Any) -> _Setting:
 
     def set_up(self: Any) -> None:
         usual_set_up(self)
-        try:
-            with never_raising(), suppress(BridgeError):  # its data will be pickled
-                setting.adopt(self)
-        except AttributeError:
-            disable()
-            _private_parts.warn_of_change("the way in which a Pool keeps its queues")
+        setting.adopt(self, "_inqueue", "_outqueue")
+
+    @wraps(usual_init)
+    def init(self: Any, *arguments: Any, **options: Any) -> None:
+        usual_init(self, *arguments, **options)
+        setting.adopt(self, "_call_queue", "_result_queue")
 
     def terminate(self: Any) -> None:
         usual_terminate(self)
@@ -236,5 +254,6 @@ def _install(*fields: Any) -> _Setting:
     _queues.SimpleQueue.put = put
     _Pool._setup_queues = set_up
     _Pool.terminate = terminate
+    _Executor.__init__ = init
     _queues._ForkingPickler = setting
     return setting

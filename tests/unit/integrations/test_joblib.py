@@ -133,11 +133,15 @@ def test_writes_to_a_mapped_file_reach_it(tmp_path):
     assert (mapped == 3).all()
 
 
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 @pytest.mark.parametrize(
     ("task", "error"),
     [
         (lambda x: x[MiB], IndexError),
-        (lambda x: os.kill(os.getpid(), signal.SIGKILL), RuntimeError),
+        (die, RuntimeError),
         (lambda x, lock=threading.Lock(): 1, pickle.PicklingError),  # noqa: B008
     ],
 )
@@ -145,6 +149,43 @@ def test_a_failure_is_reported_as_ever_and_leaves_nothing(attached, task, error)
     with pytest.raises(error):
         Parallel()(delayed(task)(np.full(MiB, n)) for n in range(6))
     eventually(lambda: is_empty(attached))
+
+
+def test_nor_does_a_result_that_is_on_its_way(attached):
+    class Fatal:
+        def __reduce__(self):
+            die()
+
+    with Parallel() as parallel:
+        for _ in range(2):
+            with pytest.raises(RuntimeError):
+                parallel([delayed(lambda: (np.ones(MiB), Fatal()))()])
+            eventually(lambda: is_empty(attached))
+        assert in_arena(address(*parallel([delayed(np.ones)(MiB)])))
+
+
+def test_nor_does_a_task_for_processes_that_have_died(attached):
+    def tasks():
+        yield delayed(die)()
+        yield delayed(die)()
+        eventually(lambda: parallel._backend._workers._flags.broken, 60)
+        yield delayed(np.sum)(np.ones(MiB))
+
+    with pytest.raises(RuntimeError):
+        (parallel := Parallel(batch_size=1, pre_dispatch="all"))(tasks())
+    eventually(lambda: is_empty(attached))
+
+
+def test_the_end_of_one_call_costs_another_nothing(tmp_path):
+    def when_told(x):
+        eventually((tmp_path / "go").exists, 60)
+        return x + 1
+
+    first = Parallel(return_as="generator")([delayed(abs)(-1)])
+    second = Parallel(return_as="generator")(delayed(when_told)(np.ones(MiB)) for _ in range(3))
+    assert list(first) == [1]
+    (tmp_path / "go").touch()
+    assert [x.sum() for x in second] == [2 * MiB] * 3
 
 
 @pytest.mark.parametrize("settings", [{"capacity": "1MiB"}, {"enabled": False}])

@@ -3,9 +3,11 @@
 import multiprocessing
 import multiprocessing.pool
 import multiprocessing.queues
+import os
+import signal
 import threading
 import warnings
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ import bridge
 from bridge.integrations import multiprocessing as bmp
 from bridge.integrations._unread import unread
 from tests.support.common import eventually
-from tests.support.observe import address, in_arena
+from tests.support.observe import address, in_arena, is_empty
 
 FORK = multiprocessing.get_context("fork")
 ARRAY = np.ones(1 << 16)
@@ -89,6 +91,37 @@ def test_so_does_a_lost_result(enabled, start_pool, worker, attached):
     with pytest.raises(bridge.BridgeError):
         result(60)
     assert submit(abs, -1)(60) == 1
+
+
+class Fatal:
+    """It kills the process that sends it."""
+
+    def __reduce__(self):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def fatal_result():
+    go.wait()
+    return ARRAY, Fatal()
+
+
+def test_a_broken_executor_leaves_no_task_or_result_behind(enabled, attached):
+    with ProcessPoolExecutor(1, FORK) as executor:
+        futures = [executor.submit(fatal_result), executor.submit(np.sum, ARRAY)]
+        eventually(lambda: attached.stats().handles)
+        go.set()
+        assert all(isinstance(future.exception(60), BrokenExecutor) for future in futures)
+    eventually(lambda: is_empty(attached))
+
+
+def test_an_executor_that_is_not_waited_for_loses_nothing(enabled, attached):
+    executor = ProcessPoolExecutor(1, FORK)
+    futures = [executor.submit(busy), executor.submit(np.negative, ARRAY)]
+    eventually(lambda: attached.stats().handles)
+    executor.shutdown(wait=False)
+    del executor
+    go.set()
+    assert futures[1].result(60).sum() == -len(ARRAY)
 
 
 @pytest.mark.parametrize("kind", ["records", "cache"])
