@@ -181,8 +181,10 @@ def test_the_end_of_one_call_costs_another_nothing(tmp_path):
         eventually((tmp_path / "go").exists, 60)
         return x + 1
 
-    first = Parallel(return_as="generator")([delayed(abs)(-1)])
-    second = Parallel(return_as="generator")(delayed(when_told)(np.ones(MiB)) for _ in range(3))
+    # joblib lets calls overlap only if each has a backend of its own. They share its processes.
+    start = functools.partial(Parallel, 2, backend="bridge", return_as="generator")
+    first = start()([delayed(abs)(-1)])
+    second = start()(delayed(when_told)(np.ones(MiB)) for _ in range(3))
     assert list(first) == [1]
     (tmp_path / "go").touch()
     assert [x.sum() for x in second] == [2 * MiB] * 3
