@@ -92,20 +92,24 @@ class _Setting:
         unread.add(pickler.sent)
         return pickled
 
-    def adopt(self, pool: Any, tasks_name: str, results_name: str) -> None:
-        """Has whatever is left in a pool's two queues freed when it drops that of its results."""
+    def adopt(self, pool: Any, tasks_name: str, results_name: str) -> Callable[[], None] | None:
+        """Has whatever is left in a pool's two queues freed when it drops that of its results.
+
+        The function that this returns frees it at once.
+        """
         try:
             results = getattr(pool, results_name)
             inodes = [_inode_of(queue._writer) for queue in (getattr(pool, tasks_name), results)]
         except AttributeError:
             disable()
             _private_parts.warn_of_change("the way in which a pool keeps its queues")
-            return
+            return None
         with never_raising(), suppress(BridgeError):  # its data will be pickled
-            pool._end_bridge_session = self._begin_session(inodes, results)
+            return self._begin_session(inodes, results)
+        return None
 
     def _begin_session(self, inodes: list[int], holder: Any) -> Callable[[], None]:
-        """For those pipes. It ends with `holder`, or by the function that this returns."""
+        """For those pipes. It ends with `holder`."""
         owner = api.connect(self.endpoint)
         self.pool_sessions.update(dict.fromkeys(inodes, LowLevel(owner).session_id))
 
@@ -237,7 +241,7 @@ def _install(*fields: Any) -> _Setting:
 
     def set_up(self: Any) -> None:
         usual_set_up(self)
-        setting.adopt(self, "_inqueue", "_outqueue")
+        self._end_bridge_session = setting.adopt(self, "_inqueue", "_outqueue")
 
     @wraps(usual_init)
     def init(self: Any, *arguments: Any, **options: Any) -> None:

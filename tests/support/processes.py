@@ -4,6 +4,7 @@ import ast
 import contextlib
 import os
 import resource
+import signal
 import subprocess
 import sys
 import textwrap
@@ -103,6 +104,17 @@ def suspend(pid):
     process.suspend()
     eventually(lambda: process.status() == psutil.STATUS_STOPPED)
     return process
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Fatal:
+    """It kills the process that pickles it."""
+
+    def __reduce__(self):
+        die()
 
 
 def kill(pid):

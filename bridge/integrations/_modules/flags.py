@@ -6,7 +6,7 @@ publishes its weights would turn dropout on in every server.
 
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from bridge.integrations._modules.matching import Descriptions
 from bridge.integrations._modules.slots import Slot, join
@@ -39,27 +39,32 @@ class Flags:
         return cls(training, learns)
 
 
-_given: "weakref.WeakKeyDictionary[Any, Flags]" = weakref.WeakKeyDictionary()  # by the last load
+class Chosen(NamedTuple):
+    flags: Flags
+    baseline: Flags  # for the next load, so what the reader has changed goes on counting as changed
 
 
-def choose(module: Any, own: Flags, original: Flags) -> Flags:
-    last = _given.get(module, own)
+_baselines: "weakref.WeakKeyDictionary[Any, Flags]" = weakref.WeakKeyDictionary()  # by module
+
+
+def choose(module: Any, own: Flags, original: Flags) -> Chosen:
+    last = _baselines.get(module, own)
+    has_own_modes = _has_changed(own.training, last.training)
+    has_own_learning = _has_changed(own.learns, last.learns)
     is_evaluating = not module.training and original.training[""]
-    keeps_modes = is_evaluating or _has_changed(own.training, last.training)
-    keeps_learning = _has_changed(own.learns, last.learns)
-    return Flags(
-        own.training if keeps_modes else original.training,
-        original.learns | own.learns if keeps_learning else original.learns,
+    flags = Flags(
+        own.training if has_own_modes or is_evaluating else original.training,
+        original.learns | own.learns if has_own_learning else original.learns,
     )
+    baseline = Flags(
+        last.training if has_own_modes else flags.training,
+        last.learns if has_own_learning else flags.learns,
+    )
+    return Chosen(flags, baseline)
 
 
-def record(module: Any, own: Flags, chosen: Flags) -> None:
-    """What the reader has changed goes on counting as changed."""
-    last = _given.get(module, own)
-    _given[module] = Flags(
-        last.training if _has_changed(own.training, last.training) else chosen.training,
-        last.learns if _has_changed(own.learns, last.learns) else chosen.learns,
-    )
+def record(module: Any, baseline: Flags) -> None:
+    _baselines[module] = baseline
 
 
 def _has_changed(own: dict[str, bool], last: dict[str, bool]) -> bool:

@@ -77,11 +77,12 @@ class _Loading:
         self._owners = owners
         self._slots = slots_of(self._owners)
         self._was_empty = any(_is_meta(slot.tensor) for slot in self._slots.values())
-        self._own_flags = self._flags = Flags.of_module(self._owners, self._slots)
+        self._flags = Flags.of_module(self._owners, self._slots)
         self._stale: dict[str, Slot] = {}
         if descriptions := handle.descriptions:
             matching.check_structure(self._owners, descriptions)
-            self._flags = flags.choose(module, self._own_flags, Flags.of_original(descriptions))
+            original = Flags.of_original(descriptions)
+            self._flags, self._baseline = flags.choose(module, self._flags, original)
             self._stale = matching.stale_slots(self._owners, descriptions)
             kept = {key: slot for key, slot in self._slots.items() if key not in self._stale}
             self._slots = matching.slots_as_described(self._owners, kept, descriptions)
@@ -148,7 +149,7 @@ class _Loading:
         """Not through `train`, which may fold an adapter into weights that already have it."""
         for path, training in self._flags.training.items():
             self._owners[path].training = training
-        flags.record(self._module, self._own_flags, self._flags)
+        flags.record(self._module, self._baseline)
 
 
 def _assign(slot: Slot, tensor: Any) -> None:

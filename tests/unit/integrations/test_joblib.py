@@ -1,8 +1,6 @@
 import functools
 import multiprocessing
-import os
 import pickle
-import signal
 import sqlite3
 import threading
 
@@ -19,6 +17,7 @@ import bridge
 from bridge.integrations.joblib import register
 from tests.support.common import MiB, eventually
 from tests.support.observe import address, in_arena, is_empty
+from tests.support.processes import Fatal, die
 
 pytestmark = pytest.mark.slow
 
@@ -133,10 +132,6 @@ def test_writes_to_a_mapped_file_reach_it(tmp_path):
     assert (mapped == 3).all()
 
 
-def die(*_):
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
 @pytest.mark.parametrize(
     ("task", "error"),
     [
@@ -152,10 +147,6 @@ def test_a_failure_is_reported_as_ever_and_leaves_nothing(attached, task, error)
 
 
 def test_nor_does_a_result_that_is_on_its_way(attached):
-    class Fatal:
-        def __reduce__(self):
-            die()
-
     with Parallel() as parallel:
         for _ in range(2):
             with pytest.raises(RuntimeError):

@@ -3,8 +3,6 @@
 import multiprocessing
 import multiprocessing.pool
 import multiprocessing.queues
-import os
-import signal
 import threading
 import warnings
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
@@ -17,6 +15,7 @@ from bridge.integrations import multiprocessing as bmp
 from bridge.integrations._unread import unread
 from tests.support.common import eventually
 from tests.support.observe import address, in_arena, is_empty
+from tests.support.processes import Fatal
 
 FORK = multiprocessing.get_context("fork")
 ARRAY = np.ones(1 << 16)
@@ -91,13 +90,6 @@ def test_so_does_a_lost_result(enabled, start_pool, worker, attached):
     with pytest.raises(bridge.BridgeError):
         result(60)
     assert submit(abs, -1)(60) == 1
-
-
-class Fatal:
-    """It kills the process that sends it."""
-
-    def __reduce__(self):
-        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def fatal_result():

@@ -1,7 +1,5 @@
 import gc
-import os
 import shutil
-import signal
 import subprocess
 import sys
 import textwrap
@@ -20,6 +18,7 @@ import bridge
 from bridge.integrations.torch import DataLoader
 from tests.support.common import eventually
 from tests.support.observe import in_arena, is_empty
+from tests.support.processes import die
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:Sparse inv")
 
@@ -132,7 +131,7 @@ def test_an_abandoned_epoch_leaves_nothing(worker, attached, persistent):
 
 class Failing(Samples):
     def __getitem__(self, index):
-        return os.kill(os.getpid(), signal.SIGKILL) if index else torch.ones(9999) / "text"
+        return die() if index else torch.ones(9999) / "text"
 
 
 def test_a_workers_error_or_death_is_reported_as_ever(worker):
