@@ -1,14 +1,15 @@
 """Prints the tables of docs/performance.md about Dask on separate hosts, and about Arrow Flight."""
 
 import argparse
+import itertools
 import os
 import statistics
 import subprocess
 import sys
 import time
-import timeit
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -17,7 +18,7 @@ from typing import Any
 import numpy as np
 import psutil
 import pyarrow as pa
-from distributed import get_worker
+from distributed import wait
 from pyarrow import flight
 
 import bridge
@@ -26,9 +27,8 @@ from benchmarks.measure import second_process
 from benchmarks.systems import touch
 from benchmarks.tables import markdown, put_in
 from bridge.integrations import dask as bridged
-from bridge.integrations.dask.sharing import NAME
 
-_TITLES = {False: "Neither encrypted", True: "Bridge encrypted, Dask with TLS"}
+_arenas = itertools.count()
 
 
 def _timed(run: Callable[[], object]) -> tuple[float, float]:
@@ -55,80 +55,131 @@ def _shown(times: tuple[float, ...]) -> str:
     return f"{times[0]:.2f} s ({times[1]:.2f} s)"
 
 
+def _read(model: Any) -> None:
+    for array in (model if isinstance(model, dict) else model.get()).values():
+        touch(array)
+
+
 def _read_everywhere(client: Any, future: Any) -> None:
-    def read(model: Any) -> None:
-        for array in (model if isinstance(model, dict) else model.get()).values():
-            touch(array)
-
     names = client.nthreads()
-    client.gather([client.submit(read, future, workers=[w], pure=False) for w in names])
+    client.gather([client.submit(_read, future, workers=[name], pure=False) for name in names])
 
 
-def _broadcast(
-    size_bytes: int, rounds: int, processes: list[int], tls: bool, reserved: bool
+def _model(size_bytes: int) -> dict[str, Any]:
+    return {f"layer{n}": np.full(size_bytes // 64, n, np.uint8) for n in range(64)}
+
+
+def _start_afresh(client: Any, size_bytes: int, reserve: int = 0) -> None:
+    """Other settings give each host a new arena, which has no pages yet but for its reserve."""
+    capacity = (2 << 30) + (next(_arenas) << 20)
+    client.register_plugin(bridged.BridgePlugin(capacity=capacity, reserve=reserve))
+    _read_everywhere(client, bridged.broadcast(client, {"small": np.ones(1)}))
+    time.sleep(size_bytes / (100 << 20))  # while the last copies are freed
+
+
+def _broadcast(client: Any, size_bytes: int, rounds: int, reserve: int) -> list[str]:
+    model = _model(size_bytes)
+
+    def spread(send: Callable[[], Any]) -> tuple[float, float]:
+        _start_afresh(client, size_bytes, reserve)
+        return _timed(lambda: _read_everywhere(client, send()))
+
+    ours, theirs = _compare(
+        rounds,
+        partial(spread, partial(bridged.broadcast, client, model)),
+        partial(spread, lambda: client.scatter([model], broadcast=True, hash=False)[0]),
+    )
+    return [_shown(ours), _shown(theirs), f"{theirs[0] / ours[0]:.2f}"]
+
+
+def _copies(
+    client: Any, machines: list[hosts.Host], size_bytes: int, send: Callable[[], Any]
 ) -> list[str]:
-    reserve = size_bytes * 9 // 8 if reserved else 0
-    model = {f"layer{n}": np.full(size_bytes // 64, n, np.uint8) for n in range(64)}
-    with hosts.cluster(processes, tls) as (client, machines):
+    """The worst host's: once every process has read the value, at the peak, and received."""
+    _start_afresh(client, size_bytes)
+    gauges = [hosts.Gauge(host) for host in machines]
 
-        def start_afresh() -> None:
-            """A new arena has no pages yet, other than its reserve."""
-            plugin = bridged.BridgePlugin(capacity="2GiB", reserve=reserve, encrypt=tls)
-            client.register_plugin(plugin)
-            _read_everywhere(client, bridged.broadcast(client, {"small": np.ones(1)}))
+    def read() -> Any:
+        return np.array([gauge.read_bytes() for gauge in gauges])
 
-        start_afresh()
-        before = [(host.memory_bytes, host.sent_bytes) for host in machines]
-        _read_everywhere(client, kept := bridged.broadcast(client, model))
-        after = [(host.memory_bytes, host.sent_bytes) for host in machines]
-        copies, sent = np.subtract(after, before).max(axis=0) / size_bytes
-        del kept
+    def use() -> Any:
+        future = send()
+        _read_everywhere(client, future)
+        return future
 
-        def spread(send: Callable[[], Any]) -> tuple[float, float]:
-            start_afresh()
-            time.sleep(size_bytes / (100 << 20))  # while the last copies are freed
-            return _timed(lambda: _read_everywhere(client, send()))
+    before = peak = read()
+    received = np.array([host.received_bytes for host in machines])
+    with ThreadPoolExecutor(1) as pool:
+        using = pool.submit(use)
+        while not using.done():
+            peak = np.maximum(peak, read())
+            time.sleep(0.002)
+        using.result()
+    received = np.array([host.received_bytes for host in machines]) - received
+    return [f"{max(own) / size_bytes:.2f}" for own in (read() - before, peak - before, received)]
 
-        ours, theirs = _compare(
-            rounds,
-            partial(spread, partial(bridged.broadcast, client, model)),
-            partial(spread, lambda: client.scatter([model], broadcast=True, hash=False)[0]),
-        )
+
+def _all_copies(client: Any, machines: list[hosts.Host], size_bytes: int) -> list[list[str]]:
+    model = _model(size_bytes)
+
+    def put() -> Any:
+        return client.submit(lambda: bridged.put(_model(size_bytes)), pure=False)
+
+    ways: dict[str, Callable[[], Any]] = {
+        "`broadcast`": partial(bridged.broadcast, client, model),
+        "A task's `put`": put,
+        "`scatter`": lambda: client.scatter([model], broadcast=True, hash=False)[0],
+    }
+    return [[way, *_copies(client, machines, size_bytes, send)] for way, send in ways.items()]
+
+
+def _read_by_neighbour(client: Any, host: hosts.Host, size_bytes: int, rounds: int) -> list[str]:
+    maker, reader = host.workers[:2]
+
+    def turn(make: Callable[[], Any]) -> tuple[float, float]:
+        made = client.submit(make, workers=[maker], pure=False)
+        wait(made)
+        return _timed(lambda: client.submit(_read, made, workers=[reader], pure=False).result())
+
+    def result() -> dict[str, Any]:
+        return {"result": np.ones(size_bytes, np.uint8)}
+
+    _start_afresh(client, size_bytes)
+    shared = partial(turn, lambda: bridged.put(result()))
+    ours, theirs = _compare(3 * rounds, shared, partial(turn, result))
+    shown = [f"{1e3 * times[0]:.1f} ms" for times in (ours, theirs)]
+    return [f"{size_bytes >> 20} MiB", *shown, f"{theirs[0] / ours[0]:.1f}"]
+
+
+def _dask_tables(scale: float) -> dict[str, str]:
+    size_bytes, rounds = int(scale * (512 << 20)), 5 if scale >= 1 else 1
+    processes = [2] * 4 if scale >= 1 else [2]
     where = f"{sum(processes)} processes on {len(processes)} hosts"
-    ratios = [f"{ratio:.2f}" for ratio in (theirs[0] / ours[0], copies, sent)]
-    if reserved:  # then the host's memory does not grow with the copy
-        where, ratios[1] = f"{where}, with a `reserve`", ""
-    return [where, _TITLES[tls], _shown(ours), _shown(theirs), *ratios]
-
-
-def _fetch_among_handles(counts: tuple[int, int], rounds: int) -> list[str]:
-    """The median time of a small fetch, between two hosts that have each count of other handles."""
-
-    def add_handles(count: int) -> None:
-        plugin: Any = get_worker().plugins[NAME]
-        store = plugin.host.bridge.live()
-        for _ in range(count):
-            store.to_dlpack(np.zeros(8))
-
-    def put() -> list[bridged.Shared]:  # inside a list, none is fetched before its first use
-        return [bridged.put(np.ones(512)) for _ in range(10)]
-
-    def fetch(values: list[bridged.Shared]) -> float:
-        return statistics.median(timeit.timeit(value.get, number=1) for value in values)
-
-    with hosts.cluster([1] * 4) as (client, machines):
-        client.register_plugin(bridged.BridgePlugin(capacity="2GiB"))
-        submit, pairs = partial(client.submit, pure=False), (machines[:2], machines[2:])
-        for count, pair in zip(counts, pairs, strict=True):
-            client.gather([submit(add_handles, count, workers=host.workers) for host in pair])
-
-        def turn(source: hosts.Host, target: hosts.Host) -> tuple[float]:
-            values = submit(put, workers=source.workers)
-            return (submit(fetch, values, workers=target.workers).result(),)
-
-        (few_s,), (many_s,) = _compare(rounds, *(partial(turn, *pair) for pair in pairs))
-    shown = [f"{1e3 * seconds:.2f} ms" for seconds in (few_s, many_s)]
-    return [f"{counts[0]:,} or {counts[1]:,}", *shown, f"{many_s / few_s:.2f}"]
+    with hosts.cluster(processes) as (client, machines):
+        client.amm.stop()  # or Dask would drop replicas before they have been counted
+        copies = _all_copies(client, machines, size_bytes)
+        neighbour = _read_by_neighbour(client, machines[0], size_bytes // 2, rounds)
+        speeds = [[where, "TCP", *_broadcast(client, size_bytes, rounds, 0)]]
+        reserved = _broadcast(client, size_bytes, rounds, size_bytes * 9 // 8)
+        speeds.append([f"{where}, with a `reserve`", "TCP", *reserved])
+    if scale >= 1:
+        with hosts.cluster(processes, tls=True) as (client, _):
+            speeds.append([where, "TLS", *_broadcast(client, size_bytes, rounds, 0)])
+        with hosts.cluster([1] * 8) as (client, _):
+            alone = _broadcast(client, size_bytes, rounds, 0)
+            speeds.append(["8 processes on 8 hosts", "TCP", *alone])
+    return {
+        "dask": markdown(
+            ["Readers", "Connections", "`broadcast` (CPU)", "`scatter` (CPU)", "Times as fast"],
+            speeds,
+        ),
+        "dask copies": markdown(
+            ["The value comes from", "Copies on a host", "At the peak", "Copies received"], copies
+        ),
+        "dask neighbour": markdown(
+            ["The result", "With `put`", "As a plain array", "Times as fast"], [neighbour]
+        ),
+    }
 
 
 def _table(size_bytes: int) -> Any:
@@ -180,24 +231,8 @@ def _flight(size_bytes: int, rounds: int) -> list[list[str]]:
 
 def tables(scale: float) -> dict[str, str]:
     size_bytes, rounds = int(scale * (512 << 20)), 3 if scale >= 1 else 1
-    cases = [([2] * 4, False, False), ([2] * 4, False, True), ([2] * 4, True, False)]
-    cases += [([1] * 8, False, False), ([1] * 8, False, True)]
-    cases = cases if scale >= 1 else [([1] * 2, True, False)]
-    headings = ["Readers", "Connections", "Bridge (CPU)", "`scatter` (CPU)", "Times as fast"]
-    return {
-        "dask": markdown(
-            [*headings, "Copies on a host", "Copies that a host sends"],
-            [_broadcast(size_bytes, rounds, *case) for case in cases],
-        ),
-        "fetches": markdown(
-            ["Handles on each host", "With few", "With many", "Ratio"],
-            [_fetch_among_handles((10, int(scale**2 * 1_000_000)), rounds**3)],
-        ),
-        "flight": markdown(
-            ["The bare server sends", "Bridge (CPU)", "The bare server (CPU)", "Ratio"],
-            _flight(size_bytes, rounds),
-        ),
-    }
+    headings = ["The bare server sends", "Bridge (CPU)", "The bare server (CPU)", "Ratio"]
+    return _dask_tables(scale) | {"flight": markdown(headings, _flight(size_bytes, rounds))}
 
 
 def main() -> None:

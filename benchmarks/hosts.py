@@ -19,19 +19,18 @@ from benchmarks import isolated
 
 _SCHEDULER = "10.77.0.254"
 _UNSHARE = ["unshare", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
-# A line of input says that the link is there. The host ends with its input, as if the caller dies.
+# A line of input says that the link is there, and each further one has a Dask worker's options.
+# The host ends with its input, as it does if the caller dies.
 _BOOT = """
 set -e
 mount -t tmpfs tmpfs "$BRIDGE_RUNTIME_DIR"
 echo && read _
 ip link set lo up && ip address add "$ADDRESS/24" dev eth0 && ip link set eth0 up
-for number in $(seq "$PROCESSES"); do "$@" --name "$NAME-$number" --host "$ADDRESS" & done
-read _
+while read options; do "$@" --host "$ADDRESS" $options & done
 """
 _QUIET = {
     "DASK_LOGGING__DISTRIBUTED": "critical",
     "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
-    "DASK_DISTRIBUTED__SCHEDULER__ACTIVE_MEMORY_MANAGER__START": "False",
     "OMP_NUM_THREADS": "1",
 }
 
@@ -55,20 +54,34 @@ def _run(command: str) -> None:
 
 
 class Host:
-    def __init__(self, number: int, processes: int, worker: list[str], folder: str) -> None:
+    def __init__(self, number: int, worker: list[str], folder: str) -> None:
         self.name, self._port = f"host{number}", f"port{number}"
-        self.workers = [f"{self.name}-{n + 1}" for n in range(processes)]
-        own = {"NAME": self.name, "ADDRESS": f"10.77.0.{number + 1}", "PROCESSES": str(processes)}
+        self.address = f"10.77.0.{number + 1}"
+        self.workers: list[str] = []  # their names
         self._process = subprocess.Popen(
             [*_UNSHARE, "sh", "-c", _BOOT, "sh", *worker],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | _QUIET | own | {"BRIDGE_RUNTIME_DIR": folder},
+            env=os.environ | _QUIET | {"ADDRESS": self.address, "BRIDGE_RUNTIME_DIR": folder},
         )
         assert self._process.stdin and self._process.stdout and self._process.stdout.readline()
         _run(f"ip link add {self._port} type veth peer name eth0 netns {self._process.pid}")
         _run(f"ip link set {self._port} master switch up")
-        os.write(self._process.stdin.fileno(), b"\n")
+        self._tell("")
+
+    def start_worker(self, options: str = "--no-nanny", name: str = "") -> str:
+        """Gives its name at once, before it has joined the cluster."""
+        self.workers.append(name or f"{self.name}-{len(self.workers) + 1}")
+        self._tell(f"--name {self.workers[-1]} {options}")
+        return self.workers[-1]
+
+    def _tell(self, line: str) -> None:
+        assert self._process.stdin
+        os.write(self._process.stdin.fileno(), f"{line}\n".encode())
+
+    @property
+    def processes(self) -> list[psutil.Process]:
+        return list(psutil.Process(self._process.pid).children(recursive=True))
 
     @property
     def sent_bytes(self) -> int:
@@ -77,12 +90,6 @@ class Host:
     @property
     def received_bytes(self) -> int:
         return int(psutil.net_io_counters(pernic=True)[self._port].bytes_sent)
-
-    @property
-    def memory_bytes(self) -> int:
-        """With shared pages counted once."""
-        family = psutil.Process(self._process.pid).children(recursive=True)
-        return sum(process.memory_full_info().pss for process in family)
 
     def limit_download(self, rate: str | None) -> None:
         """Such as `80mbit`."""
@@ -100,6 +107,22 @@ class Host:
         with self._process:
             self._process.kill()
         subprocess.run(["ip", "link", "delete", self._port], capture_output=True)
+
+
+class Gauge:
+    """Reads the memory of the processes that a host has now, quickly enough to see a peak."""
+
+    def __init__(self, host: Host) -> None:
+        self._processes = host.processes
+        links = (link for own in self._processes for link in Path(f"/proc/{own.pid}/fd").iterdir())
+        segments = (link for link in links if str(link.resolve()).startswith("/memfd:"))
+        self._segments = {link.stat().st_ino: link for link in segments}
+
+    def read_bytes(self) -> int:
+        """Their private pages, and each shared page once, whether or not it is mapped."""
+        usages = (process.memory_info() for process in self._processes)
+        private_bytes = sum(usage.rss - usage.shared for usage in usages)
+        return int(private_bytes + sum(own.stat().st_blocks * 512 for own in self._segments.values()))
 
 
 @contextmanager
@@ -127,12 +150,14 @@ def cluster(processes: Sequence[int], tls: bool = False) -> Iterator[tuple[Any, 
         )
         stack.enter_context(scheduler)
         stack.callback(scheduler.kill)
-        worker = [*dask, "worker", url, "--no-nanny", "--no-dashboard", *flags]
+        worker = [*dask, "worker", url, "--no-dashboard", *flags]
         worker += ["--nthreads=1", "--memory-limit=0", f"--local-directory={runtime}"]
         hosts = []
         for number, count in enumerate(processes):
-            hosts.append(Host(number, count, worker, str(runtime)))
+            hosts.append(Host(number, worker, str(runtime)))
             stack.callback(hosts[-1].kill)
+            for _ in range(count):
+                hosts[-1].start_worker()
         connect: Any = Client
         client = connect(url, timeout=120, security=keys)
         try:

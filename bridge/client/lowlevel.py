@@ -1,20 +1,18 @@
 """What integrations, commands and the asyncio client may do beyond the public `Client`."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from typing import Any, cast
+from collections.abc import Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
 from bridge import _native
 from bridge._native import DeviceBlock, ExportOptions, Region
 from bridge.client.client import Client
-from bridge.client.decoder import Convert, Copy, Decoder
+from bridge.client.decoder import Convert, Decoder
 from bridge.codecs import registry
 from bridge.codecs.registry import Encode
 from bridge.common.waiting import DEFAULT
-from bridge.errors import HandleNotFound, UnsupportedType, WorkerUnavailable
-from bridge.frameworks.known import PLAIN
+from bridge.errors import HandleNotFound, WorkerUnavailable
 from bridge.gpu import api as gpu_api
 from bridge.ref import Ref, RefLike
 from bridge.tensors.payload import Payload
@@ -54,26 +52,9 @@ class LowLevel:
         if session := self._context.session:
             session.require_worker()
 
-    def hang_up(self) -> None:
-        """Makes the next `disconnect` quick, for a worker that has gone silent."""
-        self._connection.transport.close()
-
-    def trust_peers(self) -> None:
-        """Lets pickles cross the network. Every holder of the worker's keys can then run code."""
-        self._context.trusts_peers = True
-
-    @property
-    def is_disconnected(self) -> bool:
-        return self._connection.transport.closed
-
     @property
     def session_id(self) -> int:
         return self._session().attachment.session
-
-    @property
-    def listen(self) -> str | None:
-        """The worker's URL for remote clients."""
-        return self._connection.welcome.listen
 
     @property
     def has_data_dir(self) -> bool:
@@ -105,7 +86,7 @@ class LowLevel:
             return self._context.ids.format(progress.handle)
 
     def encode(self, value: Any, encoder: Encode) -> Payload:
-        """For a caller that sends the bytes to this worker's arena by itself."""
+        """The first step of `export`, for a caller that has to keep its result."""
         with self._connection.undoing() as progress:
             return encoder(value, self._context, progress)
 
@@ -153,6 +134,10 @@ class LowLevel:
         """Close a handle. It never fails."""
         self._connection.backend.discard(self._context.ids.parse(ref_id))
 
+    def has_handle(self, ref_id: str) -> bool:
+        """Unlike `is_open`, it counts one that a GPU has yet to write."""
+        return self._session().await_ready(self._context.ids.parse(ref_id), 0) is not False
+
     def retain(self, ref_id: str, options: ExportOptions) -> str | None:
         """A new handle on the blocks of a tree. None if that has closed."""
         if (opened := self._session().open(self._context.ids.parse(ref_id))) is None:
@@ -162,50 +147,24 @@ class LowLevel:
                 gpu_api.await_written(self._context, ref_id, self._context.copy_timeout_s)
             except HandleNotFound:
                 return None
-        layout = decode_layout(opened.layout)
-        is_trusted = layout.trusted or self._context.trusts_peers
-        layout = replace(layout, route="shared", trusted=is_trusted)
-        return self._seal(opened.buffers, layout, options)
+        layout = replace(decode_layout(opened.layout), route="shared")
+        with self._connection.undoing() as progress:
+            descriptor = encode(layout), encode(Details())
+            self._session().seal(opened.buffers, *descriptor, options, progress)
+            return self._context.ids.format(progress.handle)
 
-    def open_on_host(self, ref_id: str) -> tuple[Layout, list[Region]]:
-        """A tree's flat bytes, where they lie. Raises `WorkerUnavailable` if some are on a GPU."""
+    def open_tree(self, ref_id: str) -> tuple[Layout, list[Region]]:
+        """Its layout, and those of its buffers that are on the host."""
         if (opened := self._session().open(self._context.ids.parse(ref_id))) is None:
             raise self._context.not_found(ref_id)
-        if isinstance(opened.buffers[0], DeviceBlock):
-            raise WorkerUnavailable("only the host's worker sends what is on a GPU")
-        return decode_layout(opened.layout), cast(list[Region], opened.buffers)
+        on_host = [buffer for buffer in opened.buffers if isinstance(buffer, Region)]
+        return decode_layout(opened.layout), on_host
 
-    def allocate_tree(self, size_bytes: int) -> Region:
-        """A block for `adopt`."""
-        with self._connection.undoing() as progress:
-            return self._session().allocate("tree", [size_bytes], True, progress)[0]
-
-    def download(
-        self, ref_id: str, allocate: Callable[[int], Region], on_piece: Callable[[], None]
-    ) -> tuple[Region, Layout]:
-        """Copies a tree, a piece at a time, into what `allocate` gives."""
-        _, copy = self._connection.requests.inline.fetch(
-            m.Import(ref_id, "tree"), "not_attached", allocate, on_piece
-        )
-        return copy.region, copy.layout
-
-    def adopt(self, block: Region, layout: Layout, options: ExportOptions) -> str:
-        """Makes a handle of another worker's tree, which it checks once for all readers."""
-        layout = replace(layout, route="inline", trusted=self._context.trusts_peers)
-        with (
-            self._connection.undoing() as progress,
-            suppress(UnsupportedType),
-        ):  # it has no plain form
-            copy = Copy("", block, layout, Details(), progress)
-            Decoder.for_values(self._context, PLAIN).read_copy(copy, False)
-        return self._seal([block], replace(layout, route="staged"), options)
-
-    def _seal(
-        self, buffers: Sequence[Region | DeviceBlock], layout: Layout, options: ExportOptions
-    ) -> str:
-        with self._connection.undoing() as progress:
-            self._session().seal(buffers, encode(layout), encode(Details()), options, progress)
-            return self._context.ids.format(progress.handle)
+    def download(self, ref_id: str) -> Region:
+        """Has the worker copy a tree's flat bytes, also those that are on a GPU."""
+        request = m.Import(ref_id, "tree")
+        _, copy = self._connection.requests.inline.fetch(request, "to_host")
+        return copy.region
 
     def _session(self) -> _native.Session:
         self._connection.transport.check_open()

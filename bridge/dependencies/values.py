@@ -231,6 +231,8 @@ class Digester:
                 return self._tagged(kind.__name__, view.format, view.shape, content)
         if callable(value) and users_function(value):
             return self._tagged("decorated", kind, wrapped_by(value))
+        if identify := getattr(kind, "__bridge_identity__", None):  # what stands for its content
+            return self._tagged("identified", kind, identify(value))
         return self._standard(value) or self._reduced(value)
 
     def _standard(self, value: Any) -> bytes | None:

@@ -33,7 +33,8 @@ _READ_FOR_CALLER = {
 }
 _HELPERS = {*sys.stdlib_module_names, "psutil", "zmq"} - {"__main__"}
 _PLUMBING = re.compile(
-    r"bridge\.(client\.attach|common\.(config|endpoint|keys)|dependencies|gpu|supervisor|wire)"
+    r"bridge\.(client\.attach|common\.(config|endpoint|keys)|dependencies|gpu|supervisor|wire"
+    r"|integrations\.dask\.holders)"
 )
 
 _report: Report | None = None

@@ -1,7 +1,7 @@
-"""The process that `launch` starts: `python -m bridge.supervisor SETTINGS [OWNER_PID]`.
+"""The process that `launch` starts: `python -m bridge.supervisor SETTINGS OWNER [SCRATCH...]`.
 
-Its last line of output is JSON: its URLs once it is serving, or else a `Failure`. Anything further
-goes to the log beside its sockets.
+The owner is a process's id, or 0 for none. The last line of output is JSON: the URLs once it is
+serving, or else a `Failure`. Anything further goes to the log beside its sockets.
 """
 
 import os
@@ -18,7 +18,8 @@ from bridge.wire import encoding
 from bridge.worker.recovery.inherited import InheritedState
 
 
-def main(settings_json: str, owner_pid: str | None = None) -> None:
+def main(settings_json: str, owner: str, *scratch: str) -> None:
+    owner_pid = int(owner) or None
     if owner_pid is None and os.fork():
         os._exit(0)  # so that the worker is no child of whoever wanted it first
     settings = msgspec.json.decode(settings_json, type=Settings)
@@ -42,7 +43,7 @@ def main(settings_json: str, owner_pid: str | None = None) -> None:
         tell(list(inherited.requests))
 
     try:
-        run(endpoint, settings, on_ready, None if owner_pid is None else int(owner_pid), start_log)
+        run(endpoint, settings, on_ready, owner_pid, start_log, scratch)
     except BridgeError as error:
         if report:
             tell(encoding.to_failure(error))

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Self
 
@@ -38,7 +38,7 @@ class Worker:
         self._endpoint = endpoint
         self._owner_pid = os.getpid()
         self._stop_s = None if settings.data_dir else _STOP_S  # saving may take any time
-        self._process, self._urls = _spawn(endpoint, settings, os.environ, str(self._owner_pid))
+        self._process, self._urls = _spawn(endpoint, settings, os.environ, self._owner_pid)
         self._pid = endpoint.worker_pid() or 0
         # Reaps it however it ends, so that it never lingers as a zombie.
         self._reaper = threading.Thread(target=self._process.wait, daemon=True, name="bridge-reap")
@@ -129,8 +129,13 @@ def _retire(endpoint: Endpoint) -> Settings | None:
     return msgspec.convert(answer.settings, Settings)
 
 
-def ensure(endpoint: Endpoint, settings: Settings, environ: Mapping[str, str]) -> None:
-    """Start a worker that nobody owns. Of many callers at once, one does the starting."""
+def ensure(
+    endpoint: Endpoint, settings: Settings, environ: Mapping[str, str], scratch: Sequence[str] = ()
+) -> None:
+    """Start a worker that nobody owns. Of many callers at once, one does the starting.
+
+    The `scratch` folders are removed when its service ends.
+    """
     deadline = time.monotonic() + _START_S
     directory = os.open(os.path.dirname(endpoint.path), os.O_RDONLY)
     try:
@@ -139,7 +144,7 @@ def ensure(endpoint: Endpoint, settings: Settings, environ: Mapping[str, str]) -
                 fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 clear(endpoint)
                 with suppress(BadRequest):  # `bridge serve` got there since; look again
-                    _spawn(endpoint, settings, environ)[0].wait()
+                    _spawn(endpoint, settings, environ, scratch=scratch)[0].wait()
                     return
             except (BlockingIOError, EndpointInUse):
                 pass  # someone else is starting it, or the last worker is still on its way out
@@ -152,13 +157,18 @@ def ensure(endpoint: Endpoint, settings: Settings, environ: Mapping[str, str]) -
 
 
 def _spawn(
-    endpoint: Endpoint, settings: Settings, environ: Mapping[str, str], *arguments: str
+    endpoint: Endpoint,
+    settings: Settings,
+    environ: Mapping[str, str],
+    owner_pid: int = 0,
+    scratch: Sequence[str] = (),
 ) -> tuple[subprocess.Popen[bytes], list[str]]:
     """Start a supervisor in a session of its own, and wait for the URLs that it serves."""
     encoded = msgspec.json.encode(msgspec.structs.replace(settings, endpoint=endpoint.url))
+    arguments = [encoded.decode(), str(owner_pid), *scratch]
     search_path = os.pathsep.join(_search_path())
     process = subprocess.Popen(
-        [_interpreter(), "-P", "-m", "bridge.supervisor", encoded.decode(), *arguments],
+        [_interpreter(), "-P", "-m", "bridge.supervisor", *arguments],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -4,12 +4,13 @@ import gc
 import os
 import resource
 import select
+import shutil
 import signal
 import socket
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 
 from bridge import _native
@@ -47,8 +48,12 @@ def run(
     on_ready: Callable[[InheritedState], None],
     owner_pid: int | None = None,
     on_locked: Callable[[], None] = lambda: None,
+    scratch: Sequence[str] = (),
 ) -> None:
-    """Serve until stopped. Exits with status 1 if the worker keeps crashing."""
+    """Serve until stopped. Exits with status 1 if the worker keeps crashing.
+
+    `scratch` are folders that mean nothing without this service, and that it removes as it ends.
+    """
     gc.freeze()  # the modules are never garbage, and a collection would copy their pages in a fork
     os.umask(0o077)
     log_to_stderr()
@@ -59,7 +64,10 @@ def run(
     with ExitStack() as stack:
         lock = stack.enter_context(EndpointLock(endpoint))
         on_locked()
+        removals = stack.enter_context(ExitStack())  # while no successor can have started
         inherited = _gather(stack, lock, settings, own_keys)
+        for folder in scratch:
+            removals.callback(shutil.rmtree, folder, ignore_errors=True)
         _Supervisor(stack, inherited, lock, owner_pid, on_ready).run()
 
 

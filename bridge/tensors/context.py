@@ -1,9 +1,11 @@
 """What codecs and GPU code know of the client that they work for."""
 
+import sys
 from collections.abc import Callable
 
 from bridge import _native
 from bridge._native import Progress, Region
+from bridge.common.config import Switches
 from bridge.common.policy import REQUESTED, Policy, explain
 from bridge.common.warning import warn
 from bridge.errors import FallbackWarning, HandleNotFound, ZeroCopyUnavailable, handle_not_found
@@ -27,7 +29,6 @@ class Context:
         self.session: _native.Session | None = None  # while the client is attached
         self.unattached_reason, self.attach_error = "not_attached", ""
         self.may_pickle = False
-        self.trusts_peers = False  # with pickles: all who have the worker's keys, on any host
         self.keep_lease: Callable[[], None] = lambda: None
         self._warned: set[str] = set()
 
@@ -59,7 +60,7 @@ class Context:
     @property
     def can_pass_pickles(self) -> bool:
         """Whether any reader would open a pickle that this client exports."""
-        return self.trusts_peers or bool(self.sharing("tree"))
+        return bool(self.sharing("tree"))
 
     def admit_copy(self, kind: Kind, size_bytes: int, exact: bool = True) -> None:
         """Raise what an export that copies would raise, before it has copied anything."""
@@ -131,6 +132,20 @@ class _Pickling(Context):
     def may_pickle(self) -> bool:  # type: ignore[override]
         return True
 
+
+class Detached(Context):
+    """For a value that is written or read in this process's own memory, with no worker."""
+
+    def __init__(self, may_pickle: bool, max_bytes: int | None = None) -> None:
+        self.policy = Policy(max_bytes or sys.maxsize, None, client=Switches())
+        self.sink = self.session = self.copy_timeout_s = None
+        self.may_pickle = may_pickle
+        self.keep_lease = lambda: None
+        self._warned = set()
+
+    def fallback_reason(self, kind: Kind) -> str:
+        return "not_attached"
+
     @property
-    def trusts_peers(self) -> bool:  # type: ignore[override]
-        return False
+    def can_pass_pickles(self) -> bool:
+        return True

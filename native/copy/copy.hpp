@@ -31,6 +31,7 @@ class StridedView {
   const std::byte* lowest() const { return first_ - below_; }
   uint64_t below() const { return below_; }  // from the lowest byte to the first element
   uint64_t span() const { return span_; }    // from the lowest byte to past the highest
+  bool is_packed() const { return axes_.empty(); }  // its bytes are its packed form, as they lie
 
   // Copies bytes [from, from + count) of the packed form. Large copies use several threads and
   // bypass the cache. `cold` says that the destination has no pages yet: they are then taken in

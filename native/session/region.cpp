@@ -89,6 +89,13 @@ Region as_private(const Region& region) {
   return copy;
 }
 
+void unmap_writable_pages(const Region& region) {
+  Attachment& attachment = attachment_of(region);
+  const Pages pages = Pages::around(attachment.offset_of(region.data), region.size);
+  const Lock lock(Attachment::mutex());
+  attachment.writers.shared.unmap_pages(pages);
+}
+
 bool can_join(const std::vector<Region>& regions) {
   return std::all_of(regions.begin(), regions.end(), [&](const Region& region) {
     return region.size && attachment_of(region).offset_of(region.data) % page_size() == 0 &&

@@ -55,6 +55,9 @@ Region as_read_only(const Region& region);
 Region copy_on_write(const Region& region);
 // The same, but it copies a few bytes, which is quicker, or any that cannot be mapped.
 Region as_private(const Region& region);
+// Takes its pages out of the mapping that they were written through. The system counts a page as
+// resident once for each mapping that has it. The bytes stay as they are.
+void unmap_writable_pages(const Region& region);
 // The regions one after another in a new mapping. They must meet at page boundaries.
 bool can_join(const std::vector<Region>& regions);
 Region join(const std::vector<Region>& regions);

@@ -1,5 +1,7 @@
 #include "session/writable_mapping.hpp"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 
 namespace bridge {
@@ -40,6 +42,10 @@ bool WritableMapping::make_shared(Pages pages) {
     if (end > pages.end) private_[pages.end] = end;
   }
   return true;
+}
+
+void WritableMapping::unmap_pages(Pages pages) {
+  if (!has_private(pages)) madvise(data() + pages.start, pages.end - pages.start, MADV_DONTNEED);
 }
 
 }  // namespace bridge

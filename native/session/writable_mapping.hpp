@@ -28,6 +28,9 @@ class WritableMapping : public Mapping {
   bool make_private(Pages pages);
   bool make_shared(Pages pages);  // which drops what was written
 
+  // They are mapped again when they are next used. It does nothing if any of them is private.
+  void unmap_pages(Pages pages);
+
   bool has_private() const { return !private_.empty(); }
   bool has_private(Pages pages) const;
 

@@ -20,7 +20,6 @@ from bridge.wire.limits import EAGER_BYTES, PIECE_BYTES
 from bridge.wire.transport import recorded
 
 T = TypeVar("T")
-Allocate = Callable[[int], Region]
 
 
 class _Fetched(BasePayload):
@@ -76,22 +75,14 @@ class InlineRoute:
         progress.reason = copy.progress.reason
         return self.export(_Fetched(copy), options, progress).ref
 
-    def fetch(
-        self,
-        request: m.Import | m.Receive,
-        reason: str,
-        allocate: Allocate = Region.allocate,
-        on_piece: Callable[[], None] = lambda: None,
-    ) -> tuple[m.Opened, Copy]:
-        """The copy is in a region from `allocate`. The caller releases a receipt."""
+    def fetch(self, request: m.Import | m.Receive, reason: str) -> tuple[m.Opened, Copy]:
+        """The caller releases a receipt."""
         progress = Progress()
         request.piece_bytes, request.marks = self._piece_bytes, self._context.policy.marks
         request.reason = progress.reason = reason
         request.correlation_id = progress.id
         try:
-            opened, region = self._whole(
-                request, lambda: self._download(request, allocate, on_piece)
-            )
+            opened, region = self._whole(request, lambda: self._download(request))
         except WaitTimeout:
             raise
         except BaseException:
@@ -108,7 +99,6 @@ class InlineRoute:
             device=ref.device,
             uuid=opened.home.uuid if opened.home else None,
             framework=opened.framework,
-            trusted=self._context.trusts_peers,
         )
         details = Details(owner=ref.owner, metadata=ref.metadata, fields=opened.fields)
         return opened, Copy(ref.ref, region, layout, details, progress)
@@ -148,18 +138,13 @@ class InlineRoute:
         assert written.ref is not None
         return written.ref
 
-    def _download(
-        self, request: m.Import | m.Receive, allocate: Allocate, on_piece: Callable[[], None]
-    ) -> tuple[m.Opened, Region]:
+    def _download(self, request: m.Import | m.Receive) -> tuple[m.Opened, Region]:
         opened, first = self._transport.fetch(request, m.Opened)
-        region = allocate(size := opened.ref.bytes)
-        if region.is_cold:
-            region.populate()
+        region = Region.allocate(size := opened.ref.bytes)
         target, offset = memoryview(region), 0
         for piece in self._pieces(opened.transfer, first, size):
             target[offset : offset + len(piece)] = piece
             offset += len(piece)
-            on_piece()
         return opened, region
 
     def _pieces(self, transfer: int, first: memoryview, size: int) -> Iterator[memoryview]:

@@ -1,14 +1,12 @@
 """Runs a build in its caller's turn, and stores the value with all that it depended on."""
 
 import logging
-import math
 import time
 from typing import Any
 
 from bridge._native import Progress
-from bridge.client.builds import finding, private, reasons
-from bridge.client.builds.reasons import Account
-from bridge.client.builds.recipe import Recipe, shown_name_of
+from bridge.client.builds import finding, private, reasons, running
+from bridge.client.builds.recipe import Recipe
 from bridge.client.builds.shelf import Shelf, Version
 from bridge.client.builds.turns import Turn
 from bridge.client.connection import Connection
@@ -16,8 +14,6 @@ from bridge.common import cooperative
 from bridge.common.display import printable
 from bridge.common.waiting import DEFAULT
 from bridge.common.warning import warn
-from bridge.dependencies import recording
-from bridge.dependencies.changes import Changes
 from bridge.errors import CapacityExceeded, HandleNotFound, StorageError, TooLarge
 from bridge.tensors.context import Context
 from bridge.tensors.payload import Payload
@@ -25,13 +21,9 @@ from bridge.wire import messages as m
 from bridge.wire.descriptor import decode_details
 from bridge.wire.export_options import make_options
 from bridge.wire.limits import MAX_ERROR_CHARACTERS
-from bridge.wire.manifest import LATEST_TIME, Manifest
+from bridge.wire.manifest import Manifest
 
 log = logging.getLogger("bridge")
-
-# A cache may have millions of small values, so those say less of what they were built from.
-_FEW_PARTS, _MANY_PARTS = 64, 2048
-_SLOW_BUILD_S = 1.0
 
 
 class Unshareable(Exception):
@@ -75,15 +67,16 @@ class Making:
         for error in self._recipe.broken.values():
             if isinstance(error, StorageError) or not self._replaces:
                 warn(f"{error}. It is built again")
-        value, manifest, changed = self._build()
-        self._own_copy.append(value)
-        finding.pass_on_inputs(self._recipe, manifest)
-        if changed:
+        with self._turn.building():
+            result = running.run(self._recipe, shelf.label)
+        self._own_copy = result.holder
+        self._account = result.account
+        (value,) = result.holder
+        if not result.may_be_stored:
             self._turn.end()
-            warn(f"{shelf.label} is not stored, because `{changed[0]}` changed while it was built")
             return _unstored(shelf, value)
         try:
-            return self._store(value, manifest)
+            return self._store(value, result.manifest)
         except Unshareable:
             return value
         except HandleNotFound:  # it has expired or been evicted already
@@ -112,35 +105,6 @@ class Making:
             return "the value that was put has another `version`"
         reason = reasons.why(self._recipe, stored, self._turn.latest)
         return printable(reason)[:MAX_ERROR_CHARACTERS]
-
-    def _build(self) -> tuple[Any, Manifest, list[str]]:
-        """Also gives the variables that something else has changed meanwhile."""
-        recipe = self._recipe
-        snapshot = recipe.snapshot
-        record = recording.Recording(snapshot, recipe.rules.paths)
-        changes = Changes(snapshot)
-        started = time.monotonic()
-        try:
-            with self._turn.building(), recording.running(record):
-                value = cooperative.run_build(recipe.build)
-        finally:
-            changed = changes.finish()
-        duration_s = time.monotonic() - started
-        built_at = time.time()
-        ttl_s = math.inf if recipe.rules.ttl_s is None else recipe.rules.ttl_s
-        expires_at = min(record.expires_at, built_at + ttl_s)
-        inputs = record.inputs()
-        self._account = Account.of(snapshot, inputs)
-        manifest = Manifest(
-            shown_name_of(recipe.function or recipe.build),
-            snapshot.fingerprint,
-            built_at,
-            duration_s,
-            expires_at if expires_at < LATEST_TIME else None,
-            inputs,
-            self._account.encode(_MANY_PARTS if duration_s > _SLOW_BUILD_S else _FEW_PARTS),
-        )
-        return value, manifest, changed
 
     def _store(self, value: Any, manifest: Manifest) -> Any:
         """Gives the shared copy."""

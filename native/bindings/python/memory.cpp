@@ -18,6 +18,19 @@ int get_buffer(PyObject* self, Py_buffer* buffer, int flags) {
 
 PyType_Slot region_slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}, {0, nullptr}};
 
+int get_packed_buffer(PyObject* self, Py_buffer* buffer, int flags) {
+  if (!nb::inst_ready(self) || !nb::inst_ptr<Strided>(self)->view.is_packed()) {
+    PyErr_SetString(PyExc_BufferError, "the elements are not packed");
+    return -1;
+  }
+  const StridedView& view = nb::inst_ptr<Strided>(self)->view;
+  return PyBuffer_FillInfo(buffer, self, const_cast<std::byte*>(view.lowest()),
+                           static_cast<Py_ssize_t>(view.size()), true, flags);
+}
+
+PyType_Slot strided_slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get_packed_buffer)},
+                               {0, nullptr}};
+
 Strided of_array(nb::handle array) {
   return {numpy::elements_of(numpy::as_array(array)), nb::borrow(array)};
 }
@@ -92,6 +105,7 @@ void bind_memory(nb::module_& module) {
            })
       .def("as_own", &as_own)
       .def("copy_on_write", &copy_on_write)
+      .def("unmap_writable_pages", &unmap_writable_pages, WithoutGil())
       .def(
           "populate",
           [](const Region& self) {
@@ -100,10 +114,11 @@ void bind_memory(nb::module_& module) {
           WithoutGil());
 
   module.def("stack", &stack);
-  nb::class_<Strided>(module, "Strided")
+  nb::class_<Strided>(module, "Strided", nb::type_slots(strided_slots))
       .def_static("of_array", &of_array)
       .def_static("of_region", &of_region)
       .def_prop_ro("size", [](const Strided& self) { return self.view.size(); })
+      .def_prop_ro("is_packed", [](const Strided& self) { return self.view.is_packed(); })
       .def("equals", &equals, WithoutGil())
       .def("copy_to", [](const Strided& self, const Region& to, uint64_t from,
                          bool cold) { copy_elements(self.view, to, from, cold); })
