@@ -71,10 +71,11 @@ def _model(size_bytes: int) -> dict[str, Any]:
 
 def _start_afresh(client: Any, size_bytes: int, reserve: int = 0) -> None:
     """Other settings give each host a new arena, which has no pages yet but for its reserve."""
+    client.amm.stop()  # it drops replicas that `scatter` has just made, which may then never end
     capacity = (2 << 30) + (next(_arenas) << 20)
     client.register_plugin(bridged.BridgePlugin(capacity=capacity, reserve=reserve))
     _read_everywhere(client, bridged.broadcast(client, {"small": np.ones(1)}))
-    time.sleep(size_bytes / (100 << 20))  # while the last copies are freed
+    time.sleep(size_bytes / (50 << 20))  # so that no turn finds pages that the last has just freed
 
 
 def _broadcast(client: Any, size_bytes: int, rounds: int, reserve: int) -> list[str]:
@@ -156,7 +157,6 @@ def _dask_tables(scale: float) -> dict[str, str]:
     processes = [2] * 4 if scale >= 1 else [2]
     where = f"{sum(processes)} processes on {len(processes)} hosts"
     with hosts.cluster(processes) as (client, machines):
-        client.amm.stop()  # or Dask would drop replicas before they have been counted
         copies = _all_copies(client, machines, size_bytes)
         neighbour = _read_by_neighbour(client, machines[0], size_bytes // 2, rounds)
         speeds = [[where, "TCP", *_broadcast(client, size_bytes, rounds, 0)]]

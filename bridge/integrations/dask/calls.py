@@ -18,6 +18,7 @@ from bridge.integrations.dask.holding import Holding
 from bridge.integrations.dask.member import Member, current_member
 from bridge.integrations.dask.on_scheduler.spreading import BROADCAST_PREFIX
 from bridge.integrations.dask.plugin import BridgePlugin
+from bridge.integrations.dask.scattering import scatter
 from bridge.integrations.dask.shared import Shared, new_key
 from bridge.ref import check_name
 from bridge.tensors.context import Detached
@@ -114,9 +115,7 @@ def broadcast(client: distributed.Client, value: Any) -> "distributed.Future[Sha
     held: Holding | Flat = flat
     if member := current_member():  # then Dask may hand on the very object, and never its bytes
         held = member.host.land(key, flat) or flat.copy()
-    scatter: Any = client.scatter
-    futures = scatter({BROADCAST_PREFIX + key: Shared(key, held)})
-    future: distributed.Future[Shared] = futures[BROADCAST_PREFIX + key]
+    future: distributed.Future[Shared] = scatter(client, BROADCAST_PREFIX + key, Shared(key, held))
     _ask(client, "bridge_spread", key=future.key)
     return future
 

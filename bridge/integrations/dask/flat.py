@@ -52,16 +52,13 @@ class Flat(BasePayload):
         return self._sizes
 
     def stage(self, blocks: Sequence[Region]) -> None:
-        for block in blocks:
-            if block.is_cold:
-                block.populate()
         buffers = Buffers(blocks)
         offset = 0
         for part in self.parts:
             source = Strided.of_array(np.frombuffer(part, np.uint8))
             copied = 0
             for target in buffers.slices(offset, len(part)):
-                source.copy_to(target, copied, False)
+                source.copy_to(target, copied, target.is_cold)
                 copied += target.size
             offset += len(part)
 

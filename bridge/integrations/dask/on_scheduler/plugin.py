@@ -20,6 +20,7 @@ class Coordinator(distributed.SchedulerPlugin):
         scheduler.handlers.update(
             bridge_cluster_id=lambda: scheduler.id,
             bridge_join=self._spreading.join,
+            bridge_emptiest_worker=self._spreading.emptiest_worker,
             bridge_spread=self._spreading.spread,
             bridge_take_turn=self._turns.take,
             bridge_end_turn=self._turns.end,

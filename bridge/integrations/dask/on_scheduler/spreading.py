@@ -40,6 +40,11 @@ class Spreading:
         task = self._scheduler.tasks.get(key)
         return [worker.address for worker in task.who_has or ()] if task else []
 
+    def emptiest_worker(self) -> tuple[str, str] | None:
+        """Its address and its id."""
+        worker = min(self._scheduler.running, key=lambda own: own.nbytes, default=None)
+        return (worker.address, worker.server_id) if worker else None
+
     async def spread(self, key: str) -> None:
         """A worker that it does not reach fetches the key when a task needs that."""
         workers = [worker.address for worker in self._scheduler.running]
