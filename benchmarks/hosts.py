@@ -26,7 +26,7 @@ set -e
 mount -t tmpfs tmpfs "$BRIDGE_RUNTIME_DIR"
 echo && read _
 ip link set lo up && ip address add "$ADDRESS/24" dev eth0 && ip link set eth0 up
-while read options; do "$@" --host "$ADDRESS" $options & done
+while read options; do "$@" $options & done
 """
 _QUIET = {
     "DASK_LOGGING__DISTRIBUTED": "critical",
@@ -69,10 +69,11 @@ class Host:
         _run(f"ip link set {self._port} master switch up")
         self._tell("")
 
-    def start_worker(self, options: str = "--no-nanny", name: str = "") -> str:
+    def start_worker(self, *options: str, name: str = "") -> str:
         """Gives its name at once, before it has joined the cluster."""
         self.workers.append(name or f"{self.name}-{len(self.workers) + 1}")
-        self._tell(f"--name {self.workers[-1]} {options}")
+        own = options or ("--no-nanny", f"--host={self.address}")
+        self._tell(" ".join([f"--name={self.workers[-1]}", *own]))
         return self.workers[-1]
 
     def _tell(self, line: str) -> None:
@@ -122,7 +123,9 @@ class Gauge:
         """Their private pages, and each shared page once, whether or not it is mapped."""
         usages = (process.memory_info() for process in self._processes)
         private_bytes = sum(usage.rss - usage.shared for usage in usages)
-        return int(private_bytes + sum(own.stat().st_blocks * 512 for own in self._segments.values()))
+        return int(
+            private_bytes + sum(own.stat().st_blocks * 512 for own in self._segments.values())
+        )
 
 
 @contextmanager
@@ -161,7 +164,8 @@ def cluster(processes: Sequence[int], tls: bool = False) -> Iterator[tuple[Any, 
         connect: Any = Client
         client = connect(url, timeout=120, security=keys)
         try:
-            client.wait_for_workers(sum(processes), 180)
+            if any(processes):
+                client.wait_for_workers(sum(processes), 180)
             yield client, hosts
         finally:
             with suppress(TimeoutError):

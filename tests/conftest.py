@@ -1,15 +1,18 @@
+import fcntl
 import os
 import shutil
 import subprocess
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 import bridge
 from tests.support.clock import Clock
-from tests.support.common import ROOT
+from tests.support.common import ROOT, eventually
 from tests.support.find_gpu import why_none_has_one
 from tests.support.processes import BRIDGE, Peer
 
@@ -69,7 +72,18 @@ def _isolated_environment():
         patch.setenv("OPENBLAS_NUM_THREADS", "1")  # the others would spin as each process starts
         patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
         yield
+    for lock in Path(directory).glob("*/d-*.lock"):  # a Dask host's bridge lingers for a moment
+        eventually(partial(_is_unlocked, lock))
     shutil.rmtree(directory)
+
+
+def _is_unlocked(path):
+    with suppress(FileNotFoundError), open(path) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+    return True
 
 
 @pytest.fixture

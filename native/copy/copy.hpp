@@ -29,8 +29,8 @@ class StridedView {
 
   uint64_t size() const { return size_; }  // of the elements, packed
   const std::byte* lowest() const { return first_ - below_; }
-  uint64_t below() const { return below_; }  // from the lowest byte to the first element
-  uint64_t span() const { return span_; }    // from the lowest byte to past the highest
+  uint64_t below() const { return below_; }         // from the lowest byte to the first element
+  uint64_t span() const { return span_; }           // from the lowest byte to past the highest
   bool is_packed() const { return axes_.empty(); }  // its bytes are its packed form, as they lie
 
   // Copies bytes [from, from + count) of the packed form. Large copies use several threads and

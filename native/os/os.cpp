@@ -284,6 +284,13 @@ bool populate(std::byte* data, uint64_t size) {
   return true;
 }
 
+void discard_pages(const std::byte* data, uint64_t size) {
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  const uint64_t start = round_up(address, page_size());
+  const uint64_t end = round_down(address + size, page_size());
+  if (start < end) madvise(reinterpret_cast<void*>(start), end - start, MADV_DONTNEED);
+}
+
 void futex_wait(const std::atomic<uint64_t>& word, uint64_t seen, uint64_t timeout_ns) {
   const timespec timeout{static_cast<time_t>(timeout_ns / 1'000'000'000),
                          static_cast<long>(timeout_ns % 1'000'000'000)};

@@ -127,6 +127,9 @@ bool is_mapped(const std::byte* data, uint64_t size);  // all of it, in this pro
 // Faults a writable range in, in bulk. False only when the system has no memory for it.
 bool populate(std::byte* data, uint64_t size);
 
+// Gives the whole pages of a range of private memory back to the system. They then read as zeros.
+void discard_pages(const std::byte* data, uint64_t size);
+
 // Sleeps until another process calls `futex_wake` on a shared word whose high half is no longer
 // that of `seen`, or for about that long. May return early.
 void futex_wait(const std::atomic<uint64_t>& word, uint64_t seen, uint64_t timeout_ns);

@@ -110,7 +110,9 @@ def broadcast(client: distributed.Client, value: Any) -> "distributed.Future[Sha
     """
     settings = _settings_of(client, "broadcast")
     context = Detached(settings.pickle, settings.max_bytes or settings.capacity)
-    flat = Flat.borrowing(encode(value, context, Progress()))
+    payload = encode(value, context, Progress())
+    context.policy.check_size(payload.layout.size_bytes)
+    flat = Flat.borrowing(payload)
     key = new_key()
     held: Holding | Flat = flat
     if member := current_member():  # then Dask may hand on the very object, and never its bytes

@@ -5,6 +5,7 @@ have one address behind their translation. So each worker names its host as it c
 """
 
 import asyncio
+import traceback
 from collections.abc import Collection
 from contextvars import ContextVar
 from typing import Any
@@ -31,6 +32,13 @@ class Delivery:
 
 _current: ContextVar[Delivery | None] = ContextVar("bridge.delivery", default=None)
 current_delivery = _current.get
+
+
+def release_locals(error: BaseException | None) -> None:
+    """Its frames would keep their values in the arena for as long as it is kept."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 class Deliveries:
@@ -69,6 +77,9 @@ class Deliveries:
             answer = await self._get_data(sending, keys=keys, serializers=serializers, **request)
             delivery.has_arrived = True
             return answer
+        except BaseException as error:
+            release_locals(error)  # Dask's log keeps the error
+            raise
         finally:
             delivery.is_settled.set()
             for place in places:

@@ -32,6 +32,8 @@ def encode(value: Any, context: Context, progress: Progress) -> Payload:
 class Flat(BasePayload):
     """The bytes are its `parts`, one after another. An arena has them in blocks of its `sizes`."""
 
+    is_borrowed = False
+
     def __init__(self, layout: Layout, sizes: Sequence[int], parts: Sequence[Any]) -> None:
         self.layout = Layout("tree", None, layout.shape, layout.size_bytes, trusted=layout.trusted)
         self._sizes = list(sizes)
@@ -45,7 +47,9 @@ class Flat(BasePayload):
         pieces.finish()
         gpu_bytes = payload.layout.size_bytes - sum(payload.sizes)  # which come first
         sizes = [gpu_bytes, *payload.sizes] if gpu_bytes else payload.sizes
-        return cls(payload.layout, sizes, pieces.parts)
+        flat = cls(payload.layout, sizes, pieces.parts)
+        flat.is_borrowed = True
+        return flat
 
     @property
     def sizes(self) -> list[int]:
@@ -61,6 +65,10 @@ class Flat(BasePayload):
                 source.copy_to(target, copied, target.is_cold)
                 copied += target.size
             offset += len(part)
+            self._on_staged(source)
+
+    def _on_staged(self, part: Strided) -> None:
+        pass
 
     def write_to(self, pieces: Pieces) -> None:
         for part in self.parts:
@@ -80,6 +88,23 @@ class Flat(BasePayload):
         region = Region.allocate(self.layout.size_bytes)
         self.stage([region])
         return region
+
+
+class Expendable(Flat):
+    """Bytes that nothing else will read. It frees each part as soon as an arena has it.
+
+    So the host never has much more than one copy, and the arena gets pages that are still warm.
+    """
+
+    is_spent = False
+
+    def stage(self, blocks: Sequence[Region]) -> None:
+        assert not self.is_spent
+        self.is_spent = True
+        super().stage(blocks)
+
+    def _on_staged(self, part: Strided) -> None:
+        part.discard_pages()
 
 
 class _BorrowedPieces(Pieces):

@@ -61,7 +61,7 @@ def current_member() -> Member | None:
     return next(reversed([*members.values()]), None)
 
 
-def host_for(host_id: str) -> Host | None:
+def host_for(host_id: str = "") -> Host | None:
     """The one with that id, if this process has joined it, and otherwise the current member's."""
     named = (member for member in [*members.values()] if member.host.id == host_id)
     member = next(named, None) or current_member()

@@ -11,7 +11,7 @@ from distributed.protocol.serialize import dask_deserialize, dask_serialize
 
 from bridge.errors import BridgeError
 from bridge.integrations.dask.deliveries import Delivery, Undeliverable, current_delivery
-from bridge.integrations.dask.flat import Flat
+from bridge.integrations.dask.flat import Expendable, Flat
 from bridge.integrations.dask.holding import Holding
 from bridge.integrations.dask.member import host_for
 from bridge.wire.descriptor import Layout, encode
@@ -36,6 +36,7 @@ class _Bytes(msgspec.Struct, tag="bytes"):
     host_id: str  # the recipient's, if the sender knows it
     layout: Layout
     sizes: list[int]
+    is_read_once: bool  # it goes over a connection, into buffers that are the recipient's alone
 
 
 _decode_header = msgspec.msgpack.Decoder(_Ref | _Bytes).decode
@@ -72,13 +73,15 @@ class Shared:
             if held.is_open or held.pinned is None:
                 return held
             held = held.pinned
-        self._held = landed(self._key, held)
+        host = host_for()
+        holding = host.land(self._key, held) if host else None
+        self._held = holding or held
         return self._held
 
     def _pack(self) -> Packed:
         delivery = current_delivery()
         if delivery is None:
-            return self._as_bytes("")
+            return self._as_bytes(None)
         try:
             return self._for(delivery)
         except BridgeError as error:
@@ -91,9 +94,9 @@ class Shared:
         if self._key in delivery.landed:
             return encode(_Ref(self._key, delivery.host_id)), []
         delivery.carried.add(self._key)
-        return self._as_bytes(delivery.host_id)
+        return self._as_bytes(delivery)
 
-    def _as_bytes(self, host_id: str) -> Packed:
+    def _as_bytes(self, delivery: Delivery | None) -> Packed:
         held = self._held
         flat = held.flat() if isinstance(held, Holding) else held
         frames = [
@@ -101,7 +104,9 @@ class Shared:
             for part in flat.parts
             for start in range(0, len(part), _MOST_FRAME_BYTES)
         ]
-        return encode(_Bytes(self._key, host_id, flat.layout, flat.sizes)), frames
+        host_id = delivery.host_id if delivery else ""
+        is_read_once = delivery is not None or flat.is_borrowed  # as it is for a broadcast
+        return encode(_Bytes(self._key, host_id, flat.layout, flat.sizes, is_read_once)), frames
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         header, frames = self._pack()
@@ -117,23 +122,14 @@ class Shared:
         return f"<bridge Shared {self._key}>"
 
 
-def landed(key: str, flat: Flat, host_id: str = "") -> Holding | Flat:
-    """In this process's arena, if it has one with room."""
-    host = host_for(host_id)
-    holding = host.land(key, flat) if host else None
-    return holding or flat
-
-
 def _unpack(encoded: bytes, frames: Sequence[Any]) -> Shared:
+    """Dask takes an `OSError` for a failed transfer, which it tries again."""
     header = _decode_header(encoded)
-    if isinstance(header, _Ref):
-        return Shared(header.key, _follow(header))
-    flat = Flat(header.layout, header.sizes, frames)
-    return Shared(header.key, landed(header.key, flat, header.host_id))
+    held = _follow(header) if isinstance(header, _Ref) else _land(header, frames)
+    return Shared(header.key, held)
 
 
 def _follow(ref: _Ref) -> Holding:
-    """Dask takes an `OSError` for a failed transfer, which it tries again."""
     host = host_for(ref.host_id)
     try:
         holding = host.find(ref.key, *ref.likely_ids) if host else None
@@ -142,6 +138,18 @@ def _follow(ref: _Ref) -> Holding:
     if holding is None:
         raise ConnectionError(f"the shared value {ref.key} has left this host")
     return holding
+
+
+def _land(header: _Bytes, frames: Sequence[Any]) -> Holding | Flat:
+    """The bytes stay where they are, unless this process has an arena with room."""
+    fields = header.layout, header.sizes, frames
+    flat = Expendable(*fields) if header.is_read_once else Flat(*fields)
+    host = host_for(header.host_id)
+    if host and (holding := host.land(header.key, flat)):
+        return holding
+    if isinstance(flat, Expendable) and flat.is_spent:
+        raise ConnectionError(f"the host's bridge ended as the shared value {header.key} arrived")
+    return Flat(*fields)
 
 
 def _size_of(shared: Shared) -> int:

@@ -119,6 +119,13 @@ void bind_memory(nb::module_& module) {
       .def_static("of_region", &of_region)
       .def_prop_ro("size", [](const Strided& self) { return self.view.size(); })
       .def_prop_ro("is_packed", [](const Strided& self) { return self.view.is_packed(); })
+      .def(
+          "discard_pages",
+          [](const Strided& self) {
+            if (!self.view.is_packed()) throw std::invalid_argument("the elements are not packed");
+            discard_pages(self.view.lowest(), self.view.size());
+          },
+          WithoutGil())
       .def("equals", &equals, WithoutGil())
       .def("copy_to", [](const Strided& self, const Region& to, uint64_t from,
                          bool cold) { copy_elements(self.view, to, from, cold); })

@@ -1,21 +1,29 @@
-"""Dask on hosts that share nothing but a switch. They run in order, and the last kills a host."""
+"""Dask on four hosts that share nothing but a switch. The tests of each class run in order."""
 
 import gc
+import os
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
-from distributed import get_worker, wait
+from distributed import SpecCluster, as_completed, wait
+from distributed.deploy.spec import ProcessInterface
 
-import bridge
 from benchmarks import hosts
 from bridge.integrations import dask as bd
+from bridge.integrations.dask.member import members
 from tests.support.common import MiB, eventually
 from tests.support.observe import address, in_arena
+from tests.support.processes import kill
+from tests.system.hosts.translation import PRIVATE_PORT, PUBLIC_PORT
 
 SIZE = 32 * MiB
-TIMEOUT_S = 7
-SLOW = "16mbit"  # at which the value would take twice `TIMEOUT_S`
+PARTS = 24
+SETTINGS = {  # Dask's, so that it notices a cut link as soon as it can
+    "DASK_DISTRIBUTED__COMM__TIMEOUTS__TCP": "11s",
+    "DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "10s",
+}
 
 
 def model():
@@ -27,159 +35,281 @@ def read(shared):
     return in_arena(address(value)) and np.array_equal(value, model()["w"])
 
 
-def failure(shared):
-    """The error, and whether it came before anyone would have waited a second time."""
-    started = time.monotonic()
-    with pytest.raises(bridge.WorkerUnavailable) as caught:
-        shared.get()
-    return str(caught.value), time.monotonic() - started < 2 * TIMEOUT_S
+def make_part(number):
+    return {"number": number, "part": bd.put(np.full(MiB // 8, number))}
+
+
+def add_parts(first, second, weights, pause_s):
+    time.sleep(pause_s)
+    one = bd.get_or_put("ones", lambda: np.ones(MiB // 8, int))
+    return {
+        "number": None,
+        "part": bd.put(first["part"].get() + second["part"].get() + one * weights.get()),
+    }
+
+
+def value_of(result):
+    (only,) = np.unique(result["part"].get())
+    return int(only)
+
+
+def usage(dask_worker):
+    stats = members[dask_worker].host.client.stats()
+    return stats.handles, stats.used_bytes
+
+
+def services_of(host):
+    """Its supervisors and their workers."""
+    own = (process for process in host.processes if process.status() != "zombie")
+    return [process for process in own if "bridge.supervisor" in process.cmdline()]
+
+
+class Load:
+    """Rounds of tasks, each of which reads two results, a broadcast and a built value."""
+
+    def __init__(self, client, rounds=3, pause_s=0.05):
+        self.client = client
+        weights = bd.broadcast(client, 1000)
+        layer = client.map(make_part, range(PARTS), pure=False)
+        self.futures, self.expected = [*layer], [*range(PARTS)]
+        for _ in range(rounds):
+            pairs = zip(layer, layer[7:] + layer[:7], strict=True)
+            layer = [
+                client.submit(add_parts, *pair, weights, pause_s, pure=False) for pair in pairs
+            ]
+            last = self.expected[-PARTS:]
+            self.futures += layer
+            self.expected += [a + b + 1000 for a, b in zip(last, last[7:] + last[:7], strict=True)]
+        self._weights = weights
+
+    def await_half(self):
+        finished = as_completed(self.futures)
+        for _ in range(len(self.futures) // 2):
+            next(finished)
+
+    def check(self):
+        values = self.client.map(value_of, self.futures, pure=False)
+        assert self.client.gather(values) == self.expected
+        self.futures.clear()
+        self._weights.release()
+        bd.close(self.client, "ones")
 
 
 class Rig:
     def __init__(self, client, machines):
         self.client, self.hosts = client, machines
+        client.register_plugin(bd.BridgePlugin(capacity="256MiB"))
 
-    def on(self, host, function, *arguments, process=0, **options):
-        name = self.hosts[host].workers[process]
+    def on(self, host, function, *arguments, **options):
+        name = self.hosts[host].workers[-1]
         return self.client.submit(function, *arguments, workers=[name], pure=False, **options)
 
     def everywhere(self, function, *arguments):
-        places = [(n, p) for n, host in enumerate(self.hosts) for p in range(len(host.workers))]
-        return self.client.gather([self.on(n, function, *arguments, process=p) for n, p in places])
+        submit = self.client.submit
+        futures = [submit(function, *arguments, workers=[w], pure=False) for w in self.workers()]
+        return self.client.gather(futures)
 
-    def copies(self, *numbers):
-        def used():
-            return get_worker().plugins["bridge"].host.bridge.live().stats().used_bytes
+    def workers(self):
+        return list(self.client.nthreads())
 
-        return [round(self.on(n, used).result() / SIZE, 1) for n in numbers or range(4)]
+    def copies(self):
+        """As each Dask worker sees its host."""
+        return [round(used / SIZE, 1) for _, used in self.client.run(usage).values()]
 
-    def made_on(self, host, **options):
-        """The future that keeps a value, and a `Shared` of it that Dask knows nothing about."""
-        made = self.on(host, lambda: bd.put(model()), **options)
-        return made, made.result()
+    def traffic(self, action):
+        """The copies that each host has sent, and those that each has received."""
 
-    def in_the_middle(self, host, start):
-        """Gives what `start` does, once that host has got a part of the value."""
-        self.hosts[host].limit_download(SLOW)
-        before, started = self.hosts[host].received_bytes, start()
-        eventually(lambda: self.hosts[host].received_bytes > before + 2 * MiB)
-        return started
+        def counts():
+            return np.array([(host.sent_bytes, host.received_bytes) for host in self.hosts])
+
+        before = counts()
+        action()
+        return np.round((counts() - before) / SIZE, 1).T.tolist()
+
+    def await_empty(self):
+        """A host that has no Dask worker has no bridge either."""
+        gc.collect()
+        eventually(lambda: set(self.client.run(usage).values()) <= {(0, 0)}, 60)
+        in_use = {worker.split("/")[-1].split(":")[0] for worker in self.workers()}
+        for host in self.hosts:
+            eventually(lambda host=host: host.address in in_use or not services_of(host), 60)
 
 
-@pytest.fixture(scope="module", params=["encrypted", "plain"])
-def cluster(request):
-    with hosts.cluster([1, 2, 1, 1]) as (client, machines):
-        settings = {"capacity": "256MiB", "lease_s": 2, "timeout_s": TIMEOUT_S, "port": 7000}
-        client.register_plugin(bd.BridgePlugin(encrypt=request.param == "encrypted", **settings))
-        yield Rig(client, machines)
+def started(processes, tls):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in SETTINGS.items():
+            patch.setenv(name, value)
+        with hosts.cluster(processes, tls) as (client, machines):
+            yield Rig(client, machines)
 
 
 @pytest.fixture
 def rig(cluster):
     """Nothing may be left once a test has dropped its futures."""
     yield cluster
-    gc.collect()
-    eventually(lambda: not any(cluster.copies(*range(len(cluster.hosts)))), 60)
-    eventually(lambda: cluster.client.run_on_scheduler(_known_values) == 0)
+    cluster.await_empty()
 
 
-def _known_values(dask_scheduler):
-    return len(dask_scheduler.plugins["bridge-directory"].values)
+class TestFixed:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def cluster():
+        yield from started([1, 2, 1, 1], tls=True)
 
+    def test_a_broadcast_reaches_each_host_once_in_two_rounds_after_the_first(self, rig):
+        futures = []
+        sent, received = rig.traffic(lambda: futures.append(bd.broadcast(rig.client, model())))
+        assert received == [1] * 4 and max(sent) <= 2 and sum(sent) == 3
+        rig.client.amm.run_once()
+        assert rig.everywhere(read, futures[0]) == [True] * 5 and rig.copies() == [1] * 5
+        assert np.array_equal(futures[0].result().get()["w"], model()["w"])
 
-def sent_by_each(rig, action):
-    before = [host.sent_bytes for host in rig.hosts]
-    action()
-    return [
-        round((host.sent_bytes - b) / SIZE, 1) for host, b in zip(rig.hosts, before, strict=True)
-    ]
+    def test_a_tasks_value_reaches_each_other_host_once(self, rig):
+        made = rig.on(0, lambda: {"number": 1, "part": bd.put(model())})
+        wait(made)
+        _, received = rig.traffic(lambda: rig.everywhere(lambda x: read(x["part"]), made))
+        assert received == [0, 1, 1, 1]
 
+    def test_a_value_is_built_once_and_reaches_each_other_host_once(self, rig, tmp_path):
+        def build():
+            with open(tmp_path / "builds", "a") as builds:
+                builds.write("x")
+            return model()
 
-def test_a_broadcast_reaches_each_host_once_and_leaves_none_more_than_twice(rig):
-    futures = []
-    sent = sent_by_each(rig, lambda: futures.append(bd.broadcast(rig.client, model())))
-    assert max(sent) <= 2.2 and round(sum(sent)) == 3
-    assert rig.everywhere(read, futures[0]) == [True] * 5 and rig.copies() == [1] * 4
-    assert np.array_equal(futures[0].result().get()["w"], model()["w"])
+        def use():
+            assert bd.get_or_put("model", build)["w"][-1] == SIZE // 8 - 1
 
+        sent, received = rig.traffic(lambda: rig.everywhere(use))
+        assert sorted(received) == [0, 1, 1, 1] and max(sent) <= 2
+        assert (tmp_path / "builds").read_text() == "x" and rig.copies() == [1] * 5
+        bd.close(rig.client, "model")
 
-def test_so_does_a_tasks_value(rig):
-    _made, shared = rig.made_on(0)
-    sent = sent_by_each(rig, lambda: rig.everywhere(read, shared))
-    assert sent[0] <= 2.2 and round(sum(sent)) == 3
+    def test_hosts_that_have_a_file_each_build_side_by_side(self, rig, tmp_path):
+        def path():
+            return Path(os.environ["BRIDGE_RUNTIME_DIR"], "weights")
 
+        def build():
+            """The first waits for the test, and the other three for each other."""
+            (tmp_path / (text := path().read_text())).touch()
+            is_first = not (tmp_path / "go").exists()
+            eventually(lambda: len(os.listdir(tmp_path)) >= (2 if is_first else 5))
+            return text
 
-def test_a_value_is_built_once_and_kept_once_on_each_host(rig, tmp_path):
-    def build():
-        with open(tmp_path / "builds", "a") as builds:
-            builds.write("x")
-        return model()
+        def waiters(dask_scheduler):
+            return sum(dask_scheduler.extensions["semaphores"].metrics["pending"].values())
 
-    assert rig.everywhere(lambda: bd.get_or_put("model", build)["w"][-1]) == [SIZE // 8 - 1] * 5
-    assert (tmp_path / "builds").read_text() == "x" and rig.copies() == [1] * 4
-    bd.close(rig.client, "model")
+        wait([rig.on(n, lambda n: path().write_text(str(n)), n) for n in range(4)])
+        use = [rig.on(n, lambda: bd.get_or_put("own", build, ignore=[tmp_path])) for n in range(4)]
+        eventually(lambda: rig.client.run_on_scheduler(waiters) == 3 and os.listdir(tmp_path))
+        (tmp_path / "go").touch()
+        assert rig.client.gather(use) == [*"0123"]
+        bd.close(rig.client, "own")
 
+    @pytest.mark.parametrize("victim", ["worker", "supervisor"])
+    def test_a_kill_of_a_bridge_loses_nothing(self, rig, victim):
+        load = Load(rig.client)
+        load.await_half()
+        before = rig.workers()
+        for host in rig.hosts:
+            supervisor, worker = sorted(services_of(host), key=lambda own: len(own.parents()))
+            kill((worker if victim == "worker" else supervisor).pid)
+        load.check()
+        assert rig.workers() == before
+        made = rig.on(1, lambda: bd.put(model()))
+        assert rig.everywhere(read, made) == [True] * 5
 
-def test_a_cut_link_to_the_only_source_is_an_error_for_all_who_wait(rig):
-    _made, shared = rig.made_on(0)
-    tasks = rig.in_the_middle(1, lambda: [rig.on(1, failure, shared, process=p) for p in (0, 1)])
-    rig.hosts[0].cut()
-    try:
-        tasks += [rig.on(host, failure, shared) for host in (2, 3)]
-        for message, is_prompt in rig.client.gather(tasks):
-            assert "lost with the hosts" in message and "10.77.0.1" in message and is_prompt
-        eventually(lambda: rig.copies(1, 2, 3) == [0, 0, 0])
-    finally:
-        rig.hosts[0].mend()
+    def test_a_kill_of_a_dask_worker_leaves_its_neighbour_the_hosts_copy(self, rig):
+        sent = bd.broadcast(rig.client, model())
+        load = Load(rig.client)
+        load.await_half()
+        name = f"--name={rig.hosts[1].workers.pop()}"
+        kill(next(own.pid for own in rig.hosts[1].processes if name in own.cmdline()))
+        load.check()
+        _, received = rig.traffic(lambda: rig.on(1, read, sent).result())
+        assert received == [0] * 4 and rig.everywhere(read, sent) == [True] * 4
+
+    def test_a_link_that_is_cut_in_the_middle_of_a_value_has_it_computed_again(self, rig):
+        load = Load(rig.client, rounds=1)
+        made = rig.on(3, lambda: [0, bd.put(model())], allow_other_workers=True)
+        wait([made, *load.futures])
+        assert rig.client.who_has([made])[made.key][0].startswith(f"tls://{rig.hosts[3].address}")
+        rig.hosts[1].limit_download("16mbit")
+        before = rig.hosts[1].received_bytes
+        task = rig.on(1, lambda result: read(result[1]), made)
+        eventually(lambda: rig.hosts[1].received_bytes > before + 2 * MiB)
+        rig.hosts[3].cut()
         rig.hosts[1].limit_download(None)
-    assert rig.on(1, read, shared).result()
+        assert task.result(120)
+        load.check()
+        assert len(rig.workers()) == 3
 
 
-def test_a_fetch_whose_source_is_cut_off_goes_on_from_another(rig):
-    _made, shared = rig.made_on(0)
-    _held = rig.on(2, lambda: (shared.get(), shared)[1])
-    wait(_held)
-    before = [host.sent_bytes for host in rig.hosts]
-    task = rig.in_the_middle(1, lambda: rig.on(1, read, shared))
-    source = max((0, 2), key=lambda n: rig.hosts[n].sent_bytes - before[n])
-    rig.hosts[source].cut()
-    rig.hosts[1].limit_download(None)
-    try:
-        assert task.result(60) and rig.copies(1) == [1]
-    finally:
-        rig.hosts[source].mend()
+class Running(ProcessInterface):
+    """The scheduler that the hosts already have."""
+
+    def __init__(self, address, **_):
+        super().__init__()
+        self.address = address
 
 
-def test_a_host_that_is_cut_off_gives_up_and_holds_up_no_other(rig, tmp_path):
-    _made, shared = rig.made_on(0)
-    told = tmp_path / "told"
-    task = rig.in_the_middle(3, lambda: rig.on(3, lambda: told.write_text(repr(failure(shared)))))
-    rig.hosts[3].cut()
-    try:
-        assert rig.client.gather([rig.on(host, read, shared) for host in (1, 2)]) == [True] * 2
-        eventually(lambda: told.exists() and told.read_text(), 60)
-        assert "lost with the hosts" in told.read_text() and told.read_text().endswith("True)")
-    finally:
-        rig.hosts[3].mend()
-        rig.hosts[3].limit_download(None)
-    wait(task)
+class OnHost(ProcessInterface):
+    def __init__(self, scheduler, name, machines):
+        super().__init__()
+        machines[name % len(machines)].start_worker(name=str(name))
 
 
-def test_a_killed_host_means_an_error_and_then_a_recomputation(rig):
-    made, shared = rig.made_on(3, allow_other_workers=True)
-    assert rig.on(3, lambda: bd.get_or_put("which", lambda: "first")).result() == "first"
-    task = rig.in_the_middle(1, lambda: rig.on(1, failure, shared))
-    lost = rig.client.who_has([made])[made.key]
-    rig.hosts.pop().kill()
-    message, is_prompt = task.result(60)
-    assert "lost with the hosts" in message and is_prompt
-    rig.hosts[1].limit_download(None)
-    assert rig.on(1, lambda: bd.get_or_put("which", lambda: "second")).result(60) == "second"
-    # Dask would take `worker-ttl` to see that, if the host's last packets did not get out.
-    rig.client.run_on_scheduler(_remove, lost[0])
-    assert rig.everywhere(read, made) == [True] * 4
-    bd.close(rig.client, "which")
+class TestChanging:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def cluster():
+        yield from started([0] * 4, tls=False)
 
+    def test_hosts_that_have_one_private_address_are_still_told_apart(self, rig):
+        for host in rig.hosts[:2]:
+            host.start_worker(
+                "--no-nanny",
+                "--preload=tests.system.hosts.translation",
+                f"--listen-address=tcp://127.0.0.1:{PRIVATE_PORT}",
+                f"--contact-address=tcp://{host.address}:{PUBLIC_PORT}",
+            )
+        rig.client.wait_for_workers(2, 60)
+        assert (
+            len(set(rig.client.run(lambda dask_worker: dask_worker.listen_address).values())) == 1
+        )
+        assert rig.everywhere(read, rig.on(0, lambda: bd.put(model()))) == [True] * 2
+        assert rig.everywhere(read, bd.broadcast(rig.client, model())) == [True] * 2
+        Load(rig.client, rounds=1).check()
+        rig.await_empty()
+        rig.client.retire_workers(rig.workers())
 
-async def _remove(worker, dask_scheduler):
-    await dask_scheduler.remove_worker(worker, stimulus_id="killed")
+    def test_workers_that_reach_their_lifetime_hand_their_values_on(self, rig):
+        for number, host in enumerate(rig.hosts):
+            lifetime = f"--lifetime={10 + 3 * number}s"
+            host.start_worker(f"--host={host.address}", lifetime, "--lifetime-restart")
+        rig.client.wait_for_workers(4, 60)
+        first = set(rig.workers())
+        load = Load(rig.client, pause_s=0.5)
+        eventually(lambda: not first & set(rig.workers()), 120)
+        load.check()
+        gc.collect()
+        eventually(lambda: set(rig.client.run(usage, on_error="ignore").values()) == {(0, 0)}, 60)
+        for host in rig.hosts:
+            for process in host.processes:
+                if "--lifetime-restart" in process.cmdline() and process.name() != "sh":
+                    process.terminate()
+        eventually(lambda: not rig.workers(), 60)
+
+    def test_an_adaptive_cluster_scales_down_under_load(self, rig, stack):
+        spec = SpecCluster(
+            scheduler={"cls": Running, "options": {"address": rig.client.scheduler.address}},
+            worker={"cls": OnHost, "options": {"machines": rig.hosts}},
+            shutdown_scheduler=False,
+        )
+        stack.enter_context(spec).scale(6)
+        rig.client.wait_for_workers(6, 120)
+        load = Load(rig.client, pause_s=0.1)
+        load.await_half()
+        spec.adapt(minimum=1, maximum=2, interval="200ms", wait_count=1)
+        eventually(lambda: len(rig.workers()) == 1, 120)
+        load.check()
+        rig.await_empty()

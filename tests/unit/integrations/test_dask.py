@@ -1,145 +1,176 @@
-"""A real cluster of four processes, with two bridges as its two hosts."""
+"""`put`, `broadcast` and `Shared`."""
 
+import asyncio
+import copy
+import gc
 import os
 import pickle
-import socket
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
-from unittest.mock import patch
+from dataclasses import dataclass
+from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import pandas as pd
-import pyarrow as pa
+import psutil
 import pytest
-from distributed import Client, LocalCluster, get_worker
+from distributed import Client, LocalCluster, get_client, get_worker
+from distributed.worker import get_data_from_worker
 
 import bridge
-from bridge.common.endpoint import Endpoint
-from bridge.common.keys import Keys
 from bridge.integrations import dask as bd
-from bridge.integrations.dask import plain
-from bridge.integrations.dask.search import Attempt
+from bridge.integrations.dask import scattering
+from bridge.integrations.dask.member import members
+from bridge.integrations.dask.on_scheduler.plugin import Coordinator
 from tests.support.common import MiB, eventually
+from tests.support.dask_cluster import LOCAL, MODEL, SIZE, TOTAL, Rig, finish, make, read
 from tests.support.observe import address, in_arena, resident_bytes
-from tests.support.processes import kill, kill_service
-
-MODEL = {"w": np.arange(MiB), "rows": pa.table({"a": ["x", "y"]})}
-TOTAL = int(MODEL["w"].sum())
-
-
-def start(stack, **more):
-    options = {"threads_per_worker": 1, "dashboard_address": "127.0.0.1:0", "host": "127.0.0.1"}
-    cluster = stack.enter_context(LocalCluster(n_workers=4, **options))
-    client = stack.enter_context(Client(cluster, set_as_default=False))
-    return register(client, **more)
-
-
-def register(client, **more):
-    settings = {"capacity": "256MiB", "timeout_s": 5} | more
-    client.register_plugin(bd.BridgePlugin(host=lambda w: w.name // 2, **settings))
-    found = client.run(lambda dask_worker: (dask_worker.name, host_of(dask_worker).endpoint.url))
-    client.by_name = {name: worker for worker, (name, _) in found.items()}
-    client.hosts = [found[client.by_name[name]][1] for name in (0, 2)]
-    assert len({url for _, url in found.values()}) == 2
-    return client
-
-
-def host_of(worker):
-    return worker.plugins["bridge"].host.bridge
+from tests.support.processes import python
 
 
 @pytest.fixture(scope="module")
 def cluster():
     with ExitStack() as stack:
-        yield start(stack)
+        rig = Rig(stack)
+        rig.client.amm.stop()  # so that a test drops replicas only where it means to
+        yield rig
 
 
 @pytest.fixture
 def with_plugin(cluster):
-    """The same processes, with new bridges."""
-    yield partial(register, cluster)
-    register(cluster)
+    """Nothing may be left once a test has dropped its futures."""
+    cluster.sent()
+    yield cluster.register
+    cluster.await_empty()
 
 
-def copies(client):
-    """On each host."""
-    found = []
-    for endpoint in client.hosts:
-        with bridge.connect(endpoint) as local:
-            found.append(round(local.stats().used_bytes / MODEL["w"].nbytes, 1))
-    return found
+@pytest.fixture
+def rig(with_plugin):
+    return with_plugin()
 
 
-def read(shared):
-    model = shared.get()
-    assert in_arena(address(model["w"])) and model["rows"] == MODEL["rows"]
-    return int(model["w"].sum())
-
-
-def on(client, name, function, *arguments):
-    return client.submit(function, *arguments, workers=[client.by_name[name]], pure=False)
-
-
-def everywhere(client, future):
-    return client.gather([on(client, name, read, future) for name in range(4)])
-
-
-def fetches(events):
-    found = 0
-    with pytest.raises(TimeoutError):
-        while True:
-            found += events.receive(0.3).name.endswith("fallback")
-    return found
-
-
-def test_a_broadcast_has_one_copy_a_host_until_its_last_future_goes(cluster, stack):
-    events = [stack.enter_context(bridge.subscribe(host)) for host in cluster.hosts]
-    future = bd.broadcast(cluster, MODEL)
-    assert copies(cluster) == [1, 1] and everywhere(cluster, future) == [TOTAL] * 4
-    eventually(lambda: len(cluster.who_has([future])[future.key]) == 1)  # Dask drops replicas
-    assert everywhere(cluster, future) == [TOTAL] * 4 and copies(cluster) == [1, 1]
-    assert sum(map(fetches, events)) == 1
-    assert future.result().get()["w"].sum() == TOTAL
+def test_a_broadcast_has_one_copy_a_host_until_its_last_future_goes(rig):
+    future = bd.broadcast(rig.client, MODEL)
+    assert rig.copies() == [1, 1] and rig.sent() == 1
+    rig.client.amm.run_once()
+    assert len(rig.client.who_has([future])[future.key]) == 4
+    assert rig.everywhere(read, future) == [TOTAL] * 4 and rig.sent() == 0
     future.release()
-    eventually(lambda: copies(cluster) == [0, 0])
+    eventually(lambda: rig.copies() == [0, 0])
 
 
-@pytest.mark.parametrize("is_nested", [False, True])
-def test_a_tasks_value_is_fetched_once_by_a_host_that_uses_it(cluster, stack, is_nested):
-    events = stack.enter_context(bridge.subscribe(cluster.hosts[0]))
-    made = on(cluster, 0, lambda: [bd.put(MODEL)] if is_nested else bd.put(MODEL))
+@pytest.mark.parametrize("is_reachable", [True, False])
+def test_a_large_broadcast_passes_the_scheduler_only_if_it_must(rig, monkeypatch, is_reachable):
+    value = np.arange(3 * MiB)
+    monkeypatch.setattr(scattering, "_PROBE_S", 20 if is_reachable else 0)
 
-    def use(*names):
-        return cluster.gather(
-            [on(cluster, n, lambda x: read(x[0] if is_nested else x), made) for n in names]
-        )
+    def relayed():
+        return sum(event["action"] == "scatter" for _, event in rig.client.get_events("all"))
 
-    assert use(1) == [TOTAL] and copies(cluster) == [1, 0]
-    assert use(2, 3, 2, 3) == [TOTAL] * 4 and fetches(events) == 1
-    eventually(lambda: len(cluster.who_has([made])[made.key]) == 1)  # Dask drops replicas
-    assert copies(cluster) == [1, 1]
-    made.release()
-    eventually(lambda: copies(cluster) == [0, 0])
+    before = relayed()
+    future = bd.broadcast(rig.client, value)
+    assert relayed() - before == (not is_reachable)
+    assert rig.everywhere(lambda shared: int(shared.get().sum()), future) == [value.sum()] * 4
+    assert np.array_equal(value, np.arange(3 * MiB)) and rig.copies() == [3, 3]
 
 
-def elsewhere():
-    absent = bridge.WorkerUnavailable("not on this machine")
-    return patch.object(bridge.common.endpoint.Endpoint, "probe", side_effect=absent)
+def test_a_broadcast_does_not_follow_later_writes_to_its_value(rig):
+    def from_a_task():
+        value = np.ones(SIZE, np.uint8)
+        future = bd.broadcast(get_client(), value)
+        value[:] = 0
+        return int(future.result().get().sum())
+
+    value = np.ones(SIZE, np.uint8)
+    future = bd.broadcast(rig.client, value)
+    value[:] = 0
+    assert future.result().get().sum() == rig.on(0, from_a_task).result() == SIZE
 
 
-def test_a_broadcast_from_another_machine(cluster):
-    with elsewhere():
-        future = bd.broadcast(cluster, MODEL)
-    assert everywhere(cluster, future) == [TOTAL] * 4
+@dataclass
+class Box:
+    part: object
 
 
-def test_the_port_needs_the_clusters_key(cluster):
-    url = on(cluster, 0, lambda: host_of(get_worker()).url).result()
-    with pytest.raises(bridge.NotAuthorized):
-        bridge.connect(url)
-    shared = bd.broadcast(cluster, 1).result()
-    secret = on(cluster, 0, lambda: host_of(get_worker()).cluster.keys.secret).result()
-    assert secret not in pickle.dumps(shared)
+WRAPPINGS = {
+    "itself": (lambda x: x, lambda x: x),
+    "first": (lambda x: [x, 1], lambda x: x[0]),
+    "deep": (lambda x: {"n": 1, "more": [0, (1, x)]}, lambda x: x["more"][1][1]),
+    "object": (Box, lambda x: x.part),
+}
+
+
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
+def test_a_result_goes_as_a_ref_within_a_host_and_once_as_bytes_to_another(rig, wrapping):
+    wrap, unwrap = WRAPPINGS[wrapping]
+    made = rig.on(0, lambda: wrap(make()))
+
+    def use(result):
+        return read(unwrap(result))
+
+    assert rig.on(1, use, made).result() == TOTAL
+    assert rig.sent() == 0 and rig.copies() == [1, 0]
+    assert rig.client.gather([rig.on(name, use, made) for name in (2, 3)]) == [TOTAL] * 2
+    assert rig.copies() == [1, 1]
+    rig.client.amm.run_once()  # which leaves one replica, and so one copy
+    eventually(lambda: sorted(rig.copies()) == [0, 1])
+    assert rig.everywhere(use, made) == [TOTAL] * 4
+
+
+def test_workers_of_one_host_that_ask_at_once_are_sent_the_bytes_once(rig):
+    made = rig.on(0, make)
+    finish(made)
+
+    async def ask_twice(source, key, dask_worker):
+        asks = [get_data_from_worker(dask_worker.rpc, [key], source) for _ in range(2)]
+        return [read(answer["data"][key]) for answer in await asyncio.gather(*asks)]
+
+    def hold_back(dask_worker):
+        """The first transfer is not acknowledged before the second has been asked for."""
+        deliver = dask_worker.handlers["get_data"]
+        both = asyncio.Barrier(2)
+
+        async def together(comm, **request):
+            await both.wait()
+            dask_worker.handlers["get_data"] = deliver
+            return await deliver(comm, **request)
+
+        dask_worker.handlers["get_data"] = together
+
+    source, asker = rig.address(0), rig.address(2)
+    rig.client.run(hold_back, workers=[source])
+    assert rig.client.run(ask_twice, source, made.key, workers=[asker]) == {asker: [TOTAL] * 2}
+    assert rig.sent() == 1
+
+
+def test_a_gathered_value_has_its_bytes_and_outlasts_the_hosts_copies(rig):
+    shared = rig.on(0, lambda: {"n": 1, "part": make()}).result()["part"]
+    rig.await_empty()
+    assert shared.get()["w"].sum() == TOTAL
+    with warnings.catch_warnings(action="ignore"):  # of a large graph
+        assert rig.everywhere(read, shared) == [TOTAL] * 4
+
+
+def test_a_write_to_a_gathered_value_reaches_no_other_reader(rig):
+    frame = pd.DataFrame({"a": np.ones(MiB)})
+    shared = rig.on(0, bd.put, frame).result()
+    own = shared.get()
+    own.iloc[0, 0] = 5
+    assert shared.get().equals(frame)
+
+
+def test_a_pickle_of_it_can_be_read_any_number_of_times(rig):
+    def reread(shared):
+        sums = [read(copy.deepcopy(shared)), read(pickle.loads(pickle.dumps(shared, 2)))]
+        buffers = []
+        data = pickle.dumps(make(), 5, buffer_callback=buffers.append)
+        buffers = [bytearray(buffer) for buffer in buffers]  # the value has now left the arena
+        return sums + [read(pickle.loads(data, buffers=buffers)) for _ in range(2)]
+
+    assert rig.on(2, reread, rig.on(0, make)).result() == [TOTAL] * 4
 
 
 class Opaque:
@@ -149,153 +180,233 @@ class Opaque:
 
 def samples():
     frame = pd.DataFrame({"a": [1.5, None], "b": pd.Categorical(["x", "y"])}, index=["p", "q"])
+    large = pd.DataFrame({"a": np.arange(MiB), "b": np.arange(MiB) / 2})
     plain_values = [None, 2**70, b"", {1, 2}, pd.Timestamp("2020-01-01", tz="UTC")]
-    return [*plain_values, frame, frame["b"], np.ma.masked_less(np.arange(3), 1), MODEL["rows"]]
+    arrays = [np.ma.masked_less(np.arange(3), 1), np.arange(MiB)[::-2], np.zeros(0)]
+    return [*plain_values, *arrays, frame, frame["b"], large, MODEL["rows"]]
 
 
-@pytest.mark.parametrize("encrypt", [True, False])
-def test_any_value_crosses_hosts(with_plugin, encrypt):
-    client = with_plugin(encrypt=encrypt)
-    made = on(client, 0, lambda: [*map(bd.put, [*samples(), bridge.Records(range(3))])])
-    shown = on(client, 2, lambda all: [repr(x.get()) for x in all[:-1]], made)
-    assert shown.result() == [*map(repr, samples())]
-    assert on(client, 3, lambda all: list(all[-1].get()), made).result() == [0, 1, 2]
+def test_any_value_crosses_hosts(rig):
+    made = rig.on(0, lambda: [*map(bd.put, [*samples(), bridge.Records(range(3))])])
+    sent = [bd.broadcast(rig.client, own) for own in [*samples(), bridge.Records(range(3))]]
+
+    def show(all):
+        return [*(repr(own.get()) for own in all[:-1]), list(all[-1].get())]
+
+    expected = [*map(repr, samples()), [0, 1, 2]]
+    assert rig.on(2, show, made).result() == rig.on(2, show, sent).result() == expected
+    assert show(made.result()) == expected
 
 
-@pytest.mark.parametrize("encrypt", [True, False])
-@pytest.mark.parametrize("is_remote", [False, True])
-def test_pickles_cross_hosts_if_the_plugin_allows_them(with_plugin, encrypt, is_remote):
-    client = with_plugin(encrypt=encrypt, pickle=True)
-    with elsewhere() if is_remote else ExitStack():
-        future = bd.broadcast(client, [Opaque(MODEL["w"]), bridge.Records([Opaque(7)])])
+def test_an_array_that_takes_several_frames_arrives_whole(rig):
+    made = rig.on(0, lambda: bd.put(np.arange(9 * MiB + 1)))
+    assert rig.on(2, lambda x: np.array_equal(x.get(), np.arange(9 * MiB + 1)), made).result()
+
+
+def test_pickles_cross_hosts_if_the_plugin_allows_them(with_plugin):
+    rig = with_plugin(pickle=True)
+    future = bd.broadcast(rig.client, [Opaque(MODEL["w"]), bridge.Records([Opaque(7)])])
 
     def use(shared):
         own, records = shared.get()
         return in_arena(address(own.array)), int(own.array.sum()), records[0].array
 
-    assert client.gather([on(client, n, use, future) for n in range(4)]) == [(True, TOTAL, 7)] * 4
-    assert future.result().get()[0].array.sum() == TOTAL and copies(client) == [1, 1]
+    assert rig.everywhere(use, future) == [(True, TOTAL, 7)] * 4
+    assert future.result().get()[0].array.sum() == TOTAL and rig.copies() == [1, 1]
 
 
-def test_and_not_otherwise(cluster):
-    with pytest.raises(bridge.UnsupportedType, match=r"^value: .*BridgePlugin\(pickle=True\)"):
-        bd.broadcast(cluster, Opaque(1))
-
-    def put_a_pickle():
-        store = get_worker().plugins["bridge"].host
-        context = store.bridge.live()._connection.context
-        context.may_pickle = True
-        try:
-            return bd.put(Opaque(1))
-        finally:
-            context.may_pickle = False
-
-    with pytest.raises(bridge.UnsupportedType, match="was pickled"):
-        on(cluster, 2, lambda shared: shared.get(), on(cluster, 0, put_a_pickle)).result()
+def test_what_the_plugin_does_not_allow_is_refused_at_once(with_plugin):
+    rig = with_plugin(max_bytes="1MiB")
+    for send in (lambda x: bd.broadcast(rig.client, x), lambda x: rig.on(0, bd.put, x).result()):
+        with pytest.raises(bridge.UnsupportedType, match=r"^value: .*BridgePlugin\(pickle=True\)"):
+            send(Opaque(1))
+        with pytest.raises(bridge.TooLarge, match="max_bytes is"):
+            send(np.ones(MiB // 4))
 
 
-def test_unencrypted_data_is_only_for_those_with_the_key(with_plugin):
-    client = with_plugin(encrypt=False)
-    future = bd.broadcast(client, MODEL)
-    source, own = future.result()._sources[0], on(client, 0, lambda: host_of(get_worker()).cluster)
-    attempt, cluster = Attempt(source, 5, lambda: None), own.result()
-    assert plain.download(cluster, attempt, bridge._native.Region.allocate)[0].size > 8 * MiB
-    with pytest.raises(bridge.NotAuthorized, match="does not have this cluster's key"):
-        plain.download(cluster._replace(keys=Keys(b"", b"guess")), attempt, None)
-    place = cluster.remote(source.plain_url)
-    with socket.create_connection((place.host, place.port)) as peer, peer.makefile("rb") as reply:
-        peer.sendall(bytes(64))
-        assert len(reply.read()) == 64  # a challenge and a signature, and then it hangs up
+def test_rebalancing_moves_the_values_themselves(rig):
+    made = [rig.on(0, make) for _ in range(4)]
+    finish(*made)
+
+    def by_the_values_alone(dask_scheduler):
+        dask_scheduler.MEMORY_REBALANCE_MEASURE = "managed"
+        dask_scheduler.MEMORY_REBALANCE_SENDER_MIN = dask_scheduler.MEMORY_REBALANCE_HALF_GAP = 0
+
+    rig.client.run_on_scheduler(by_the_values_alone)
+    rig.client.rebalance(made, workers=[rig.address(0), rig.address(2)])
+    eventually(lambda: rig.copies() == [2, 2])
+    assert rig.client.gather(rig.client.map(read, made)) == [TOTAL] * 4
 
 
-def test_a_cluster_of_threads_with_tls_keeps_its_data_encrypted(stack):
-    options = {"dashboard_address": "127.0.0.1:0", "host": "127.0.0.1", "processes": False}
-    cluster = stack.enter_context(
-        LocalCluster(n_workers=1, security=True, protocol="tls", **options)
-    )
-    client = stack.enter_context(Client(cluster, set_as_default=False))
-    with pytest.raises(bridge.BadRequest, match="own connections are encrypted"):
-        client.register_plugin(bd.BridgePlugin(encrypt=False))
-    client.register_plugin(bd.BridgePlugin(capacity="256MiB"))
-    assert client.submit(read, bd.broadcast(client, MODEL)).result() == TOTAL
-    assert client.submit(bd.get_or_put, "one", lambda: 1).result() == 1
+def spill(dask_worker):
+    while dask_worker.data.fast:
+        assert dask_worker.data.evict() >= 0
 
 
-@pytest.mark.parametrize("encrypt", [True, False])
-def test_a_host_that_is_short_of_memory_spills(with_plugin, tmp_path, encrypt):
-    client = with_plugin(capacity="20MiB", data_dir=tmp_path, encrypt=encrypt)
-    futures = [on(client, 0, bd.put, MODEL) for _ in range(5)]
-    assert [on(client, 2, read, future).result() for future in futures] == [TOTAL] * 5
-    assert len(list(tmp_path.iterdir())) == 2 and max(copies(client)) < 2.5
+@pytest.mark.parametrize("wrapping", ["itself", "object"])
+def test_dask_spills_it_and_that_frees_the_arena(rig, wrapping):
+    wrap, unwrap = WRAPPINGS[wrapping]
+    made = rig.on(0, lambda: wrap(make()))
+    finish(made)
+    rig.run(spill)
+    eventually(lambda: rig.copies() == [0, 0])
+    assert rig.on(1, lambda x: read(unwrap(x)), made).result() == TOTAL
+    rig.client.run(spill, workers=[rig.address(0)])
+    assert rig.everywhere(lambda x: read(unwrap(x)), made) == [TOTAL] * 4
+    assert rig.copies() == [1, 1]
+
+
+def test_a_value_that_finds_no_room_is_its_workers_own_until_there_is_some(with_plugin):
+    rig = with_plugin(capacity="12MiB")
+
+    def where(shared):
+        array = shared.get()["w"]
+        return int(array.sum()), in_arena(address(array))
+
+    first = bd.broadcast(rig.client, MODEL)
+    second = rig.on(0, make)
+    assert rig.everywhere(where, second) == [(TOTAL, False)] * 4
+    first.release()
+    eventually(lambda: rig.everywhere(where, second) == [(TOTAL, True)] * 4)
+    assert rig.copies() == [1, 1]
+
+
+def test_with_a_data_dir_the_bridge_spills_to_a_folder_that_ends_with_it(with_plugin, tmp_path):
+    rig = with_plugin(capacity="20MiB", data_dir=tmp_path)
+    futures = [rig.on(0, make) for _ in range(5)]
+    assert [rig.on(2, read, future).result() for future in futures] == [TOTAL] * 5
+    assert len(list(tmp_path.iterdir())) == 2 and max(rig.copies()) < 2.5
+    folders = [Path(f"{host.path}.holders") for host in rig.hosts]
+    assert all(folder.exists() for folder in folders)
+    futures.clear()
+    with_plugin()
+    eventually(lambda: not any(tmp_path.iterdir()) and not any(map(Path.exists, folders)))
 
 
 def test_each_host_takes_its_reserve(with_plugin):
-    hosts = map(Endpoint.parse, with_plugin(reserve="64MiB").hosts)
+    hosts = with_plugin(reserve="64MiB").hosts
     assert [resident_bytes(host.worker_pid()) for host in hosts] == [64 * MiB] * 2
 
 
-def test_a_fetch_never_lists_handles(cluster):
-    def without_listing(shared):
-        from bridge.wire.transport import Transport
-
-        asked, ask = [], Transport.ask
-        Transport.ask = lambda self, request, *more: (
-            asked.append(request) or ask(self, request, *more)
-        )
-        try:
-            return read(shared[0]), {type(request).__name__ for request in asked}
-        finally:
-            Transport.ask = ask
-
-    total, asked = on(cluster, 2, without_listing, on(cluster, 0, lambda: [bd.put(MODEL)])).result()
-    assert total == TOTAL and "Hello" in asked and "List" not in asked
+@pytest.mark.parametrize("options", [{}, {"capacity": "128MiB"}])
+def test_values_outlast_another_registration_of_the_plugin(rig, with_plugin, options):
+    made, hosts = rig.on(0, make), rig.hosts
+    finish(made)
+    with_plugin(**options)
+    assert (rig.hosts == hosts) == (not options)
+    assert rig.everywhere(read, made) == [TOTAL] * 4
 
 
-def test_load_once(cluster, tmp_path):
-    def use(version, fails=False):
-        def build():
-            with open(tmp_path / "builds", "a") as builds:
-                builds.write(str(version))
-            return 1 / 0 if fails else {**MODEL, "version": version}
+def test_a_tasks_own_threads_and_a_coroutine_can_use_it(rig):
+    def with_threads(shared):
+        with ThreadPoolExecutor(2) as pool:
+            return [*pool.map(read, [shared, pool.submit(make).result()])]
 
-        model = bd.get_or_put("model", build, version=version)
-        return model["version"], in_arena(address(model["w"]))
+    async def as_a_coroutine(shared):
+        return [read(shared), read(make())]
 
-    def by_all(version):
-        return set(cluster.gather([on(cluster, name, use, version) for name in range(4)]))
-
-    with pytest.raises(ZeroDivisionError):
-        on(cluster, 0, use, 1, True).result()
-    assert by_all(1) == by_all(1) == by_all(None) == {(1, True)} and copies(cluster) == [1, 1]
-    assert on(cluster, 3, use, 2).result() == (2, True)
-    eventually(lambda: copies(cluster) == [0, 1])
-    assert by_all(None) == {(2, True)} and (tmp_path / "builds").read_text() == "112"
-    bd.close(cluster, "model")
-    eventually(lambda: copies(cluster) == [0, 0])
-    assert by_all(2) == {(2, True)} and (tmp_path / "builds").read_text() == "1122"
-    bd.close(cluster, "model")
+    made = rig.on(0, make)
+    assert rig.on(2, with_threads, made).result() == [TOTAL] * 2
+    assert rig.on(2, as_a_coroutine, made).result() == [TOTAL] * 2
 
 
-def test_a_wait_for_a_builder_has_its_limit(cluster, tmp_path):
-    def build():
-        (tmp_path / "begun").touch()
-        eventually((tmp_path / "finish").exists)
-        return 1
+def test_a_task_that_fails_does_not_keep_its_values(rig):
+    def fail(shared):
+        model, own = shared.get(), make()
+        raise KeyError(len([model, own]))
 
-    first = on(cluster, 0, bd.get_or_put, "slow", build)
-    eventually((tmp_path / "begun").exists)
-    with pytest.raises(TimeoutError, match="for another task"):
-        on(cluster, 2, lambda: bd.get_or_put("slow", build, timeout_s=0)).result()
-    (tmp_path / "finish").touch()
-    assert first.result() == 1
-    bd.close(cluster, "slow")
+    failed = rig.on(2, fail, rig.on(0, make))
+    assert isinstance(failed.exception(), KeyError)
+    rig.run(lambda: gc.collect())  # after which only a full collection would find its cycles
 
 
-def test_a_task_that_is_a_coroutine_can_read(cluster):
-    async def use(shared):
-        return read(shared[0])
+def test_a_forked_child_that_drops_it_leaves_the_parent_its_handle(rig):
+    def fork():
+        shared = make()
+        ref_id = shared._held.ref_id
+        with warnings.catch_warnings(action="ignore"):
+            if not (pid := os.fork()):
+                is_right = read(shared) == TOTAL
+                del shared
+                os._exit(not is_right)
+        assert os.waitpid(pid, 0)[1] == 0
+        return read(shared), shared._held.ref_id == ref_id
 
-    assert on(cluster, 2, use, on(cluster, 0, lambda: [bd.put(MODEL)])).result() == TOTAL
+    assert rig.on(0, fork).result() == (TOTAL, True)
+
+
+class Maker:
+    def make(self):
+        return make()
+
+
+def test_an_actor_can_return_one_that_it_does_not_keep(rig):
+    actor = rig.on(0, Maker, actor=True)
+    assert rig.on(1, lambda own: read(own.make().result()), actor).result() == TOTAL
+
+
+def test_a_value_counts_once_as_resident_whether_it_was_put_or_has_arrived(rig):
+    def shared_mib():
+        return psutil.Process().memory_info().shared / MiB
+
+    def make_and_read():
+        before = shared_mib()
+        shared = bd.put(np.ones(64 * MiB, np.uint8))
+        assert shared.get().all()
+        return shared, shared_mib() - before
+
+    before = rig.on(2, shared_mib).result()
+    made = rig.on(0, make_and_read)
+    after = rig.on(2, lambda result: (result[0].get().all(), shared_mib())[1], made).result()
+    assert rig.on(0, lambda result: result[1], made).result() < 80 and after - before < 80
+
+
+@pytest.mark.slow
+def test_many_readers_in_one_process_neither_pause_it_nor_have_it_killed(stack):
+    rig = Rig(stack, 1, memory_limit="1GiB").register()
+
+    def read_many(shared):
+        frames = [shared.get() for _ in range(12)]
+        assert all(frame["a"].to_numpy().all() for frame in frames)
+        time.sleep(1)  # for ten of the nanny's checks
+        return psutil.Process().memory_info().rss > 1 << 30, get_worker().status.name, os.getpid()
+
+    pid = rig.pid(0)
+    made = rig.on(0, lambda: bd.put(pd.DataFrame({"a": np.ones(16 * MiB)})))
+    assert rig.on(0, read_many, made).result() == (True, "running", pid)
+
+    def hoard():
+        kept = np.ones(1 << 30, np.uint8)
+        eventually(lambda: not kept.any())
+
+    greedy = rig.on(0, hoard)
+    eventually(lambda: not psutil.pid_exists(pid))
+    greedy.cancel()
+
+
+@pytest.mark.parametrize("protocol", ["tls", "inproc"])
+def test_a_cluster_of_threads(stack, protocol):
+    options = LOCAL | {"security": True} if protocol == "tls" else LOCAL | {"host": None}
+    cluster = LocalCluster(n_workers=2, processes=False, protocol=protocol, **options)
+    client = stack.enter_context(Client(stack.enter_context(cluster), set_as_default=False))
+    with pytest.raises(bridge.BadRequest, match="register_plugin"):
+        bd.broadcast(client, 1)
+    client.register_plugin(bd.BridgePlugin(capacity="256MiB"))
+    for future in (bd.broadcast(client, MODEL), client.submit(make, workers=[0])):
+        assert client.submit(read, future, workers=[1]).result() == TOTAL
+    assert client.submit(bd.get_or_put, "one", lambda: 1).result() == 1
+    stack.close()
+    eventually(lambda: not members)
+
+
+def test_the_scheduler_needs_no_bridge(tmp_path):
+    (path := tmp_path / "plugin").write_bytes(cloudpickle.dumps(Coordinator()))
+    done = python(f"""
+        import pickle, sys
+        sys.modules["bridge"] = None
+        print(pickle.load(open({str(path)!r}, "rb")).name)
+    """)
+    assert done.stdout == "bridge-coordinator\n", done.stderr
 
 
 def test_misuse():
@@ -303,30 +414,6 @@ def test_misuse():
         bd.get_or_put("model", dict)
     with pytest.raises(bridge.BadRequest, match="broadcast"):
         bd.put(1)
-    with pytest.raises(bridge.BadRequest, match="'strict'"):
-        bd.BridgePlugin(strict=True)
-
-
-@pytest.mark.slow
-def test_a_lost_host_gives_an_error_or_a_recomputation_and_bridges_end_with_the_cluster(stack):
-    client = start(stack)
-    hosts = [bridge.common.endpoint.Endpoint.parse(host) for host in client.hosts]
-    spread = bd.broadcast(client, MODEL).result()
-    weights = bd.broadcast(client, MODEL)
-    client.amm.stop()
-    client.replicate([weights])
-    made = client.submit(bd.put, MODEL, workers=[client.by_name[0]], allow_other_workers=True)
-    stub = made.result()
-    kill_service(hosts[0].worker_pid())
-    for pid in client.run(os.getpid, workers=[client.by_name[0], client.by_name[1]]).values():
-        kill(pid)
-    with pytest.raises(bridge.WorkerUnavailable, match="lost with the hosts"):
-        on(client, 2, read, stub).result(60)
-    with pytest.raises(bridge.WorkerUnavailable, match="lost with the hosts"):
-        eventually(lambda: spread.get() is None)
-    assert on(client, 3, read, made).result(60) == TOTAL
-    assert on(client, 3, read, weights).result(60) == TOTAL
-    client.wait_for_workers(4)  # their nannies bring them back, and they a new bridge
-    eventually(lambda: all(host.is_live() for host in hosts))
-    stack.close()
-    eventually(lambda: not any(os.path.exists(host.lock_path) for host in hosts))
+    for option in ("strict", "encrypt", "port", "lease_s"):
+        with pytest.raises(bridge.BadRequest, match=f"and not '{option}'"):
+            bd.BridgePlugin(**{option: 1})
