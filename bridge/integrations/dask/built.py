@@ -57,6 +57,12 @@ def get_or_build(member: Member, name: str, recipe: Recipe, framework: Any, limi
     return value
 
 
+def release_all(worker: Any) -> None:
+    """On the loop of a worker that leaves. Dask would report the last replica as lost data."""
+    keys = [key for key in worker.data if str(key).startswith(BUILT_PREFIX)]
+    worker.stream_handlers["remove-replicas"](keys=keys, stimulus_id=f"bridge-leaves-{time.time()}")
+
+
 class _Call:
     def __init__(
         self, member: Member, name: str, recipe: Recipe, framework: Any, limit_s: float

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from bridge.common import config
 from bridge.errors import BadRequest
-from bridge.integrations.dask import memory, on_scheduler
+from bridge.integrations.dask import built, memory, on_scheduler
 from bridge.integrations.dask.deliveries import Deliveries
 from bridge.integrations.dask.host import Host
 from bridge.integrations.dask.member import Member, members, restart
@@ -100,3 +100,4 @@ class BridgePlugin(distributed.WorkerPlugin):
         """If another has taken this one's place, running tasks use the old bridge meanwhile."""
         if self.name not in worker.plugins:
             members.pop(worker, None)
+            built.release_all(worker)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from distributed import SpecCluster, as_completed, wait
+from distributed.comm import get_address_host
 from distributed.deploy.spec import ProcessInterface
 
 from benchmarks import hosts
@@ -130,9 +131,11 @@ class Rig:
         """A host that has no Dask worker has no bridge either."""
         gc.collect()
         eventually(lambda: set(self.client.run(usage).values()) <= {(0, 0)}, 60)
-        in_use = {worker.split("/")[-1].split(":")[0] for worker in self.workers()}
-        for host in self.hosts:
-            eventually(lambda host=host: host.address in in_use or not services_of(host), 60)
+        eventually(lambda: not any(map(services_of, self._hosts_without_workers())), 60)
+
+    def _hosts_without_workers(self):
+        in_use = set(map(get_address_host, self.workers()))
+        return [host for host in self.hosts if host.address not in in_use]
 
 
 def started(processes, tls):
@@ -255,7 +258,9 @@ class Running(ProcessInterface):
 class OnHost(ProcessInterface):
     def __init__(self, scheduler, name, machines):
         super().__init__()
-        machines[name % len(machines)].start_worker(name=str(name))
+        host = machines[name % len(machines)]
+        limit = "--memory-limit=1GiB"  # without which Dask retires no idle worker that has results
+        host.start_worker("--no-nanny", f"--host={host.address}", limit, name=str(name))
 
 
 class TestChanging:
@@ -312,4 +317,4 @@ class TestChanging:
         spec.adapt(minimum=1, maximum=2, interval="200ms", wait_count=1)
         eventually(lambda: len(rig.workers()) == 1, 120)
         load.check()
-        rig.await_empty()
+        rig.await_empty()  # while the last worker is still there

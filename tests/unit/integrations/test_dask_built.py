@@ -81,6 +81,13 @@ def test_a_program_that_runs_again_finds_it(rig, with_plugin, builds):
     assert with_plugin().everywhere(use, builds, 1) == [1] * 4 and builds.read() == "1"
 
 
+def test_it_goes_with_the_plugin(rig, builds):
+    assert rig.everywhere(use, builds, 1) == [1] * 4
+    rig.client.unregister_worker_plugin(bd.BridgePlugin.name)
+    eventually(lambda: not any(rig.client.has_what().values()))
+    rig.register()
+
+
 def test_other_values_have_a_version_each(rig, builds):
     assert [rig.everywhere(use, builds, mark) for mark in (1, 2, 1)] == [[1] * 4, [2] * 4, [1] * 4]
     assert builds.read() == "12"
