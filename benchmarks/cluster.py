@@ -18,7 +18,6 @@ from typing import Any
 import numpy as np
 import psutil
 import pyarrow as pa
-from distributed import wait
 from pyarrow import flight
 
 import bridge
@@ -139,7 +138,7 @@ def _read_by_neighbour(client: Any, host: hosts.Host, size_bytes: int, rounds: i
 
     def turn(make: Callable[[], Any]) -> tuple[float, float]:
         made = client.submit(make, workers=[maker], pure=False)
-        wait(made)
+        made.exception()  # which waits for it, and leaves it where it is
         return _timed(lambda: client.submit(_read, made, workers=[reader], pure=False).result())
 
     def result() -> dict[str, Any]:
