@@ -2,6 +2,7 @@
 
 import gc
 import os
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -40,6 +41,7 @@ def endpoint_of(dask_worker):
 
 class Rig:
     def __init__(self, stack, count=4, **options):
+        stack.enter_context(patch.dict(os.environ))  # which a nanny changes
         cluster = stack.enter_context(LocalCluster(n_workers=count, **LOCAL | options))
         self.client = stack.enter_context(Client(cluster, set_as_default=False))
         self.count = count

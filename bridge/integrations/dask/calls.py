@@ -40,7 +40,9 @@ def put(value: Any) -> Shared:
     """
     member = _require_member("put", "broadcast")
     key = new_key()
-    return Shared(key, member.host.put(key, value))
+    held = member.host.put(key, value)
+    member.note_put(held.layout.size_bytes)
+    return Shared(key, held)
 
 
 def get_or_put(

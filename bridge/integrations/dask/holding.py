@@ -42,9 +42,8 @@ class Holding:
         self._client = client
         self._bridge = LowLevel(client)
         self._on_loss = on_loss
-        weakref.finalize(
-            self, _release, os.getpid(), self._bridge, ref_id, on_release
-        ).atexit = False
+        release = weakref.finalize(self, _release, os.getpid(), self._bridge, ref_id, on_release)
+        release.atexit = False
         self.layout, buffers = self._bridge.open_tree(ref_id)
         Holding.total_bytes += self.layout.size_bytes
         weakref.finalize(self, _uncount, self.layout.size_bytes)

@@ -3,17 +3,21 @@
 import asyncio
 import logging
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import distributed
 
+from bridge._native import trim_heap
 from bridge.integrations.dask.host import Host
 
 T = TypeVar("T")
 
 log = logging.getLogger("bridge.dask")
+
+_WORTH_TRIMMING_BYTES = 16 << 20
 
 
 class Member:
@@ -23,6 +27,7 @@ class Member:
         self.worker = worker
         self.host = host
         self.unused_ttl_s = unused_ttl_s
+        self._large_put_at = 0.0
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.get_ident()
 
@@ -30,6 +35,16 @@ class Member:
     def can_wait(self) -> bool:
         """A task that is a coroutine runs on the loop that would bring the answer."""
         return threading.get_ident() != self._loop_thread
+
+    def note_put(self, size_bytes: int) -> None:
+        if size_bytes >= _WORTH_TRIMMING_BYTES:
+            self._large_put_at = time.time()
+
+    def on_task_ended(self, key: Any) -> None:
+        """On the loop. The allocator would keep the pages of the original that a task has put."""
+        task = self.worker.state.tasks.get(key)
+        if task and task.start_time and task.start_time <= self._large_put_at:
+            self._loop.run_in_executor(None, trim_heap)
 
     def ask(self, op: str, **fields: Any) -> Any:
         """Calls a handler of the scheduler's."""

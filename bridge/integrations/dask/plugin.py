@@ -68,6 +68,7 @@ class BridgePlugin(distributed.WorkerPlugin):
         self._deliveries: Deliveries | None = None
 
     async def setup(self, worker: Any) -> None:
+        self._worker = worker
         scheduler = worker.scheduler
         await scheduler.register_scheduler_plugin(
             plugin=cloudpickle.dumps(Coordinator()), name=Coordinator.name, idempotent=True
@@ -89,6 +90,10 @@ class BridgePlugin(distributed.WorkerPlugin):
         identity = repr((cluster_id, place, settings))
         name = "d-" + hashlib.sha256(identity.encode()).hexdigest()[:10]
         return Host(name, settings, partial(restart, worker))
+
+    def transition(self, key: Any, start: str, finish: str, **_: Any) -> None:
+        if start in ("executing", "long-running") and (member := members.get(self._worker)):
+            member.on_task_ended(key)
 
     def teardown(self, worker: Any) -> None:
         if self._deliveries:  # or else its setup failed

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import cloudpickle
+import dask
 import numpy as np
 import pandas as pd
 import psutil
@@ -359,6 +360,26 @@ def test_a_value_counts_once_as_resident_whether_it_was_put_or_has_arrived(rig):
     made = rig.on(0, make_and_read)
     after = rig.on(2, lambda result: (result[0].get().all(), shared_mib())[1], made).result()
     assert rig.on(0, lambda result: result[1], made).result() < 80 and after - before < 80
+
+
+def test_a_tasks_original_goes_back_to_the_system(monkeypatch, stack):
+    def private_mib():
+        usage = psutil.Process().memory_info()
+        return (usage.rss - usage.shared) / MiB
+
+    def make_many():
+        np.ones(16 * MiB, np.uint8)  # after which `malloc` keeps what is smaller
+        arrays = [np.ones(MiB, np.uint8) for _ in range(128)]
+        return bd.put(arrays), [np.ones(MiB // 8, np.uint8) for _ in range(16)], arrays[::16]
+
+    monkeypatch.delenv("MALLOC_TRIM_THRESHOLD_", raising=False)
+    with dask.config.set({"distributed.nanny.pre-spawn-environ": {}}):
+        rig = Rig(stack, 1).register()
+    finish(rig.on(0, make))
+    before = rig.on(0, private_mib).result()
+    finish(made := rig.on(0, make_many))
+    eventually(lambda: rig.on(0, private_mib).result() < before + 50)
+    made.release()
 
 
 @pytest.mark.slow
