@@ -15,7 +15,7 @@ import msgspec
 
 from bridge.client.builds import private, reasons, running
 from bridge.client.builds.finding import MISSING, pass_on_inputs
-from bridge.client.builds.recipe import Recipe
+from bridge.client.builds.recipe import Recipe, check_build
 from bridge.common import config
 from bridge.common.display import printable
 from bridge.dependencies.recording import enclosing
@@ -48,6 +48,7 @@ _used: weakref.WeakKeyDictionary[Member, dict[str, _Used]] = weakref.WeakKeyDict
 
 def get_or_build(member: Member, name: str, recipe: Recipe, framework: Any, limit_s: float) -> Any:
     """`limit_s` is for waiting while others build."""
+    check_build(recipe.build)
     call = _Call(member, name, recipe, framework, limit_s)
     value = call.find_at_hand()
     if value is MISSING and not config.load("client", {}).reuse:
@@ -74,7 +75,6 @@ class _Call:
         self._limit_s = limit_s
         self._deadline = time.monotonic() + limit_s
         self._used = _used.setdefault(member, {}).setdefault(name, {})
-        self._turn_name = f"bridge {name} {recipe.snapshot.fingerprint.hex()}"
         self._unreachable: set[str] = set()
 
     def find_at_hand(self) -> Any:
@@ -93,13 +93,13 @@ class _Call:
         before = self._versions()
         if version := self._choose(before):
             return self._fetch(version)
-        with self._turn():
-            versions = self._versions()
-            if self._choose(versions):
-                return MISSING
-            if any(self._is_other_hosts_own(own) for own in versions if own not in before):
-                self._turn_name += f" {self._member.host.id}"
-                return MISSING
+        with self._turn(f"host {self._member.host.id}"):
+            with self._turn("cluster"):
+                versions = self._versions()
+                if self._choose(versions):
+                    return MISSING
+                if not any(self._is_other_hosts_own(own) for own in versions if own not in before):
+                    return self._build(versions)
             return self._build(versions)
 
     def build_unstored(self) -> Any:
@@ -108,9 +108,8 @@ class _Call:
 
     def _is_other_hosts_own(self, version: _Version) -> bool:
         """For one that is new, and of no use here. Then the hosts need not wait for each other."""
-        host_id = self._member.host.id
         is_same_build = version.manifest.fingerprint == self._recipe.snapshot.fingerprint
-        return is_same_build and version.host_id != host_id and host_id not in self._turn_name
+        return is_same_build and version.host_id != self._member.host.id
 
     def _versions(self) -> list[_Version]:
         """It first drops those that nobody can use again."""
@@ -161,13 +160,13 @@ class _Call:
         return value
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _turn(self, scope: str) -> Iterator[None]:
         lease_id = new_key()
         left_s = max(self._deadline - time.monotonic(), 0)
         try:
             is_granted = self._member.ask(
                 "bridge_take_turn",
-                name=self._turn_name,
+                name=f"bridge {self._name} {self._recipe.snapshot.fingerprint.hex()} {scope}",
                 worker=self._member.worker.contact_address,
                 lease_id=lease_id,
                 timeout_s=None if math.isinf(left_s) else left_s,

@@ -11,6 +11,7 @@ import pytest
 
 import bridge
 from bridge.integrations import dask as bd
+from bridge.integrations.dask.on_scheduler.spreading import BUILT_PREFIX
 from tests.support.common import eventually
 from tests.support.dask_cluster import MODEL, TOTAL, Rig
 from tests.support.observe import address, in_arena
@@ -84,7 +85,7 @@ def test_a_program_that_runs_again_finds_it(rig, with_plugin, builds):
 def test_it_goes_with_the_plugin(rig, builds):
     assert rig.everywhere(use, builds, 1) == [1] * 4
     rig.client.unregister_worker_plugin(bd.BridgePlugin.name)
-    eventually(lambda: not any(rig.client.has_what().values()))
+    eventually(lambda: not any(key.startswith(BUILT_PREFIX) for key in rig.client.who_has()))
     rig.register()
 
 
