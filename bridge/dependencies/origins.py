@@ -31,7 +31,9 @@ def before_builds(key: Hashable, found: Digested, build: bytes, is_written: bool
     origin = known.get(key)
     if origin is None or not origin.accounts_for(found):
         return found
-    return origin.by_build.get(build) or (origin.first if is_written else found)
+    earlier = origin.by_build.get(build) or (origin.first if is_written else found)
+    # A method's digest leaves out its object, which may be another one by now.
+    return found if earlier.digest == found.digest else earlier
 
 
 def claim(key: Hashable, found: Digested, counted: Digested, build: bytes) -> Origin:

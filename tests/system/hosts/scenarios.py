@@ -3,9 +3,11 @@
 import gc
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from distributed import SpecCluster, as_completed, wait
 from distributed.comm import get_address_host
@@ -59,10 +61,18 @@ def usage(dask_worker):
     return stats.handles, stats.used_bytes
 
 
+def having(host, argument):
+    """Those of its processes that were started with that argument."""
+    found = []
+    for process in host.processes:
+        with suppress(psutil.NoSuchProcess):
+            found += [process] if argument in process.cmdline() else []
+    return found
+
+
 def services_of(host):
     """Its supervisors and their workers."""
-    own = (process for process in host.processes if process.status() != "zombie")
-    return [process for process in own if "bridge.supervisor" in process.cmdline()]
+    return having(host, "bridge.supervisor")
 
 
 class Load:
@@ -225,8 +235,8 @@ class TestFixed:
         sent = bd.broadcast(rig.client, model())
         load = Load(rig.client)
         load.await_half()
-        name = f"--name={rig.hosts[1].workers.pop()}"
-        kill(next(own.pid for own in rig.hosts[1].processes if name in own.cmdline()))
+        (victim,) = having(rig.hosts[1], f"--name={rig.hosts[1].workers.pop()}")
+        kill(victim.pid)
         load.check()
         _, received = rig.traffic(lambda: rig.on(1, read, sent).result())
         assert received == [0] * 4 and rig.everywhere(read, sent) == [True] * 4
@@ -299,9 +309,8 @@ class TestChanging:
         gc.collect()
         eventually(lambda: set(rig.client.run(usage, on_error="ignore").values()) == {(0, 0)}, 60)
         for host in rig.hosts:
-            for process in host.processes:
-                if "--lifetime-restart" in process.cmdline() and process.name() != "sh":
-                    process.terminate()
+            (nanny,) = having(host, "--lifetime-restart")
+            nanny.terminate()
         eventually(lambda: not rig.workers(), 60)
 
     def test_an_adaptive_cluster_scales_down_under_load(self, rig, stack):

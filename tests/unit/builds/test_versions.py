@@ -148,3 +148,20 @@ def test_a_value_that_no_longer_opens_is_built_again(worker, stack, monkeypatch,
 def test_a_bad_argument_is_refused_before_anything_is_built(any_client, arguments, options, cause):
     with pytest.raises(bridge.BadRequest, match=cause):
         any_client.get_or_put(*arguments, **options)
+
+
+class Offset:
+    def __init__(self, size):
+        self.size = size
+
+    def add(self, number):
+        return number + self.size
+
+
+def test_a_method_that_looks_like_a_write_counts_with_the_object_that_it_has_now(client):
+    def build():
+        return offset.add(1)
+
+    for size in range(4):
+        offset = Offset(size)
+        assert client.get_or_put("sum", build) == 1 + size
