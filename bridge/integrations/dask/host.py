@@ -116,8 +116,8 @@ def _as_encoded(payload: Payload, *_: object) -> Payload:
     return payload
 
 
-@never_raising()
 def _warn_of_private_copy(error: BridgeError) -> None:
     cause = "does not answer" if isinstance(error, WorkerUnavailable) else "has no room for it"
     message = f"a Dask worker keeps its own copy of a value while its host's bridge {cause}"
-    warn(message, FallbackWarning)
+    with never_raising():
+        warn(message, FallbackWarning)

@@ -405,6 +405,23 @@ def test_many_readers_in_one_process_neither_pause_it_nor_have_it_killed(stack):
     greedy.cancel()
 
 
+@pytest.mark.slow
+def test_a_job_that_is_larger_than_its_workers_limits_spills_and_has_none_killed(stack):
+    def make_part(number):
+        return {"number": number, "part": bd.put(np.full(5 * MiB, number))}
+
+    def add(first, second):
+        return int(first["part"].get().max() + second["part"].get().min())
+
+    rig = Rig(stack, 2, memory_limit="800MiB").register(capacity="2GiB")
+    pids = rig.run(os.getpid)
+    parts = rig.client.map(make_part, range(40))
+    finish(*parts)
+    assert any(rig.run(lambda dask_worker: len(dask_worker.data.slow)))
+    assert set(rig.client.gather(rig.client.map(add, parts, parts[::-1]))) == {39}
+    assert rig.run(os.getpid) == pids
+
+
 @pytest.mark.parametrize("protocol", ["tls", "inproc"])
 def test_a_cluster_of_threads(stack, protocol):
     options = LOCAL | {"security": True} if protocol == "tls" else LOCAL | {"host": None}
