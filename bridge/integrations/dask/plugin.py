@@ -96,7 +96,8 @@ class BridgePlugin(distributed.WorkerPlugin):
             member.on_task_ended(key)
 
     def teardown(self, worker: Any) -> None:
-        if self._deliveries:  # or else its setup failed
+        # A worker that closes goes on answering requests for data, and may have lost some.
+        if self._deliveries and worker.status != distributed.Status.closing:
             self._deliveries.remove()
             memory.count_as_usual(worker)
         asyncio.get_running_loop().call_soon(self._leave, worker)
