@@ -68,6 +68,10 @@ def _model(size_bytes: int) -> dict[str, Any]:
     return {f"layer{n}": np.full(size_bytes // 64, n, np.uint8) for n in range(64)}
 
 
+def _scatter(client: Any, model: Any) -> Any:
+    return client.scatter([model], broadcast=True, hash=False)[0]
+
+
 def _start_afresh(client: Any, size_bytes: int, reserve: int = 0) -> None:
     """Other settings give each host a new arena, which has no pages yet but for its reserve."""
     client.amm.stop()  # it drops replicas that `scatter` has just made, which may then never end
@@ -87,7 +91,7 @@ def _broadcast(client: Any, size_bytes: int, rounds: int, reserve: int) -> list[
     ours, theirs = _compare(
         rounds,
         partial(spread, partial(bridged.broadcast, client, model)),
-        partial(spread, lambda: client.scatter([model], broadcast=True, hash=False)[0]),
+        partial(spread, partial(_scatter, client, model)),
     )
     return [_shown(ours), _shown(theirs), f"{theirs[0] / ours[0]:.2f}"]
 
@@ -128,7 +132,7 @@ def _all_copies(client: Any, machines: list[hosts.Host], size_bytes: int) -> lis
     ways: dict[str, Callable[[], Any]] = {
         "`broadcast`": partial(bridged.broadcast, client, model),
         "A task's `put`": put,
-        "`scatter`": lambda: client.scatter([model], broadcast=True, hash=False)[0],
+        "`scatter`": partial(_scatter, client, model),
     }
     return [[way, *_copies(client, machines, size_bytes, send)] for way, send in ways.items()]
 

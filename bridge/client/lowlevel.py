@@ -128,15 +128,12 @@ class LowLevel:
         return array
 
     def is_open(self, ref_id: str) -> bool:
-        return bool(self._session().await_ready(self._context.ids.parse(ref_id), 0))
+        """One that a GPU has yet to write counts too."""
+        return self._session().await_ready(self._context.ids.parse(ref_id), 0) is not False
 
     def discard(self, ref_id: str) -> None:
         """Close a handle. It never fails."""
         self._connection.backend.discard(self._context.ids.parse(ref_id))
-
-    def has_handle(self, ref_id: str) -> bool:
-        """Unlike `is_open`, it counts one that a GPU has yet to write."""
-        return self._session().await_ready(self._context.ids.parse(ref_id), 0) is not False
 
     def retain(self, ref_id: str, options: ExportOptions) -> str | None:
         """A new handle on the blocks of a tree. None if that has closed."""

@@ -39,6 +39,11 @@ def endpoint_of(dask_worker):
     return members[dask_worker].host.endpoint
 
 
+def waiters(dask_scheduler):
+    """How many tasks wait for a turn to build."""
+    return sum(dask_scheduler.extensions["semaphores"].metrics["pending"].values())
+
+
 class Rig:
     def __init__(self, stack, count=4, **options):
         stack.enter_context(patch.dict(os.environ))  # which a nanny changes

@@ -17,7 +17,7 @@ from bridge.tensors.pieces import Pieces
 from bridge.wire.descriptor import Details
 
 _NO_LIMITS = Policy(sys.maxsize, None, client=Switches())
-_WORTH_RETURNING_BYTES = 16 << 20
+WORTH_RETURNING_BYTES = 16 << 20
 _ALWAYS_RETURNED_BYTES = 128 << 20
 
 _allowance = Allowance()
@@ -47,7 +47,7 @@ def give_back(holder: list[Any], size_bytes: int) -> None:
             _drop_and_trim(holder)
         finally:
             trim_on_free(False)
-    elif size_bytes >= _WORTH_RETURNING_BYTES and _allowance.take():
+    elif size_bytes >= WORTH_RETURNING_BYTES and _allowance.take():
         _drop_and_trim(holder)
 
 

@@ -18,7 +18,6 @@ from bridge.client.builds.finding import MISSING, pass_on_inputs
 from bridge.client.builds.recipe import Recipe, check_build
 from bridge.common import config
 from bridge.common.display import printable
-from bridge.dependencies.recording import enclosing
 from bridge.errors import MissingFramework, UnsupportedType, WaitTimeout
 from bridge.integrations.dask.flat import Flat
 from bridge.integrations.dask.member import Member
@@ -155,8 +154,7 @@ class _Call:
             self._recipe.broken[version.key] = error.with_traceback(None)
             self._drop([version])
             return MISSING
-        if enclosing():
-            pass_on_inputs(self._recipe, version.manifest)
+        pass_on_inputs(self._recipe, version.manifest)
         return value
 
     @contextmanager

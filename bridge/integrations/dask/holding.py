@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from distributed import Reschedule
 
+from bridge._native import Region
 from bridge.client.client import Client
 from bridge.client.lowlevel import LowLevel
 from bridge.errors import HandleNotFound, StorageError, WorkerTimeout, WorkerUnavailable
@@ -52,13 +53,13 @@ class Holding:
         self._is_on_gpu = sum(buffer.size for buffer in buffers) < self.layout.size_bytes
         self.pinned: Flat | None = None
         if not (self._is_on_gpu or self._bridge.has_data_dir):
-            self.pinned = self._read()
+            self.pinned = self._over(buffers)
 
     @property
     def is_open(self) -> bool:
         with suppress(WorkerUnavailable):
             self._bridge.require_worker()
-            return self._bridge.has_handle(self.ref_id)
+            return self._bridge.is_open(self.ref_id)
         return False
 
     def get(self, framework: Any) -> Any:
@@ -79,9 +80,11 @@ class Holding:
 
     def _read(self) -> Flat:
         if self._is_on_gpu:
-            buffers = [self._bridge.download(self.ref_id)]
-        else:
-            _, buffers = self._bridge.open_tree(self.ref_id)
+            return self._over([self._bridge.download(self.ref_id)])
+        _, buffers = self._bridge.open_tree(self.ref_id)
+        return self._over(buffers)
+
+    def _over(self, buffers: list[Region]) -> Flat:
         return Flat(self.layout, [buffer.size for buffer in buffers], buffers)
 
 

@@ -44,6 +44,7 @@ class Host:
         self._settings = replace(settings, data_dir=data_dir, idle_exit_s=_IDLE_EXIT_S)
         self._on_loss = on_loss
         self._holders = Holders(f"{self.endpoint.path}.holders")
+        self._scratch = [str(self._holders.folder), *filter(None, [data_dir])]
         self._held: weakref.WeakValueDictionary[str, Holding] = weakref.WeakValueDictionary()
         self.client = self._starting(partial(Client, self.endpoint, settings))
         self.id = self._holders.agree_on_id(os.urandom(16).hex())
@@ -96,14 +97,13 @@ class Host:
         return self._starting(partial(LowLevel.live, self.client))
 
     def _starting(self, connect: Callable[[], T]) -> T:
-        scratch = [str(self._holders.folder), *filter(None, [self._settings.data_dir])]
         for _ in range(_MOST_STARTS):
             try:
                 return connect()
             except WorkerTimeout:
                 raise
             except WorkerUnavailable:
-                launch.ensure(self.endpoint, self._settings, os.environ, scratch)
+                launch.ensure(self.endpoint, self._settings, os.environ, self._scratch)
         return connect()
 
 

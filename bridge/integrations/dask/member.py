@@ -4,20 +4,19 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import distributed
 
 from bridge._native import trim_heap
+from bridge.client.builds.private import WORTH_RETURNING_BYTES
 from bridge.integrations.dask.host import Host
 
 T = TypeVar("T")
 
 log = logging.getLogger("bridge.dask")
-
-_WORTH_TRIMMING_BYTES = 16 << 20
 
 
 class Member:
@@ -37,7 +36,7 @@ class Member:
         return threading.get_ident() != self._loop_thread
 
     def note_put(self, size_bytes: int) -> None:
-        if size_bytes >= _WORTH_TRIMMING_BYTES:
+        if size_bytes >= WORTH_RETURNING_BYTES:
             self._large_put_at = time.time()
 
     def on_task_ended(self, key: Any) -> None:
@@ -59,11 +58,8 @@ class Member:
 
         return self._wait_for(call())
 
-    def _wait_for(self, answer: Awaitable[T]) -> T:
-        async def wait() -> T:
-            return await answer
-
-        return asyncio.run_coroutine_threadsafe(wait(), self._loop).result()
+    def _wait_for(self, answer: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(answer, self._loop).result()
 
 
 members: dict[Any, Member] = {}  # by their Dask workers. As a rule, a process has one.

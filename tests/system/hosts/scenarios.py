@@ -17,6 +17,7 @@ from benchmarks import hosts
 from bridge.integrations import dask as bd
 from bridge.integrations.dask.member import members
 from tests.support.common import MiB, eventually
+from tests.support.dask_cluster import waiters
 from tests.support.observe import address, in_arena
 from tests.support.processes import kill
 from tests.system.hosts.translation import PRIVATE_PORT, PUBLIC_PORT
@@ -207,9 +208,6 @@ class TestFixed:
             is_first = not (tmp_path / "go").exists()
             eventually(lambda: len(os.listdir(tmp_path)) >= (2 if is_first else 5))
             return text
-
-        def waiters(dask_scheduler):
-            return sum(dask_scheduler.extensions["semaphores"].metrics["pending"].values())
 
         wait([rig.on(n, lambda n: path().write_text(str(n)), n) for n in range(4)])
         use = [rig.on(n, lambda: bd.get_or_put("own", build, ignore=[tmp_path])) for n in range(4)]

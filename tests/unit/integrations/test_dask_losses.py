@@ -11,7 +11,7 @@ from distributed import Client, Scheduler, Worker, get_worker
 from bridge.integrations import dask as bd
 from bridge.integrations.dask import flat, shared
 from tests.support.common import eventually
-from tests.support.dask_cluster import MODEL, TOTAL, Rig, endpoint_of, finish, make, read
+from tests.support.dask_cluster import MODEL, TOTAL, Rig, endpoint_of, finish, make, read, waiters
 from tests.support.processes import is_running, kill, kill_service
 
 
@@ -96,9 +96,6 @@ def test_the_turn_passes_on_when_a_builder_and_a_waiter_are_killed(stack, tmp_pa
             return 1
 
         return bd.get_or_put("model", build, ignore=[tmp_path], timeout_s=20)
-
-    def waiters(dask_scheduler):
-        return sum(dask_scheduler.extensions["semaphores"].metrics["pending"].values())
 
     rig = Rig(stack, 3).register()
     tasks = [rig.on(0, task, allow_other_workers=True)]
