@@ -2,6 +2,7 @@
 
 import gc
 import os
+import secrets
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -264,11 +265,21 @@ class Running(ProcessInterface):
 
 
 class OnHost(ProcessInterface):
+    """A Dask worker, as a resource manager starts and ends it."""
+
     def __init__(self, scheduler, name, machines):
         super().__init__()
         host = machines[name % len(machines)]
         limit = "--memory-limit=1GiB"  # without which Dask retires no idle worker that has results
         host.start_worker("--no-nanny", f"--host={host.address}", limit, name=str(name))
+        eventually(lambda: having(host, f"--name={name}"))
+        (self._process,) = having(host, f"--name={name}")
+
+    async def close(self):
+        """One that is given up as it starts would join later. SIGTERM can hang one that closes."""
+        with suppress(psutil.NoSuchProcess):
+            self._process.kill()
+        await super().close()
 
 
 class TestChanging:
@@ -296,20 +307,28 @@ class TestChanging:
         rig.client.retire_workers(rig.workers())
 
     def test_workers_that_reach_their_lifetime_hand_their_values_on(self, rig):
-        for number, host in enumerate(rig.hosts):
-            lifetime = f"--lifetime={10 + 3 * number}s"
+        """One has no lifetime, since restarts can overlap and there must be a worker to hand to."""
+        *restarting, steady = rig.hosts
+        steady.start_worker()
+        for number, host in enumerate(restarting):
+            lifetime = f"--lifetime={10 + 2 * number}s"
             host.start_worker(f"--host={host.address}", lifetime, "--lifetime-restart")
         rig.client.wait_for_workers(4, 60)
-        first = set(rig.workers())
-        load = Load(rig.client, pause_s=0.5)
+        first = {own for own in rig.workers() if get_address_host(own) != steady.address}
+        drawn = rig.on(0, lambda: make_part(secrets.randbits(60)), allow_other_workers=True)
+        number = drawn.result()["number"]
+        load = Load(rig.client, pause_s=0.4)
         eventually(lambda: not first & set(rig.workers()), 120)
+        assert rig.client.submit(value_of, drawn).result() == number
+        drawn.release()
         load.check()
         gc.collect()
         eventually(lambda: set(rig.client.run(usage, on_error="ignore").values()) == {(0, 0)}, 60)
-        for host in rig.hosts:
+        for host in restarting:
             (nanny,) = having(host, "--lifetime-restart")
-            nanny.terminate()
-        eventually(lambda: not rig.workers(), 60)
+            nanny.kill()  # on SIGTERM, it would first let a worker that is starting join
+        eventually(lambda: len(rig.workers()) == 1, 60)
+        rig.client.retire_workers(rig.workers())
 
     def test_an_adaptive_cluster_scales_down_under_load(self, rig, stack):
         spec = SpecCluster(
