@@ -242,8 +242,9 @@ class TestFixed:
 
     def test_a_link_that_is_cut_in_the_middle_of_a_value_has_it_computed_again(self, rig):
         load = Load(rig.client, rounds=1)
+        wait(load.futures)  # or another worker may steal the next task
         made = rig.on(3, lambda: [0, bd.put(model())], allow_other_workers=True)
-        wait([made, *load.futures])
+        wait(made)
         assert rig.client.who_has([made])[made.key][0].startswith(f"tls://{rig.hosts[3].address}")
         rig.hosts[1].limit_download("16mbit")
         before = rig.hosts[1].received_bytes
