@@ -263,31 +263,38 @@ class Recording:
         return {path for path in found.states if self._absolute(path) in self._outputs}
 
 
-_enclosing: ContextVar[tuple[Recording, ...]] = ContextVar("bridge.recordings", default=())
-enclosing = _enclosing.get
-_running: list[Recording] = []
+# A context has only keys, since each task or callback that a build starts keeps a copy of it.
+_enclosing: ContextVar[tuple[object, ...]] = ContextVar("bridge.recordings", default=())
+_running: dict[object, Recording] = {}
 _lock = threading.RLock()
+
+
+def enclosing() -> Sequence[Recording]:
+    """Those of the unfinished builds that the caller is inside."""
+    keys = _enclosing.get()
+    return [*filter(None, map(_running.get, keys))] if keys else ()
 
 
 @contextmanager
 def running(recording: Recording) -> Iterator[None]:
-    token = _enclosing.set((*_enclosing.get(), recording))
+    key = object()
+    token = _enclosing.set((*_enclosing.get(), key))
     try:
         with _lock:
-            _running.append(recording)
+            _running[key] = recording
             watching.start(_report)
         yield
     finally:
         _enclosing.reset(token)
         with _lock:
-            _running[:] = [own for own in _running if own is not recording]
+            _running.pop(key, None)
             if not _running:
                 watching.stop()
 
 
 def _report(access: Access, subject: str, frame: FrameType) -> None:
-    own = [recording for recording in _enclosing.get() if recording in _running]
-    for recording in own or [other for other in _running.copy() if other.claims(access, frame)]:
+    recordings = enclosing() or [own for own in [*_running.values()] if own.claims(access, frame)]
+    for recording in recordings:
         recording.note(access, subject)
 
 
@@ -296,7 +303,8 @@ def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
     if _running:
-        _running[:] = _enclosing.get()
+        for key in _running.keys() - _enclosing.get():
+            del _running[key]
         if not _running:
             watching.stop()
 

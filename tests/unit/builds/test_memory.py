@@ -1,7 +1,10 @@
 """The memory of built values comes back."""
 
+import asyncio
+import gc
 import os
 import time
+import weakref
 
 import numpy as np
 import psutil
@@ -77,6 +80,26 @@ def test_what_lies_unused_goes_and_what_is_held_or_published_stays(start, load):
     assert load(client, "held")[0] == held[-1]
     assert load(client, "unused")[0] != unused
     assert client.get("published") == 1
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_task_that_a_build_leaves_running_keeps_nothing_that_it_captured(attached, way):
+    tasks = set()
+
+    def load(table):
+        def build():
+            tasks.add(asyncio.create_task(asyncio.Event().wait()))
+            return table.sum()
+
+        assert WAYS[way](attached, "sum", build) == 3
+        return weakref.ref(table)
+
+    async def serve():
+        table = load(np.ones(3))
+        gc.collect()
+        assert tasks and table() is None
+
+    asyncio.run(serve())
 
 
 def test_they_go_when_the_machine_is_short(start, load, tmp_path, monkeypatch):
