@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from contextvars import Context
 from typing import Any, TypeVar
 
 import distributed
@@ -59,7 +60,9 @@ class Member:
         return self._wait_for(call())
 
     def _wait_for(self, answer: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(answer, self._loop).result()
+        """Outside the caller's context, or what Dask reads would count as a build's input."""
+        pending = Context().run(asyncio.run_coroutine_threadsafe, answer, self._loop)
+        return pending.result()
 
 
 members: dict[Any, Member] = {}  # by their Dask workers. As a rule, a process has one.

@@ -158,6 +158,28 @@ def test_a_build_may_use_a_shared_value_or_another_built_one(rig, builds):
     bd.close(rig.client, "inner")
 
 
+def test_the_file_that_dask_spilled_an_inner_value_to_is_no_input_of_the_outer(rig, builds):
+    def inner():
+        return bd.get_or_put("inner", lambda: 1)
+
+    def outer():
+        def build():
+            builds.add("x")
+            return inner() + 1
+
+        return bd.get_or_put("model", build)
+
+    def spill(dask_worker):
+        while dask_worker.data.fast:
+            dask_worker.data.evict()
+
+    assert rig.on(0, inner).result() == 1
+    rig.run(spill)
+    assert [rig.on(name, outer).result() for name in (0, 0, 3)] == [2] * 3
+    assert builds.read() == "x"
+    bd.close(rig.client, "inner")
+
+
 def test_ttl_s_ends_its_reuse(rig, builds):
     for _ in range(2):
         assert rig.on(0, partial(use, ttl_s=0.05), builds, 1).result() == 1
