@@ -72,6 +72,12 @@ def having(host, argument):
     return found
 
 
+def end(process):
+    """On SIGTERM, a Dask worker that is closing can hang, and a nanny lets a new one join first."""
+    with suppress(psutil.NoSuchProcess):
+        process.kill()
+
+
 def services_of(host):
     """Its supervisors and their workers."""
     return having(host, "bridge.supervisor")
@@ -277,9 +283,8 @@ class OnHost(ProcessInterface):
         (self._process,) = having(host, f"--name={name}")
 
     async def close(self):
-        """One that is given up as it starts would join later. SIGTERM can hang one that closes."""
-        with suppress(psutil.NoSuchProcess):
-            self._process.kill()
+        """One that is given up as it starts would otherwise join later."""
+        end(self._process)
         await super().close()
 
 
@@ -325,9 +330,11 @@ class TestChanging:
         load.check()
         gc.collect()
         eventually(lambda: set(rig.client.run(usage, on_error="ignore").values()) == {(0, 0)}, 60)
+        eventually(lambda: len(rig.workers()) > 1, 60)
         for host in restarting:
-            (nanny,) = having(host, "--lifetime-restart")
-            nanny.kill()  # on SIGTERM, it would first let a worker that is starting join
+            # Dask ends a nanny if its worker's heartbeat crosses the worker's retirement.
+            for nanny in having(host, "--lifetime-restart"):
+                end(nanny)
         eventually(lambda: len(rig.workers()) == 1, 60)
         rig.client.retire_workers(rig.workers())
 
