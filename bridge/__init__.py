@@ -39,9 +39,12 @@ if TYPE_CHECKING:
     from bridge.client.channel import Channel, Request
     from bridge.client.client import Client
     from bridge.client.view import View
+    from bridge.codecs.converters.record_map import RecordMap
     from bridge.codecs.converters.records import Records
+    from bridge.codecs.copies.footprint import Footprint
     from bridge.codecs.registry import register
     from bridge.memoizing.decorator import memoize
+    from bridge.memoizing.files import load_file
     from bridge.supervisor.launch import Worker
     from bridge.telemetry.events import Event
     from bridge.telemetry.subscriber import Subscriber
@@ -57,10 +60,12 @@ __all__ = [
     "Client",
     "Event",
     "FallbackWarning",
+    "Footprint",
     "HandleNotFound",
     "InvalidKind",
     "LockLost",
     "NotAuthorized",
+    "RecordMap",
     "Records",
     "Ref",
     "Request",
@@ -76,6 +81,7 @@ __all__ = [
     "ZeroCopyUnavailable",
     "aio",
     "connect",
+    "load_file",
     "memoize",
     "recorder",
     "register",
@@ -95,6 +101,9 @@ _LAZY = {
     "Client": "client.client",
     "View": "client.view",
     "Records": "codecs.converters.records",
+    "RecordMap": "codecs.converters.record_map",
+    "Footprint": "codecs.copies.footprint",
+    "load_file": "memoizing.files",
     "memoize": "memoizing.decorator",
     "register": "codecs.registry",
     "Worker": "supervisor.launch",

@@ -30,6 +30,7 @@ class Client(Opening[Blocking]):
     to_dlpack = awaitable(Blocking.to_dlpack)
     to_arrow = awaitable(Blocking.to_arrow)
     get = awaitable(Blocking.get)
+    footprint = awaitable(Blocking.footprint)
     get_or_put = awaitable(Blocking.get_or_put)
     from_dlpack = awaitable(Blocking.from_dlpack)
     from_arrow = awaitable(Blocking.from_arrow)

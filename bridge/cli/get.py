@@ -25,6 +25,7 @@ def get(
             "--output", "-o", metavar="FILE", help=".npy, .npz, .safetensors, .arrow or .parquet"
         ),
     ],
+    raw: Annotated[bool, typer.Option("--raw", help="Write a tensor of bytes as it is.")] = False,
     endpoint: EndpointOption = None,
     config_file: ConfigOption = None,
     timeout_s: TimeoutOption = None,
@@ -33,8 +34,9 @@ def get(
     """Write a handle to a file, whole or not at all. The handle stays open."""
     from bridge import files
 
-    files.check_suffix(output)
+    if not raw:
+        files.check_suffix(output)
     settings = given(context) | {"endpoint": address_of(context).url}  # so that none is started
     with bridge.connect(**settings) as client, progress(f"Writing {output.name}") as advance:
-        size_bytes = files.get(client, handle, output, advance)
+        size_bytes = files.get(client, handle, output, advance, raw)
     say(f"Wrote {short_size(size_bytes)} to {output}")

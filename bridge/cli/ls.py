@@ -22,6 +22,7 @@ from bridge.wire import messages as m
 T = TypeVar("T")
 
 _ID_CHARACTERS = 32
+_TYPE_CHARACTERS = 10
 _LABEL_CHARACTERS = 60
 _MOST_BUILT = 40  # a cache may have millions
 
@@ -107,12 +108,12 @@ def ls(
         return
     width = sys.maxsize if wide else shutil.get_terminal_size().columns
     handles = _wide_handles(entries) if wide else rows.of_handles(entries, bool(stats.disk))
-    _print(handles, width, {0: _ID_CHARACTERS, 1: 5})
+    _print(handles, width, {0: _ID_CHARACTERS, 1: _TYPE_CHARACTERS, 2: 5})
     _print(rows.of_blocks(blocks), width, {0: _ID_CHARACTERS, 3: 8})
     _print(rows.of_channels(channels, wide), width, {0: 8, 1: 5})
     _print(rows.of_caches(caches), width, {0: 8})
     shown = built if only_built else built[:_MOST_BUILT]
-    _print(rows.of_built(shown), width, {0: 13, 1: 16})
+    _print(rows.of_built(shown), width, {0: 13, 1: 16, 2: _TYPE_CHARACTERS})
     if len(shown) < len(built):
         print("There are more built values (see --built)")
     print(*_totals(stats, pinned, only_pinned), sep="\n")
@@ -153,6 +154,8 @@ def _totals(stats: m.Stats, pinned: m.PinnedListing, are_listed: bool) -> Iterat
 def _map(entry: m.Entry) -> dict[str, object]:
     more = {"pid": entry.pid, "expires_in_s": entry.expires_in_s, "name": entry.name}
     more["channel"] = entry.channel
+    more["python_type"] = entry.python_type
+    more["shared_bytes"] = entry.shared_bytes
     return entry.ref.to_map() | more | {"spilled": entry.spilled, "persisted": entry.persisted}
 
 

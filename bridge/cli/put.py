@@ -26,6 +26,7 @@ def put(
         bool | None,
         typer.Option(help="Keep it on disk too. Default: as the name's last value was."),
     ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Load any file, as its bytes.")] = False,
     endpoint: EndpointOption = None,
     config_file: ConfigOption = None,
     timeout_s: TimeoutOption = None,
@@ -35,10 +36,10 @@ def put(
     """Load a file into the bridge, and print its handle's id."""
     from bridge import files
 
-    if not file.is_dir():
+    if not (raw or file.is_dir()):
         files.check_suffix(file)
     with bridge.connect(**given(context)) as client, progress(f"Reading {file.name}") as advance:
-        ref = files.put(client, file, name, ttl_s, advance, persist)
+        ref = files.put(client, file, name, ttl_s, advance, persist, raw)
     what = f"{describe(ref.kind, ref.dtype, ref.shape, ref.device)}, {short_size(ref.bytes)}"
     say(f"Put {what}, as {name!r}" if name else f"Put {what}. With no --name, it will expire")
     print(json.dumps(ref.to_map()) if as_json else ref.ref)

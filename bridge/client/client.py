@@ -24,7 +24,8 @@ from bridge.client.locks import Lock
 from bridge.client.table_waits import TableWaits
 from bridge.client.view import View
 from bridge.codecs import registry, table, tensor
-from bridge.codecs.converters.records import Records, record_handle
+from bridge.codecs.converters.chunks import Chunked, record_handle
+from bridge.codecs.copies.footprint import Footprint
 from bridge.common.config import Settings
 from bridge.common.cooperative import offloaded
 from bridge.common.endpoint import Address
@@ -141,9 +142,20 @@ class Client:
         connection = self._live()
         decoder = connection.values if framework is None else connection.decoder_for(framework)
         value = connection.backend.load(ref, take, decoder)
-        if type(value) is Records and type(ref) is Ref:
+        if isinstance(value, Chunked) and type(ref) is Ref:
             record_handle(value, ref)
         return value
+
+    def footprint(self, ref: RefLike) -> Footprint:
+        """How much of a value readers share, and how much `get` copies into each of them.
+
+        It opens the value and drops it again, so it takes as long as `get`, and raises what that
+        does. But it gives no warning of what is copied, and `strict` does not refuse that.
+        """
+        connection = self._live()
+        decoder = Decoder(connection.context, registry.footprint)
+        footprint: Footprint = connection.backend.load(ref, False, decoder)
+        return footprint
 
     def get_or_put(
         self,

@@ -1,6 +1,6 @@
-"""Pickles `Records` and caches as references, which this user's other processes here can open.
+"""Pickles records and caches as references, which this user's other processes here can open.
 
-Any other pickle of `Records` has the items themselves, since it may be on its way to a file.
+Any other pickle of records has the items themselves, since it may be on its way to a file.
 """
 
 import copyreg
@@ -13,7 +13,8 @@ from bridge.client import lost
 from bridge.client.cache import Cache
 from bridge.client.client import Client
 from bridge.client.lowlevel import LowLevel
-from bridge.codecs.converters.records import Records
+from bridge.codecs.converters.chunks import Chunked
+from bridge.codecs.converters.own import COLLECTIONS
 from bridge.common import config
 from bridge.common.endpoint import locate
 from bridge.common.warning import never_raising
@@ -35,7 +36,7 @@ def client_at(endpoint: str, may_pickle: bool = False) -> Client:
 
 
 @never_raising()
-def reduce_records(records: Records[Any]) -> Any:
+def reduce_records(records: Chunked) -> Any:
     stored = records._stored
     if stored is None or not all(region.in_arena for region in stored.chunks.regions):
         return records.__reduce__()
@@ -69,8 +70,8 @@ def _records_in(client: Client, ids: list[str], choice: Any) -> Any:
         with suppress(HandleNotFound):
             return client.get(ref_id, framework=list(filter(None, choice[:2])))
     raise HandleNotFound(
-        "these Records were pickled as a reference, and their handle has been closed: keep it "
-        "open, or keep the Records in the process that pickled them"
+        "these Records, or this RecordMap, were pickled as a reference, and their handle has been "
+        "closed: keep it open, or keep them in the process that pickled them"
     )
 
 
@@ -87,5 +88,6 @@ def _open_cache(endpoint: str, may_pickle: bool, name: str, choice: Any) -> Any:
     )
 
 
-ForkingPickler.register(Records, reduce_records)
+for collection in COLLECTIONS:
+    ForkingPickler.register(collection, reduce_records)
 copyreg.pickle(Cache, _reduce_cache)

@@ -10,6 +10,9 @@ from msgspec.structs import replace
 from bridge import _native
 from bridge._native import Region, Strided
 from bridge.codecs import arrow_batches, arrow_checks, arrow_trim
+from bridge.codecs.arrow_scattered import ScatteredStream
+from bridge.codecs.shared_columns import note_reading
+from bridge.codecs.trailer import Stream
 from bridge.errors import BadRequest, BridgeError, UnsupportedType
 from bridge.tensors.payload import Admit, BasePayload
 from bridge.tensors.pieces import Pieces
@@ -69,6 +72,10 @@ class ArrowPayload(BasePayload):
             self.write(pa.PythonFile(pieces, "w"))
         else:
             pieces.add(_bytes_of(self._region))
+
+    def parts(self) -> tuple[list[Any], Any]:
+        self.write(pa.PythonFile(stream := Stream(), "w"))
+        return stream.buffers[:-2], b"".join(stream.buffers[-2:])  # the marker of its end
 
     def write(self, sink: Any) -> None:
         with pa.ipc.new_stream(sink, self._schema, options=WRITE) as writer:
@@ -139,10 +146,12 @@ def _from_capsules(x: Any) -> Any:
     raise UnsupportedType(f"{type(x).__name__} has no Arrow PyCapsule interface; {advice}")
 
 
-def read(region: Region, layout: Layout) -> Any:
-    """The table or array, over the region's memory, which it keeps alive."""
+def read(regions: Sequence[Region], layout: Layout) -> Any:
+    """The table or array, over the regions' memory, which it keeps alive."""
+    region, *others = regions
     try:
-        data = pa.ipc.open_stream(pa.py_buffer(region), options=_READ).read_all()
+        stream = pa.PythonFile(ScatteredStream(regions), "r") if others else pa.py_buffer(region)
+        data = pa.ipc.open_stream(stream, options=_READ).read_all()
         if layout.is_unchecked:
             arrow_checks.check_names(data.schema)
             arrow_checks.check_values(data)
@@ -153,7 +162,9 @@ def read(region: Region, layout: Layout) -> Any:
             data = data.chunk(0)
     except (pa.ArrowException, OSError, IndexError, TypeError, ValueError) as error:
         raise BadRequest(f"the handle does not hold valid Arrow data: {error}") from None
-    if region.in_arena:
+    for buffer in regions:
+        note_reading(buffer, buffer)
+    if region.in_arena and not others:
         key, forget = id(data), _imported.pop
         _imported[key] = region, own, weakref.ref(data, lambda _: forget(key, None))
     return data

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from bridge._native import Progress, Region, TreeDecoder, TreePayload
+from bridge.codecs.copies.footprint import CopiedPart
 from bridge.errors import BadRequest
 from bridge.frameworks.known import Choice
 from bridge.tensors.context import Context
@@ -37,6 +38,7 @@ class Chunk(NamedTuple):
 class Writing(Protocol):
     context: Context
     progress: Progress
+    shares: bool  # so what is in the arena already need not be copied
     mutable: bool  # so every array has to be shared
 
     def definition_of(self, thing: Any) -> bytes | None:
@@ -47,6 +49,12 @@ class Writing(Protocol):
 
     def pack(self, value: Any, may_pickle: bool = False) -> TreePayload:
         """A tree of its own, for the caller to store inside its data."""
+
+    def allocate(self, size_bytes: int) -> Region:
+        """Uninitialised memory for a `Chunk`, in the arena if this client is attached."""
+
+    def count_rebuilt(self, size_bytes: int) -> None:
+        """Says that readers will not use so many of the stored bytes in place."""
 
     def vouch(self) -> None:
         """Says that the handle has pickles, and that they were made on this machine."""
@@ -68,6 +76,15 @@ class Reading(Protocol):
 
     def inner(self, choice: Choice, is_unchecked: bool, is_trusted: bool) -> "Reading":
         """For data inside this. It is never more checked or more trusted than this is."""
+
+    def for_records(self, is_unchecked: bool, is_trusted: bool) -> "Reading":
+        """The same for items that are decoded later, and so are no part of this import's cost."""
+
+    def convert(self, what: str, advice: str) -> None:
+        """Announces a copy that `strict` refuses whatever its size."""
+
+    def count_copy(self, stored_bytes: int, unseen: CopiedPart | None = None) -> None:
+        """So many stored bytes are not used in place. `unseen` is a copy in no Python object."""
 
 
 Rebuild = Callable[[Any, Any, Reading], Any]  # takes the plain value and the detail

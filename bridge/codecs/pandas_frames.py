@@ -5,6 +5,7 @@ there, and has a copy of the rest, so a frame never depends on how Arrow convert
 """
 
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,16 @@ from bridge.tensors.payload import Admit, BasePayload
 from bridge.tensors.sources import Array, array_over
 
 _SAMPLED_CELLS = 256
+_WIDEST_SHARED_BYTES = 8  # a buffer need be no better aligned than this
 
 
 class _FrameSplitter(Splitter):
-    def __init__(self, stream: trailer.Stream, columns: pandas_columns.Columns) -> None:
-        self._stream, self._columns = stream, columns
+    def __init__(
+        self, stream: trailer.Stream, columns: pandas_columns.Columns, shares: bool
+    ) -> None:
+        self._stream = stream
+        self._columns = columns
+        self._shares = shares
 
     def place(self, array: Array) -> Any:
         if (offset := self._claim(array)) is None:
@@ -50,11 +56,15 @@ class _FrameSplitter(Splitter):
             yield from _runs(values, sorted(zip(offsets, numbers, strict=True)))
 
     def _claim(self, array: Array) -> int | None:
+        """Where the stream has the array. One that is to be shared cannot be left to the tree."""
         dtype = array.dtype
-        if dtype.kind in "iufMm" and dtype.isnative and not dtype.metadata and array.size:
-            is_whole = array.ndim == 1 and array.flags.c_contiguous
-            return self._stream.claim(array.ctypes.data, array.nbytes) if is_whole else None
-        return None
+        is_plain = dtype.kind in "biufcMm" and dtype.isnative and not dtype.metadata
+        if not (is_plain and array.size and array.ndim == 1 and array.flags.c_contiguous):
+            return None
+        offset = self._stream.claim(array.ctypes.data, array.nbytes)
+        if offset is None and self._shares and array.dtype.itemsize <= _WIDEST_SHARED_BYTES:
+            return self._stream.append(array)
+        return offset
 
 
 def _runs(values: Array, columns: list[tuple[Any, int]]) -> Iterator[tuple[Any, list[int]]]:
@@ -79,7 +89,7 @@ def encode(x: Any, frame: Any, origin: str, admit: Admit, writing: Writing) -> B
     columns = pandas_columns.to_arrow(frame, blocks)
     payload = ArrowPayload(columns.table, admit, origin)
     payload.write(pa.PythonFile(stream := trailer.Stream(), "w"))
-    splitter = _FrameSplitter(stream, columns)
+    splitter = _FrameSplitter(stream, columns, writing.shares)
     has_index_column = columns.table.num_columns == frame.shape[1] + 1
     description = {
         "blocks": [part for block in blocks for part in splitter.blocks(*block)],
@@ -90,14 +100,21 @@ def encode(x: Any, frame: Any, origin: str, admit: Admit, writing: Writing) -> B
         "allows_duplicate_labels": x.flags.allows_duplicate_labels,
     }
     described = _pack(description, "its labels, its attrs or a column's dtype", writing)
-    return trailer.DescribedStream(payload.layout, stream, described)
+    of_objects = [place for values, places in blocks if _has_objects(values) for place in places]
+    rebuilt_bytes = sum(columns.table.column(int(place)).nbytes for place in of_objects)
+    return trailer.DescribedStream(payload.layout, stream, described, rebuilt_bytes)
+
+
+def _has_objects(values: Any) -> bool:
+    if type(values) is np.ndarray:
+        return bool(values.dtype.hasobject)
+    return isinstance(values.dtype, pd.StringDtype) and values.dtype.storage == "python"
 
 
 def _least_bytes(values: Any, max_bytes: int) -> int:
     """What a block will take as Arrow data, which is a copy of its strings."""
     if type(values) is not np.ndarray:
-        is_text = isinstance(values.dtype, pd.StringDtype) and values.dtype.storage == "python"
-        return _least_bytes(np.asarray(values), max_bytes) if is_text else 0
+        return _least_bytes(np.asarray(values), max_bytes) if _has_objects(values) else 0
     if values.dtype != object:
         return values.size // 8 if values.dtype == bool else values.nbytes
     # Measuring every cell takes as long as converting it, so a sample says whether that is needed.
@@ -139,11 +156,23 @@ class _FrameJoiner(Joiner):
         if type(placed) is not tuple:
             return super().take(placed)
         dtype, offset, shape, strides = placed
-        require(
-            min(strides or [0]) >= 0 and max(strides or [0]) <= self._source.memory.size,
-            "bad strides",
-        )
-        return array_over(shape, numpy_types.resolve(dtype), self._source.memory, offset, strides)
+        memory, start = self._source.locate(offset)
+        require(min(strides or [0]) >= 0 and max(strides or [0]) <= memory.size, "bad strides")
+        return array_over(shape, numpy_types.resolve(dtype), memory, start, strides)
+
+    def within_buffers(self, parts: Any, numbers: list[int]) -> Iterator[tuple[Any, list[int]]]:
+        """A block, or several if its columns are stored in several buffers."""
+        buffers = self._source.buffers
+        if len(buffers.regions) == 1 or parts[0] != "numpy" or type(parts[1]) is not tuple:
+            yield parts, numbers
+            return
+        dtype, first, (_, height), strides = parts[1]
+        offsets = [first + n * strides[0] for n in range(len(numbers))] if strides else [first]
+        columns = zip(offsets, numbers, strict=True)
+        for _, group in groupby(columns, lambda column: buffers.locate(column[0])[0]):
+            own = list(group)
+            where = dtype, own[0][0], (len(own), height), strides if len(own) > 1 else None
+            yield ("numpy", where), [number for _, number in own]
 
     def column(self, number: int) -> Any:
         return self._source.table.column(number)
@@ -152,7 +181,8 @@ class _FrameJoiner(Joiner):
 def decode(source: trailer.Source, form: str) -> Any:
     joiner, about = _FrameJoiner(source), source.description
     index, blocks = joiner.index(about["index"]), []
-    for parts, numbers in about["blocks"]:
+    stored = [own for block in about["blocks"] for own in joiner.within_buffers(*block)]
+    for parts, numbers in stored:
         values = joiner.array(parts)
         if type(values) is np.ndarray and values.ndim == 1:
             values = values[None]

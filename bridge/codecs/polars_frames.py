@@ -7,11 +7,14 @@ import pyarrow as pa
 
 from bridge.codecs import trailer
 from bridge.codecs.arrow import ArrowPayload
-from bridge.codecs.interface import Writing
+from bridge.codecs.copies.footprint import CopiedPart
+from bridge.codecs.interface import Reading, Writing
 from bridge.errors import UnsupportedType
 from bridge.tensors.payload import Admit, BasePayload
 
 _WIDE = ("Int128", "UInt128")  # Arrow has no such integers, so its readers get their digits
+_NOT_VIEWS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+_VIEW_BYTES = 16
 
 
 def _portable(dtype: Any) -> Any:
@@ -66,6 +69,22 @@ def _cast(frame: Any, dtypes: dict[str, Any]) -> Any:
     return frame
 
 
+def _count_wide(source: trailer.Source, positions: list[int]) -> None:
+    what, advice = "a column of 128-bit integers", "give it a narrower type"
+    source.reading.convert(what, advice)
+    size_bytes = sum(source.table.column(position).nbytes for position in positions)
+    source.reading.count_copy(size_bytes, CopiedPart(what, size_bytes, advice))
+
+
+def count_string_views(data: Any, reading: Reading) -> None:
+    """Polars makes a view of each string that another library has stored."""
+    kinds = data.schema.types if isinstance(data, pa.Table) else [data.type]
+    size_bytes = _VIEW_BYTES * len(data) * sum(kind in _NOT_VIEWS for kind in kinds)
+    if size_bytes:
+        remedy = "ask for 'pyarrow', or put it as a Polars frame"
+        reading.count_copy(0, CopiedPart("Polars's table of strings", size_bytes, remedy))
+
+
 def decode(source: trailer.Source, form: str) -> Any:
     empty, height, *orders = source.description
     schema = pl.read_ipc_stream(empty).schema
@@ -75,8 +94,7 @@ def decode(source: trailer.Source, form: str) -> Any:
     frame: Any = pl.from_arrow(numbered, rechunk=False)
     frame.columns = list(schema)
     if casts := {name: dtype for name, dtype in schema.items() if frame.schema[name] != dtype}:
-        policy = source.reading.context.policy
-        policy.check_conversion("a column of 128-bit integers", "give it a narrower type")
+        _count_wide(source, [list(schema).index(name) for name in casts])
     frame = _cast(frame, casts)
     for position, descends in orders:
         column = frame.to_series(position)

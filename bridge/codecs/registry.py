@@ -8,11 +8,14 @@ import numpy as np
 from bridge._native import Progress
 from bridge.codecs import table, tensor, tree_reader, tree_writer
 from bridge.codecs.converters import registered
+from bridge.codecs.copies.account import Account, is_in_arena
+from bridge.codecs.copies.footprint import CopiedPart, Footprint
 from bridge.codecs.stored import Data, Stored
 from bridge.codecs.tree_writer import REFUSALS, Others
 from bridge.errors import BadRequest
 from bridge.frameworks.known import Choice
 from bridge.tensors.context import Context
+from bridge.tensors.host import HostTensor
 from bridge.tensors.payload import Payload
 from bridge.tensors.sources import is_a
 from bridge.wire.descriptor import Kind
@@ -31,13 +34,24 @@ def _encode_table(x: Any, context: Context, progress: Progress) -> Payload:
     return table.encode(x, Others(context, progress))
 
 
-def _decode_table(stored: Stored, choice: Choice) -> Any:
-    return table.read(stored.buffers[0], stored.layout, tree_reader.Reading.of(stored, choice))
+def _open(stored: Stored, choice: Choice, account: Account) -> Any:
+    reading = tree_reader.Reading.of(stored, choice, account)
+    if stored.layout.kind == "arrow":
+        return table.read(stored.buffers, stored.layout, reading)
+    return tree_reader.decode(stored, reading)
+
+
+def _decode_stored(stored: Stored, choice: Choice) -> Any:
+    account = Account()
+    value = _open(stored, choice, account)
+    if not choice.is_plain:  # or else it is only on its way to a file
+        account.settle(stored, value)
+    return value
 
 
 _TENSOR = Codec("dlpack", tensor.accepts, tensor.encode, tensor.decode)
-_TABLE = Codec("arrow", table.accepts, _encode_table, _decode_table)
-_TREE = Codec("tree", lambda _: True, tree_writer.encode, tree_reader.decode)
+_TABLE = Codec("arrow", table.accepts, _encode_table, _decode_stored)
+_TREE = Codec("tree", lambda _: True, tree_writer.encode, _decode_stored)
 CODECS = (_TENSOR, _TABLE, _TREE)
 
 _BY_KIND = {codec.kind: codec for codec in CODECS}
@@ -90,7 +104,7 @@ def encode_sharing(
             arguments = tensor.Arguments(mutable=mutable, is_put=True, shares=shares)
             return tensor.encode(value, context, progress, arguments)
         if codec is _TABLE:
-            return _encode_table(value, context, progress)
+            return table.encode_sharing(value, Others(context, progress, shares))
         return Others(context, progress, shares, mutable).encode(value)
     except REFUSALS:
         if not (context.may_pickle or _may_be_tree(value)):
@@ -131,3 +145,19 @@ def _encode_refused(
 
 def decode(data: Data, choice: Choice) -> Any:
     return _BY_KIND[data.layout.kind].decode(data, choice)
+
+
+def footprint(data: Data) -> Footprint:
+    """Opens a table or a tree, to see what that copies."""
+    size_bytes = data.layout.size_bytes
+    if isinstance(data, Stored):
+        account = Account(is_inquiry=True)
+        found = account.footprint(data, _open(data, Choice(), account))
+        is_shared = is_in_arena(data)
+    else:
+        found = Footprint(size_bytes, 0)
+        is_shared = not isinstance(data, HostTensor) or data.region.in_arena
+    if is_shared:
+        return found
+    whole = CopiedPart("the stored data", found.shared_bytes, "use a client that is attached")
+    return Footprint(0, found.copied_bytes + whole.size_bytes, (whole, *found.parts))

@@ -1,11 +1,13 @@
 """The codec of tables and columns: they are stored as Arrow data, and come back as they were."""
 
+from collections.abc import Sequence
 from functools import cache, partial
 from importlib import import_module
 from typing import Any, cast
 
-from bridge._native import Progress, Region
-from bridge.codecs import trailer
+from bridge._native import Progress, Region, Session
+from bridge.codecs import shared_columns, trailer
+from bridge.codecs.copies.footprint import CopiedPart
 from bridge.codecs.interface import Reading, Writing
 from bridge.codecs.stored import Stored
 from bridge.errors import BadRequest, BridgeError, UnsupportedType
@@ -46,31 +48,48 @@ def encode(x: Any, writing: Writing, within: Kind = "arrow") -> BasePayload:
     return cast(BasePayload, encoded)
 
 
+def encode_sharing(x: Any, writing: Writing) -> BasePayload:
+    """As `encode`, but it leaves where they are any columns that are in the arena."""
+    payload = encode(x, writing)
+    session = writing.context.sharing("arrow")
+    if session is None or payload.in_place():
+        return payload
+    writing.context.policy.check_size(payload.layout.size_bytes)
+    parts, last = cast(shared_columns.InParts, payload).parts()
+    return shared_columns.sharing(payload, parts, last, partial(_share, session))
+
+
+def _share(session: Session, address: int, size_bytes: int) -> Region | None:
+    return session.share(address, size_bytes, False)
+
+
 def encode_arrow(x: Any, context: Context, _: Progress) -> BasePayload:
     payload: BasePayload = arrow().ArrowPayload(x, partial(context.admit_copy, "arrow"), None)
     return payload
 
 
 def decode_arrow(stored: Stored) -> Any:
-    return arrow().read(stored.buffers[0], stored.layout)
+    return arrow().read(stored.buffers, stored.layout)
 
 
-def read(region: Region, layout: Layout, reading: Reading) -> Any:
+def read(regions: Sequence[Region], layout: Layout, reading: Reading) -> Any:
     (own, form), wanted = known.split_origin(layout.framework), reading.choice.tables
-    if own in _FRAMES and wanted in (None, own) and (found := trailer.find(region)):
+    if own in _FRAMES and wanted in (None, own) and (found := trailer.find(regions)):
         _module_of(own, wanted)
-        source = trailer.Source(region, found, partial(_read_arrow, region, layout), reading)
+        source = trailer.Source(regions, found, partial(_read_arrow, regions, layout), reading)
         try:
             return _load(_FRAMES[own]).decode(source, form)
         except (BridgeError, MemoryError):
             raise
         except Exception as error:
             raise BadRequest(f"the handle does not hold a valid frame: {error!r:.300}") from None
-    data, module = _read_arrow(region, layout), _module_of(own, wanted)
+    data, module = _read_arrow(regions, layout), _module_of(own, wanted)
     try:
         if module.__name__ == "pandas":
-            reading.context.policy.check_conversion("Arrow data for pandas", "ask for 'pyarrow'")
+            _count_conversion(data, reading)
             data = _load(_FRAMES["pandas"]).without_views(data)
+        elif module.__name__ == "polars":
+            _load(_FRAMES["polars"]).count_string_views(data, reading)
         return in_framework(data, layout.framework, wanted)
     except (BridgeError, MemoryError):
         raise
@@ -81,8 +100,15 @@ def read(region: Region, layout: Layout, reading: Reading) -> Any:
         ) from None
 
 
-def _read_arrow(region: Region, layout: Layout) -> Any:
-    return arrow().read(region, layout)
+def _count_conversion(data: Any, reading: Reading) -> None:
+    """For pandas, which copies columns that it did not store itself."""
+    reading.convert("Arrow data for pandas", "ask for 'pyarrow'")
+    remedy = "ask for 'pyarrow', or put it as a pandas frame"
+    reading.count_copy(data.nbytes, CopiedPart("Arrow data for pandas", data.nbytes, remedy))
+
+
+def _read_arrow(regions: Sequence[Region], layout: Layout) -> Any:
+    return arrow().read(regions, layout)
 
 
 def _module_of(own: str, wanted: str | None) -> Any:

@@ -12,10 +12,21 @@ from itertools import accumulate
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from bridge._native import Progress, Region, TreeDecoder, TreePlan, plan_tree
+from bridge._native import (
+    LEAST_WEIGHED_BYTES,
+    Progress,
+    Region,
+    TreeDecoder,
+    TreePlan,
+    index_bytes,
+    plan_tree,
+)
 from bridge.codecs import table, tensor, tree_index
-from bridge.codecs.converters import lookup, records
+from bridge.codecs.converters import chunks, lookup
+from bridge.codecs.copies.account import Account
+from bridge.codecs.copies.footprint import CopiedPart
 from bridge.codecs.interface import CHUNK, PART
 from bridge.codecs.stored import Stored
 from bridge.codecs.tree_index import SCALAR, Index, TensorType, invalid
@@ -46,15 +57,31 @@ class Reading:
     choice: Choice
     is_unchecked: bool
     is_trusted: bool
+    account: Account | None = None
 
     @classmethod
-    def of(cls, stored: Stored, choice: Choice) -> "Reading":
-        layout = stored.layout
-        return cls(stored.context, stored.progress, choice, layout.is_unchecked, layout.trusted)
+    def of(cls, stored: Stored, choice: Choice, account: Account) -> "Reading":
+        flags = stored.layout.is_unchecked, stored.layout.trusted
+        return cls(stored.context, stored.progress, choice, *flags, account)
 
     def inner(self, choice: Choice, is_unchecked: bool, is_trusted: bool) -> "Reading":
         flags = is_unchecked or self.is_unchecked, is_trusted and self.is_trusted
-        return Reading(self.context, self.progress, choice, *flags)
+        return Reading(self.context, self.progress, choice, *flags, self.account)
+
+    def for_records(self, is_unchecked: bool, is_trusted: bool) -> "Reading":
+        reading = self.inner(self.choice, is_unchecked, is_trusted)
+        reading.account = None
+        return reading
+
+    def convert(self, what: str, advice: str) -> None:
+        if not (self.account and self.account.is_inquiry):
+            self.context.policy.check_conversion(what, advice)
+
+    def count_copy(self, stored_bytes: int, unseen: CopiedPart | None = None) -> None:
+        if self.account:
+            self.account.spend(stored_bytes)
+            if unseen:
+                self.account.add(unseen)
 
     def tree_decoder(self) -> TreeDecoder:
         return decoder_for(self.choice)
@@ -74,13 +101,14 @@ class Reading:
             leaves = _Leaves(self, buffers, is_mutable, on_gpus)
             return *leaves.convert(index, arrays), self._rebuild
 
+        self.count_copy(index_bytes(buffers))
         start = sum(buffer.memory.size for buffer in on_gpus) if on_gpus else 0
         return decoder_for(self.choice).decode(buffers, finish, start)
 
     def _rebuild(self, name: str, plain: Any, detail: Any) -> Any:
         if self.choice.is_plain:
-            if name in ("pickle", "bridge.records"):
-                raise UnsupportedType("only Python's get can open a pickle or Records")
+            if name in ("pickle", "bridge.records", "bridge.record_map"):
+                raise UnsupportedType("only Python's get can open a pickle, Records or a RecordMap")
             return plain
         try:
             return lookup.rebuilder(name)(plain, detail, self)
@@ -90,9 +118,9 @@ class Reading:
             raise invalid(f"{name[:80]!r} cannot be made from its parts: {error!r:.300}") from None
 
 
-def decode(stored: Stored, choice: Choice) -> Any:
-    value = Reading.of(stored, choice).decode(stored.buffers, stored.layout.mutable, stored.on_gpus)
-    records.record_handle(value, stored.ref_id)
+def decode(stored: Stored, reading: Reading) -> Any:
+    value = reading.decode(stored.buffers, stored.layout.mutable, stored.on_gpus)
+    chunks.record_handle(value, stored.ref_id)
     return value
 
 
@@ -105,7 +133,8 @@ def _plan(choice: Choice, encoded: bytes) -> tuple[TreePlan, msgspec.Raw]:
     try:
         index = tree_index.unpack(encoded)
         root, annotations = index.root, bytes(index.annotations or b"")
-        index.root = index.annotations = msgspec.Raw()  # the plan outlives this tree
+        index.root = msgspec.Raw()  # the plan outlives this tree
+        index.annotations = msgspec.Raw() if annotations else msgspec.UNSET
         types = [
             (numpy_types.resolve(t.dtype, t.fields), t.framework == SCALAR) for t in index.types
         ]
@@ -155,6 +184,7 @@ class _Leaves:
         )
         self._private: dict[int, Region] = {}  # by the buffer's number
         self._uploads: dict[object, Tensor | None] = {}
+        self._adopted: list[Array] = []  # by other frameworks
 
     def convert(self, index: Index, arrays: list[Any]) -> tuple[list[Any], list[Any]]:
         end, kinds = self._buffers.size_bytes, index.types
@@ -167,7 +197,16 @@ class _Leaves:
         ]
         if self._on_gpus:
             leaves = [self._on_gpu(index, n) if x is None else x for n, x in enumerate(leaves)]
+        if index.annotations is not msgspec.UNSET:
+            self._watch(leaves)
         return leaves, [self._table(entry) for entry in index.tables]
+
+    def _watch(self, leaves: list[Any]) -> None:
+        """What an annotation makes of a leaf may be a copy."""
+        account = self._reading.account
+        if account and (account.is_inquiry or self._buffers.size_bytes >= LEAST_WEIGHED_BYTES):
+            account.watch(leaf for leaf in leaves if isinstance(leaf, np.ndarray))
+            account.watch(self._adopted)
 
     def _on_gpu(self, index: Index, number: int) -> Any:
         """Such a leaf is always dense."""
@@ -216,7 +255,7 @@ class _Leaves:
         )
         choice = _choice_for(entry.framework, self._choice)
         return table.read(
-            region.as_read_only() if self._is_mutable else region,
+            [region.as_read_only() if self._is_mutable else region],
             layout,
             self._reading.inner(choice, False, True),
         )
@@ -238,8 +277,9 @@ class _Leaves:
             tensor.load_chosen(framework, choice)
         is_simple = not kind.uuid and array.flags.c_contiguous and array.flags.aligned
         if is_simple and (adopt := framework.adopters.get(kind.dtype)):
-            adopted = adopt(array_over(array.shape, array.dtype, self._writable(number), at))
-            return tensor.restore(adopted, kind.framework, choice)
+            writable = array_over(array.shape, array.dtype, self._writable(number), at)
+            self._adopted.append(writable)
+            return tensor.restore(adopt(writable), kind.framework, choice)
 
         strides = None if array.flags.c_contiguous else array.strides
         layout = Layout(

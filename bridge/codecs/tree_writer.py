@@ -17,6 +17,7 @@ from bridge.codecs import table, tensor, tree_index, tree_reader
 from bridge.codecs.converters import class_names, classes, lookup, standard
 from bridge.codecs.interface import CHUNK, PART, Annotated, Chunk, Part, Reading
 from bridge.codecs.tree_index import SCALAR, Table, TensorType
+from bridge.common.display import type_name
 from bridge.errors import BadRequest, BridgeError, UnsupportedType
 from bridge.frameworks import known
 from bridge.frameworks.known import Choice
@@ -57,6 +58,8 @@ class Others:
         self.mutable = mutable
         self._is_inner = is_inner
         self._is_trusted = False
+        self._rebuilt_bytes = 0
+        self._pickled_type: type | None = None
         self._definitions: dict[Any, bytes | None] = {}
         self._admit = partial(context.admit_copy, "tree")
         self._tables: dict[object, tuple[int, Any, BasePayload, str | None]] = {}
@@ -66,13 +69,21 @@ class Others:
     # For the converters
 
     def pack(self, value: Any, may_pickle: bool = False) -> TreePayload:
-        fresh = partial(Others, self.context, self.progress, is_inner=True)
         try:
-            return _encoder.encode_with(value, fresh())
+            return _inner_encoder.encode(value, self.context, self.progress)
         except REFUSALS:
             if not (may_pickle and self.context.may_pickle):
                 raise
-        return fresh().encode_pickled(value)
+        return _inner_others(self.context, self.progress).encode_pickled(value)
+
+    def allocate(self, size_bytes: int) -> Region:
+        self._admit(size_bytes, exact=False)
+        if session := self.context.sharing("tree"):
+            return session.allocate("tree", [size_bytes], False, self.progress)[0]
+        return Region.allocate(size_bytes)
+
+    def count_rebuilt(self, size_bytes: int) -> None:
+        self._rebuilt_bytes += size_bytes
 
     def definition_of(self, thing: Any) -> bytes | None:
         # Each of a million records must not have one, and a memoized function's callers need none.
@@ -96,6 +107,7 @@ class Others:
         return _encoder.encode_with(value, self)
 
     def encode_pickled(self, value: Any) -> TreePayload:
+        self._pickled_type = type(value)
         return self.encode(_load("bridge.codecs.converters.pickler").annotate(value, self))
 
     # For the native encoder
@@ -172,9 +184,18 @@ class Others:
                 self.placed_tables.append((offset, payload))
         return descriptor.encode(entries)
 
-    def describe(self, leaves: int, size_bytes: int, is_shared: bool) -> Description:
-        is_trusted = self._is_trusted and self.context.can_pass_pickles
-        described = _describe(leaves, size_bytes, is_shared, self.mutable, is_trusted)
+    def describe(
+        self, kind: type, leaves: int, size_bytes: int, index_bytes: int, is_shared: bool
+    ) -> Description:
+        described = _description(
+            type_name(self._pickled_type or kind),
+            leaves,
+            size_bytes,
+            index_bytes + self._rebuilt_bytes,
+            is_shared,
+            self.mutable,
+            self._is_trusted and self.context.can_pass_pickles,
+        )
         self.context.policy.check_size(size_bytes - self._gpu_bytes)
         if self._is_inner and self._gpu_bytes and not self.context.fallback_reason("tree"):
             self.context.fall_back_for_export(described.layout, self.progress, "tree")
@@ -194,6 +215,7 @@ class Others:
         if (key := (id(x), form)) not in self._tables:
             payload = table.encode(x, self, "tree")
             origin = f"pyarrow.{form}" if form else payload.layout.framework
+            self.count_rebuilt(payload.layout.rebuilt_bytes or 0)
             self._tables[key] = len(self._tables), x, payload, origin
         return "node", descriptor.encode(["table", self._tables[key][0]])
 
@@ -259,14 +281,36 @@ def _encode_type(dtype: np.dtype[Any], is_scalar: bool) -> bytes:
     )
 
 
+def _describe_plain(kind: type, leaves: int, size_bytes: int, index_bytes: int) -> Description:
+    return _description(type_name(kind), leaves, size_bytes, index_bytes)
+
+
 @lru_cache(maxsize=4096)
-def _describe(
-    leaves: int, size: int, is_shared: bool = False, mutable: bool = False, trusted: bool = False
+def _description(
+    python_type: str,
+    leaves: int,
+    size_bytes: int,
+    rebuilt_bytes: int,
+    is_shared: bool = False,
+    mutable: bool = False,
+    trusted: bool = False,
 ) -> Description:
     route: Route = "shared" if is_shared else "staged"
-    layout = Layout("tree", None, (leaves,), size, route, mutable=mutable, trusted=trusted)
+    layout = Layout(
+        "tree",
+        None,
+        (leaves,),
+        size_bytes,
+        route,
+        mutable=mutable,
+        trusted=trusted,
+        python_type=python_type,
+        rebuilt_bytes=rebuilt_bytes,
+    )
     return descriptor.describe(layout)
 
 
-_encoder = TreeEncoder(_encode_type, _describe, Others)
+_inner_others = partial(Others, is_inner=True)
+_inner_encoder = TreeEncoder(_encode_type, _describe_plain, _inner_others)
+_encoder = TreeEncoder(_encode_type, _describe_plain, Others)
 encode = _encoder.encode

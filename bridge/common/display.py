@@ -52,6 +52,13 @@ def describe(kind: str, dtype: str | None, shape: Sequence[int], device: str) ->
     return f"{dtype or ('tree' if kind == 'tree' else 'table')}[{'x'.join(map(str, shape))}]{where}"
 
 
+def type_name(kind: type) -> str:
+    """With its package, as in `faiss.IndexFlatL2`."""
+    package = printable(str(kind.__module__)).partition(".")[0][:30]
+    name = printable(kind.__name__)[:60]
+    return name if package in ("builtins", "__main__", "__mp_main__") else f"{package}.{name}"
+
+
 def align(rows: Iterable[Sequence[str]], gap: str, to_right: Sequence[bool] = ()) -> list[str]:
     """One line a row, in columns, with nothing cut short."""
     from rich.cells import cell_len

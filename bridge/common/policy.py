@@ -20,8 +20,10 @@ REASONS = {
     "to_host": "the consumer needs on the host a tensor that is on a GPU",
     "to_device": "the consumer needs on a GPU a tensor that is on the host",
     "tree": "a GPU tensor inside a frame or Records is stored in host memory",
+    "rebuilt": "each reader has to make its own copy of part of this value",
     "requested": "the import names another device than the tensor's",
 }
+REBUILT = "rebuilt"
 REQUESTED = "requested"  # a copy that was asked for: only `strict` refuses it
 
 

@@ -1,5 +1,6 @@
 """Files to handles and back, with about one copy of the data in memory."""
 
+import io
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -36,12 +37,16 @@ _FORMATS = {
 
 def check_suffix(path: Path) -> None:
     if path.suffix.lower() not in _FORMATS:
-        raise BadRequest(f"{path}: expected a name that ends in one of {', '.join(_FORMATS)}")
+        raise BadRequest(
+            f"{path}: expected a name that ends in one of {', '.join(_FORMATS)}, "
+            "or else --raw for a file's bytes as they are"
+        )
 
 
-def _function(verb: str, path: Path) -> Any:
-    check_suffix(path)
-    module, name = _FORMATS[path.suffix.lower()]
+def _function(verb: str, path: Path, is_raw: bool) -> Any:
+    if not is_raw:
+        check_suffix(path)
+    module, name = ("raw", "raw") if is_raw else _FORMATS[path.suffix.lower()]
     return getattr(import_module(f"{__name__}.{module}"), f"{verb}_{name}")
 
 
@@ -52,6 +57,7 @@ def put(
     ttl_s: float | None,
     on_progress: OnProgress,
     persist: bool | None = None,
+    is_raw: bool = False,
 ) -> Ref:
     """Of a file, or of a folder of them."""
     target = LowLevel(client)
@@ -60,19 +66,23 @@ def put(
     if persist:
         check_data_dir(target.has_data_dir)
     with reading(path), ExitStack() as stack:
-        if path.is_dir():
+        if path.is_dir() and not is_raw:
             from bridge.files.folders import read_folder
 
             contents: Contents = read_folder(stack, path, on_progress, target.check_size)
+        elif path.is_fifo():  # opening it would wait for a writer
+            raise io.UnsupportedOperation
         else:
-            read = _function("read", path)
+            read = _function("read", path, is_raw)
             contents = read(stack.enter_context(open(path, "rb")), on_progress, target.check_size)
         return target.put(contents, options(contents.metadata))
 
 
-def get(client: Client, id_or_name: str, path: Path, on_progress: OnProgress) -> int:
+def get(
+    client: Client, id_or_name: str, path: Path, on_progress: OnProgress, is_raw: bool = False
+) -> int:
     """Replaces the file, whole or not at all, and gives its size."""
-    write = _function("write", path)
+    write = _function("write", path, is_raw)
 
     def convert(data: Data) -> tuple[Any, Origin, int]:
         layout = data.layout

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bridge.client.references import reduce_records
-from bridge.codecs.converters.records import Records
+from bridge.codecs.converters.own import COLLECTIONS
 from bridge.common.pickles import Unpickler, leaf
 from bridge.dependencies.kinds import PLAIN
 from bridge.integrations._pickling import Pickler, overriding
@@ -66,7 +66,7 @@ class LokyPickler(Pickler):
         if isinstance(x, np.ndarray) and _is_mapped_file(x):
             self._mapped.append(x)
             return leaf, (len(self._mapped) - 1,)
-        return reduce_records(x) if type(x) is Records else super().reduce(x)
+        return reduce_records(x) if type(x) in COLLECTIONS else super().reduce(x)
 
     def packed(self, value: Any) -> Packed:
         return Packed(bytes(self.pack(value)), self._mapped)

@@ -111,7 +111,7 @@ def memoize(
         check_max_bytes(max_bytes),
         parse_choice(framework),
         bool(readonly),
-        _live_of(client),
+        live_of(client),
     )
 
     def decorate(function: Any) -> Any:
@@ -120,7 +120,7 @@ def memoize(
     return decorate if function is None else decorate(function)
 
 
-def _live_of(client: Any) -> Live:
+def live_of(client: Any) -> Live:
     if client is None:
         return default_client.live
     if isinstance(client, Client):

@@ -83,7 +83,8 @@ def _arena(worker: Worker, history: History, width: int, height: int) -> list[Li
         uses_of(stats, worker.pinned.pinned_bytes),
     )
     colours = {"handles": drawing.colour_of(share), "caches": ACCENT, "pinned": OTHER}
-    facts = [(what, tiny_size(size), colours[what]) for what, size in uses.items() if size]
+    facts = [("saving", tiny_size(worker.saved_bytes), GOOD)] if worker.saved_bytes else []
+    facts += [(what, tiny_size(size), colours[what]) for what, size in uses.items() if size]
     facts += [
         (gpu.device, _fill(gpu.used_bytes, gpu.capacity_bytes)[0][0], "") for gpu in stats.devices
     ]

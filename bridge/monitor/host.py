@@ -1,8 +1,10 @@
 """The host and its processes, through psutil."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -67,7 +69,15 @@ class HostSource:
             "user": user,
             "cpu_percent": cpu if known else None,
             "rss_bytes": memory and memory.rss,
+            "private_bytes": attempt(_private_bytes, pid),
         }
+
+
+def _private_bytes(pid: int) -> int | None:
+    """Memory that is no file's and not the arena's. Pages left shared by a fork count in part."""
+    rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
+    found = re.search(r"^Pss_Anon: +(\d+) kB", rollup, re.MULTILINE)
+    return int(found[1]) << 10 if found else None
 
 
 def _is_here(holding: Holding, worker: Worker) -> bool:

@@ -94,7 +94,8 @@ def of_handles(worker: Worker, match: str, width: int) -> Listed:
     found = [(e.ref.bytes, row, "") for e, row in zip(worker.largest, handles, strict=True)]
     _, *blocks = rows.of_blocks(worker.pinned.blocks)
     for block, (name, size, age, pids) in zip(worker.pinned.blocks, blocks, strict=True):
-        row = name, f"pinned for {age}", size, pids, *[rows.ABSENT] * (len(headings) - 4)
+        cells = {"NAME": name, "DATA": f"pinned for {age}", "SIZE": size, "PID": pids}
+        row = [cells.get(heading, rows.ABSENT) for heading in headings]
         found.append((block.size_bytes, row, OTHER))
     found = [own for own in found if match.casefold() in " ".join(own[1]).casefold()]
     found.sort(key=lambda own: -own[0])

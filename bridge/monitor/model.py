@@ -70,6 +70,7 @@ class Worker(Struct, frozen=True):
     restarts: int
     largest: list[Entry]  # of its handles
     pinned: PinnedListing
+    saved_bytes: int | None = None
 
 
 class Process(Struct, frozen=True):
@@ -87,6 +88,7 @@ class Process(Struct, frozen=True):
     copied_bytes_per_s: float | None = None
     bytes_per_s: float | None = None
     transfers_per_s: float | None = None
+    private_bytes: int | None = None
 
 
 class Snapshot(Struct, frozen=True):

@@ -34,6 +34,7 @@ _COLUMNS = (
     *_ON_DEVICES,
     Column("CPU", "cpu_percent", percent),
     Column("RSS", "rss_bytes", tiny_size),
+    Column("PRIV", "private_bytes", tiny_size),
     Column("HNDL", "handles"),
     BY_HELD,
     Column("PIN", "pinned_bytes", tiny_size),
@@ -42,7 +43,7 @@ _COLUMNS = (
     Column("COPY/s", "copied_bytes_per_s", tiny_size),
     Column("COMMAND", "command", str, True),
 )
-_FIRST_TO_GO = ("USER", "OPS/s", "RSS", "DEV", "HNDL", "CPU")
+_FIRST_TO_GO = ("USER", "OPS/s", "RSS", "DEV", "HNDL", "CPU", "MOVE/s")
 
 
 def columns_for(snapshot: Snapshot) -> list[Column]:

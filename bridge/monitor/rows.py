@@ -26,14 +26,23 @@ def _label(name: str | None, channel: str | None, ref_id: str) -> str:
     return name or (f"item of {channel}" if channel else ref_id)
 
 
+def _shared(entry: m.Entry | m.BuiltEntry) -> str:
+    """The part of its size that readers use in place."""
+    if entry.shared_bytes is None or not entry.ref.bytes:
+        return ABSENT
+    return f"{entry.shared_bytes / entry.ref.bytes:.0%}"
+
+
 def of_handles(entries: Iterable[m.Entry], has_disk: bool) -> Rows:
-    yield "NAME", "DATA", "SIZE", "PID", "EXPIRES", *["WHERE"] * has_disk
+    yield "NAME", "TYPE", "DATA", "SIZE", "SHARED", "PID", "EXPIRES", *["WHERE"] * has_disk
     for entry in entries:
         ref = entry.ref
         yield (
             _label(entry.name, entry.channel, ref.ref),
+            entry.python_type or ABSENT,
             describe(ref.kind, ref.dtype, ref.shape, ref.device),
             short_size(ref.bytes),
+            _shared(entry),
             str(entry.pid or ABSENT),
             "persisted" if entry.persisted else _time(entry.expires_in_s),
             *["spilled" if entry.spilled else "memory"] * has_disk,
@@ -100,8 +109,15 @@ def built_label(entry: m.BuiltEntry) -> str:
 
 
 def of_built(entries: Iterable[m.BuiltEntry]) -> Rows:
-    yield "BUILT", "FUNCTION", "SIZE", "AGE", "LAST USE"
+    yield "BUILT", "FUNCTION", "TYPE", "SIZE", "SHARED", "AGE", "LAST USE"
     for entry in entries:
         last_use = ABSENT if entry.unused_s is None else f"{long_time(entry.unused_s)} ago"
-        size = short_size(entry.ref.bytes)
-        yield built_label(entry), entry.function, size, long_time(entry.age_s), last_use
+        yield (
+            built_label(entry),
+            entry.function,
+            entry.python_type or ABSENT,
+            short_size(entry.ref.bytes),
+            _shared(entry),
+            long_time(entry.age_s),
+            last_use,
+        )

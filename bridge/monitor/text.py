@@ -50,6 +50,8 @@ def _bridge(worker: Worker) -> Iterator[tuple[str, str]]:
         yield "", f"{short_size(stats.cached_bytes)} of it in caches"
     if worker.pinned.pinned_bytes:
         yield "", f"{short_size(worker.pinned.pinned_bytes)} of it pinned, with no handle"
+    if worker.saved_bytes is not None:
+        yield "Saving", f"{short_size(worker.saved_bytes)}, against a copy in each process"
     if disk := stats.disk:
         yield (
             "Disk",

@@ -49,6 +49,7 @@ class WorkerSource:
             welcome.restarts,
             largest,
             listings.pinned(self._transport, _LISTED),
+            activity.saved_bytes,
         )
         return self._state
 

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import msgspec
 
 from bridge import _native
+from bridge.common.policy import REBUILT
 from bridge.ref import Ref
 from bridge.wire.descriptor import Layout, decode_layout
-from bridge.wire.messages import Direction, Span
+from bridge.wire.messages import Direction, Rebuilt, Span
 
 # Its type, client area, handle, start, duration, correlation id, layout, reason and thread, and
 # whether its times are also a pair of marks.
@@ -148,6 +149,17 @@ def just_ended(
     elapsed_ns = _native.now_ns() - started_ns
     measurements = {"duration_ms": elapsed_ns / 1e6, "bytes": size_bytes}
     return Event(name, seq, time.time() - elapsed_ns / 1e9, measurements, metadata)
+
+
+def about_rebuilt(report: Rebuilt) -> dict[str, Any]:
+    """The metadata that its fallback has beyond that of its handle."""
+    return {
+        "operation": "rebuild",
+        "reason": REBUILT,
+        "part": report.part,
+        "remedy": report.remedy,
+        "correlation_id": report.correlation_id,
+    }
 
 
 def describe(handle: Layout | Ref, name: str | None) -> dict[str, Any]:

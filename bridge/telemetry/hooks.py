@@ -7,13 +7,16 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from bridge import _native
 from bridge._native import Progress
 from bridge.errors import BadRequest
 from bridge.ref import Ref
 from bridge.telemetry import events
 from bridge.telemetry.events import Caller, Event
-from bridge.wire.messages import Direction
+from bridge.wire.descriptor import Details, Layout, make_ref
+from bridge.wire.messages import Direction, Rebuilt
 
 Handler = Callable[[Event], object]
 
@@ -60,6 +63,12 @@ def report_inline(ref: Ref, name: str | None, direction: Direction, progress: Pr
     if handlers:
         more = {"route": "inline", "operation": direction, "correlation_id": progress.id}
         _report(events.FALLBACK, ref, name, progress.started_ns, reason=progress.reason, **more)
+
+
+def report_rebuilt(report: Rebuilt, layout: Layout, started_ns: int) -> None:
+    if handlers:
+        ref = make_ref(report.ref, replace(layout, size_bytes=report.copied_bytes), Details())
+        _report(events.FALLBACK, ref, layout.name, started_ns, **events.about_rebuilt(report))
 
 
 def report_close(ref: Ref, name: str | None, started_ns: int, reason: str) -> None:

@@ -15,6 +15,8 @@ from bridge.wire.descriptor import Kind, Layout, encode
 from bridge.wire.messages import Direction
 from bridge.wire.transport import Transport
 
+_MOST_WARNINGS = 256
+
 
 class Context:
     """Checks each copy of data against the client's policy, and reports it."""
@@ -75,10 +77,15 @@ class Context:
         cause = self.attach_error if reason == "not_attached" else cause
         self.policy.check_fallback(reason, cause)
         self.keep_lease()
-        if reason not in self._warned:
-            self._warned.add(reason)
-            message = f"Bridge is copying data because {explain(reason, cause)}"
-            warn(message, FallbackWarning)
+        self.warn_once(reason, cause)
+
+    def warn_once(self, reason: str, cause: str, subject: str = "") -> None:
+        """Once for each reason and subject."""
+        if subject and len(self._warned) >= _MOST_WARNINGS:
+            return
+        if reason + subject not in self._warned:
+            self._warned.add(reason + subject)
+            warn(f"Bridge is copying data because {explain(reason, cause)}", FallbackWarning)
 
     def private(self, region: Region) -> Region:
         """The same bytes, where a write reaches no other reader, unless they are `mutable`."""

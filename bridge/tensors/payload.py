@@ -38,6 +38,10 @@ class BasePayload(ABC):
     def write_to(self, pieces: Pieces) -> None:
         """Write the packed form, in order."""
 
+    def with_shared(self, blocks: list[Region]) -> list[Region]:
+        """All of its buffers: those that were staged, and any that were in the arena already."""
+        return blocks
+
     def describe(self, is_shared: bool) -> Description:
         route: Route = "shared" if is_shared else "staged"
         return describe(replace(self.layout, route=route, strides=self.strides), self.fields)

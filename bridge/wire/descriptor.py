@@ -35,6 +35,9 @@ class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str | None = None
     # Its pickles were made by an attached client. No request sets this, so no peer can claim it.
     trusted: bool = False
+    # These two are what its producer says, and are only for display.
+    python_type: str | None = None  # of a tree
+    rebuilt_bytes: int | None = None  # of which each reader makes objects of its own
 
     @property
     def is_unchecked(self) -> bool:

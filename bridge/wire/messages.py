@@ -150,6 +150,19 @@ class Marks(Request):
     lost: Annotated[int, msgspec.Meta(ge=0, le=1 << 32)] = 0
 
 
+class Rebuilt(Request):
+    """Opening a handle has copied much of it into the caller's own memory."""
+
+    ref: Name
+    layout: Annotated[bytes, msgspec.Meta(max_length=MAX_ERROR_CHARACTERS)]  # it may have closed
+    shared_bytes: Count
+    copied_bytes: Count
+    part: Annotated[str, msgspec.Meta(max_length=MAX_ERROR_CHARACTERS)]  # the largest
+    remedy: Annotated[str, msgspec.Meta(max_length=MAX_ERROR_CHARACTERS)]
+    duration_s: Seconds = 0
+    correlation_id: Count = 0
+
+
 class Home(msgspec.Struct):
     """The GPU that a tensor belongs on."""
 
@@ -187,6 +200,8 @@ class Export(Request):
     persist: bool | None = None  # None if the name is to stay as it is, persisted or not
     cache: CacheId = 0  # that it is to be an entry of, if it has a `key`
     key: str | int | None = None
+    python_type: Name | None = None  # these two are for display, as in a `Layout`
+    rebuilt_bytes: Count | None = None
 
 
 class Write(Request):
@@ -574,6 +589,7 @@ class Activity(msgspec.Struct):
     fallbacks: dict[str, int]  # since the worker started
     holders: list[Holder]
     waiting: int = 0  # requests that wait in the worker
+    saved_bytes: int | None = None  # that a copy for each process of what it holds would add
 
 
 class Closed(msgspec.Struct, omit_defaults=True):
@@ -589,6 +605,8 @@ class Entry(msgspec.Struct):
     spilled: bool = False
     persisted: bool = False
     channel: str | None = None  # that it is an item of
+    python_type: str | None = None
+    shared_bytes: int | None = None  # that a reader uses in place
 
 
 class Listing(msgspec.Struct):
@@ -723,6 +741,8 @@ class BuiltEntry(msgspec.Struct):
     cache: str | None = None
     key: str | int | None = None
     persisted: bool = False
+    python_type: str | None = None
+    shared_bytes: int | None = None
 
 
 class BuiltListing(msgspec.Struct):

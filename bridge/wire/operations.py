@@ -50,6 +50,7 @@ OPERATIONS = (
     Operation(m.GetSegment, m.Segment, "loans.segment", _ATTACHED),
     Operation(m.Download, m.Lent, "loans.download", _ATTACHED | _WAITS),
     Operation(m.Marks, m.Done, "admin.marks"),
+    Operation(m.Rebuilt, m.Done, "objects.rebuilt", _ATTACHED),
     Operation(m.Export, m.Written, "uploads.export", _SESSION | _ONCE | _WAITS),
     Operation(m.Write, m.Written, "uploads.write", _SESSION | _DISK),
     Operation(m.Import, m.Opened, "downloads.open", _SESSION | _WAITS),

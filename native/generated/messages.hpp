@@ -96,6 +96,8 @@ struct Layout {
   std::optional<std::string> framework{};
   std::optional<std::string> name{};
   bool trusted{false};
+  std::optional<std::string> python_type{};
+  std::optional<uint64_t> rebuilt_bytes{};
   template <typename Self, typename Visit>
   static void each_field(Self& self, Visit visit) {
     visit("kind", self.kind, false);
@@ -111,6 +113,8 @@ struct Layout {
     visit("framework", self.framework, !self.framework);
     visit("name", self.name, !self.name);
     visit("trusted", self.trusted, self.trusted == false);
+    visit("python_type", self.python_type, !self.python_type);
+    visit("rebuilt_bytes", self.rebuilt_bytes, !self.rebuilt_bytes);
   }
 };
 
@@ -330,6 +334,7 @@ struct Activity {
   Encoded fallbacks{};
   Encoded holders{};
   uint64_t waiting{0};
+  std::optional<uint64_t> saved_bytes{};
   template <typename Self, typename Visit>
   static void each_field(Self& self, Visit visit) {
     visit("since_s", self.since_s, false);
@@ -341,6 +346,7 @@ struct Activity {
     visit("fallbacks", self.fallbacks, false);
     visit("holders", self.holders, false);
     visit("waiting", self.waiting, self.waiting == 0);
+    visit("saved_bytes", self.saved_bytes, !self.saved_bytes);
   }
 };
 
@@ -510,6 +516,32 @@ struct Marks : Request {
   }
 };
 
+struct Rebuilt : Request {
+  using Result = Done;
+  static constexpr const char* kOp = "rebuilt";
+  std::string ref{};
+  Encoded layout{};
+  uint64_t shared_bytes{};
+  uint64_t copied_bytes{};
+  std::string part{};
+  std::string remedy{};
+  double duration_s{0};
+  uint64_t correlation_id{0};
+  template <typename Self, typename Visit>
+  static void each_field(Self& self, Visit visit) {
+    visit("op", kOp, false);
+    Request::each_field(self, visit);
+    visit("ref", self.ref, false);
+    visit("layout", self.layout, false);
+    visit("shared_bytes", self.shared_bytes, false);
+    visit("copied_bytes", self.copied_bytes, false);
+    visit("part", self.part, false);
+    visit("remedy", self.remedy, false);
+    visit("duration_s", self.duration_s, self.duration_s == 0);
+    visit("correlation_id", self.correlation_id, self.correlation_id == 0);
+  }
+};
+
 struct Ref {
   std::string kind{};
   std::string device{};
@@ -580,6 +612,8 @@ struct Export : Request {
   std::optional<bool> persist{};
   uint64_t cache{0};
   Encoded key{};
+  std::optional<std::string> python_type{};
+  std::optional<uint64_t> rebuilt_bytes{};
   template <typename Self, typename Visit>
   static void each_field(Self& self, Visit visit) {
     visit("op", kOp, false);
@@ -605,6 +639,8 @@ struct Export : Request {
     visit("persist", self.persist, !self.persist);
     visit("cache", self.cache, self.cache == 0);
     visit("key", self.key, self.key.bytes.empty());
+    visit("python_type", self.python_type, !self.python_type);
+    visit("rebuilt_bytes", self.rebuilt_bytes, !self.rebuilt_bytes);
   }
 };
 

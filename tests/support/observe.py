@@ -1,6 +1,7 @@
 """Looks at what a worker and its clients are doing."""
 
 import contextlib
+import gc
 import os
 import sys
 import traceback
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bridge import _native
 from bridge.common.endpoint import Endpoint
 from bridge.wire import messages
 from bridge.wire.transport import Transport
@@ -93,3 +95,11 @@ def churn(client, size_bytes=MiB):
 def is_empty(client):
     stats = client.stats()
     return (stats.handles, stats.used_bytes) == (0, 0)
+
+
+def private_bytes():
+    """This process's memory that is no file's, once the allocator has given back what it can."""
+    gc.collect()
+    _native.trim_heap()
+    rollup = Path("/proc/self/smaps_rollup").read_text()
+    return int(rollup.partition("Anonymous:")[2].split()[0]) << 10

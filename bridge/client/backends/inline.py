@@ -61,6 +61,8 @@ class InlineRoute:
             buffers=sizes if len(sizes) > 1 else None,
             persist=options.persist,
             cache=options.cache,
+            python_type=layout.python_type,
+            rebuilt_bytes=layout.rebuilt_bytes,
             key=decode_key(options.key) if options.key else None,
         )
         ref = self._whole(recorded(progress, request), lambda: self._upload(request, payload))

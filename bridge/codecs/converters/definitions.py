@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from bridge.codecs.converters import class_names
-from bridge.codecs.converters.records import Records
+from bridge.codecs.converters.chunks import Chunked
 from bridge.common.pickles import LimitedFile
 from bridge.dependencies.bytecode import summarize
 from bridge.dependencies.kinds import is_frozen
@@ -94,7 +94,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, x: Any) -> Any:
         # Pickling these would copy much, read a whole file, or keep a handle from being freed.
-        if isinstance(x, Records | io.IOBase | Ref) or _is_large_array(x):
+        if isinstance(x, Chunked | io.IOBase | Ref) or _is_large_array(x):
             raise pickle.PicklingError("it is more than code")
         reduced = super().reducer_override(x)
         if reduced is not NotImplemented:

@@ -13,9 +13,10 @@ from bridge.errors import MissingFramework, UnsupportedType
 # Each of these has `split(x, writing)`, which may give None, and `REBUILDERS`. It is loaded when a
 # class of one of these packages is met, or an annotation whose name begins with one.
 _MODULES = {
-    "bridge": "records",
+    "bridge": "own",
     "class": "classes",
     "dateutil": "zones",
+    "faiss": "faiss",
     "numpy": "numpy",
     "pandas": "pandas",
     "pytz": "zones",
@@ -23,6 +24,7 @@ _MODULES = {
     "tensordict": "tensordict",
     "tokenizers": "tokenizers",
     "torch": "torch",
+    "usearch": "usearch",
 }
 _OWN = standard.REBUILDERS | registered.REBUILDERS | pickled.REBUILDERS | attributes.REBUILDERS
 

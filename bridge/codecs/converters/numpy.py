@@ -106,7 +106,7 @@ def _objects(items: Any, detail: Any, reading: Reading) -> Array:
     shape, dtype, is_fortran = detail
     require(dtype.kind in "OT" and math.prod(shape) == len(items), "an array's shape is wrong")
     if items:
-        reading.context.policy.check_conversion("an array of objects", "give it a plain dtype")
+        reading.convert("an array of objects", "give it a plain dtype")
     array = objects_in(items, dtype).reshape(shape)
     return np.asfortranarray(array) if is_fortran else array
 

@@ -112,7 +112,8 @@ class Splitter:
 
 class Joiner:
     def __init__(self, reading: Reading) -> None:
-        self._policy, self._is_unchecked = reading.context.policy, reading.is_unchecked
+        self._reading = reading
+        self._is_unchecked = reading.is_unchecked
         self._is_data = True  # rather than labels or categories, which `strict` lets be copied
 
     def take(self, placed: Any) -> Array:
@@ -134,7 +135,7 @@ class Joiner:
 
     def _copying(self, length: int) -> None:
         if length and self._is_data:
-            self._policy.check_conversion(
+            self._reading.convert(
                 "a column or an index of Python objects",
                 "give it a dtype such as 'string[pyarrow]' or 'category', or ask for 'pyarrow'",
             )
@@ -167,7 +168,9 @@ class Joiner:
         return objects_in(items)
 
     def _texts_array(self, number: int, has_nan: bool) -> Any:
-        self._copying(len(column := self.column(number)))
+        column = self.column(number)
+        self._copying(len(column))
+        self._reading.count_copy(column.nbytes)
         values = column.to_numpy()
         if has_nan:
             values[column.is_null().to_numpy()] = np.nan
@@ -211,11 +214,11 @@ class Joiner:
         elif pd.__version__ >= "3" and storage == "pyarrow_numpy":
             storage, options = "pyarrow", {"na_value": np.nan}
         dtype = pd.StringDtype(storage, **options)
+        strings = self.column(data) if type(data) is int else data
         if storage == "python":
-            self._copying(len(self.column(data) if type(data) is int else data))
-        if type(data) is list:
-            return pd.array(data, dtype)
-        return dtype.__from_arrow__(self.column(data) if type(data) is int else data)
+            self._copying(len(strings))
+            self._reading.count_copy(0 if type(strings) is list else strings.nbytes)
+        return pd.array(strings, dtype) if type(strings) is list else dtype.__from_arrow__(strings)
 
     def _arrow_array(self, data: Any) -> Any:
         return _ARRAYS.ArrowExtensionArray(self.column(data) if type(data) is int else data)

@@ -11,8 +11,10 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from bridge.codecs.converters import class_names, pickled, records, registered
+from bridge.codecs.converters import class_names, indexes, pickled, registered
+from bridge.codecs.converters.own import COLLECTIONS
 from bridge.codecs.converters.pandas_owners import PandasArrays
+from bridge.codecs.copies.libraries import loaded_copiers
 from bridge.codecs.interface import Annotated, Part, Writing, unshareable
 from bridge.common.pickles import Deferred, LimitedFile, leaf
 from bridge.errors import BridgeError, UnsupportedType
@@ -39,6 +41,7 @@ def annotate(value: Any, writing: Writing) -> Annotated:
     except Exception as error:
         raise UnsupportedType(f"this {type(value).__name__} cannot be pickled: {error}") from error
     writing.vouch()
+    writing.count_rebuilt(file.tell())
     plain = {
         "pickle": Part(np.frombuffer(file.getbuffer(), np.uint8)),
         "buffers": pickler.buffers,
@@ -54,6 +57,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # CuPy's own pickle gives each reader a copy.
         self._shares_cupy = writing.context.is_memoizing or writing.mutable
         self._growing: set[int] = set()  # the identities of storages that a module may resize
+        self._copiers = loaded_copiers()
         self.leaves: list[Any] = []
         self.buffers: list[Part] = (buffers := [])
         self.of_pandas = PandasArrays()
@@ -72,8 +76,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return registered.rebuild, split(x)[1:]
         if kind is FunctionType or issubclass(kind, type):
             return self._reduce_code(x)
-        if kind is records.Records:
+        if kind in COLLECTIONS or indexes.is_index(x):
             return leaf, (self._add_leaf(x),)
+        if (copier := self._copiers.get(kind)) and copier.pickles_arrays:
+            self._writing.count_rebuilt(copier.size_of(x))
         if kind in copyreg.dispatch_table:
             return NotImplemented
         if kind is CodeType:

@@ -61,7 +61,7 @@ def _sparse(plain: Any, detail: Any, reading: Reading) -> Any:
     if layout == "coo":
         x.has_canonical_format = bool(is_canonical)
     if own != layout:
-        reading.context.policy.check_conversion(f"a {name}", "put it in the CSR format")
+        reading.convert(f"a {name}", "put it in the CSR format")
     return x.asformat(own)
 
 

@@ -147,6 +147,7 @@ class AdminHandlers:
         handles, held = Counter(index.handles_by_producer()), Counter[int]()
         for producer, _, size in index.bytes_by_producer():
             held[producer] += size
+        pinned = {own.id: index.pinned_by(own.area) for own in sessions if own.area is not None}
         holders = [
             m.Holder(
                 session.id,
@@ -154,7 +155,7 @@ class AdminHandlers:
                 any(connection.is_remote for connection in session.connections),
                 handles.pop(session.id, 0),
                 held.pop(session.id, 0),
-                0 if session.area is None else sum(n for _, n in index.pinned_by(session.area)),
+                sum(size for _, size in pinned.get(session.id, ())),
                 *counters.by_session.get(session.id, (0, 0, 0)),
             )
             for session in sessions
@@ -163,6 +164,15 @@ class AdminHandlers:
             holders.append(m.Holder(0, None, False, handles.total(), held.total(), 0, 0, 0))
         totals = (counters.transfers, counters.moved_bytes, counters.copied_bytes)
         fallbacks, waiting = dict(counters.fallbacks), len(self._wait_queue.requests())
-        return m.Activity(
+        activity = m.Activity(
             counters.since_s, now, *totals, counters.latency(), fallbacks, holders, waiting
         )
+        activity.saved_bytes = _saved_bytes(holders, pinned)
+        return activity
+
+
+def _saved_bytes(holders: list[m.Holder], pinned: dict[int, list[tuple[int, int]]]) -> int:
+    """A block counts once for each process after the first that holds it."""
+    held = {(holder.pid, block) for holder in holders for block in pinned.get(holder.client, ())}
+    blocks = {block for _, block in held}
+    return sum(size for _, (_, size) in held) - sum(size for _, size in blocks)

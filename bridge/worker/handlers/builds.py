@@ -17,6 +17,7 @@ from bridge.worker.handlers.objects import ObjectHandlers
 from bridge.worker.handlers.parts import Parts
 from bridge.worker.registry.changes import Change
 from bridge.worker.registry.versions import Move, Shelf, Versions
+from bridge.worker.store.contents import python_type
 from bridge.worker.store.locks import Claim
 from bridge.worker.store.wait_queue import PendingRequest, WaitQueue
 from bridge.worker.store.waits import Unmet
@@ -223,6 +224,8 @@ class BuildHandlers:
             (now_ns() - last_use_ns) / 1e9 if last_use_ns else None,
             layout.name,
             persisted=self._parts.registry.is_persisted(handle),
+            python_type=python_type(layout),
+            shared_bytes=store.contents.shared_bytes(handle, layout),
         )
         for key in store.admin.keys([handle]) if layout.name is None else ():
             cache = store.admin.cache_of(handle)

@@ -1,19 +1,24 @@
-"""Closes and lists handles."""
+"""Closes and lists handles, and hears what readers have had to copy of them."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from bridge.errors import HandleNotFound
+import msgspec
+
+from bridge._native import now_ns
+from bridge.errors import BadRequest
 from bridge.ref import MAX_NAME_CHARACTERS, is_id
 from bridge.telemetry import events
 from bridge.telemetry.events import NOBODY
 from bridge.wire import messages as m
+from bridge.wire.descriptor import decode_layout, make_ref
 from bridge.wire.export_options import encode_key
 from bridge.wire.manifest import NAMES_CACHE
 from bridge.worker.handlers.parts import Parts
 from bridge.worker.recovery.journal import Step
 from bridge.worker.sessions import Session
+from bridge.worker.store.contents import python_type
 from bridge.worker.store.handles import Journalling
 from bridge.worker.store.transfers import Transfer
 from bridge.worker.store.wait_queue import PendingRequest
@@ -67,21 +72,40 @@ class ObjectHandlers:
         for handle in handles:
             if len(listing.entries) == request.limit or size > _LISTING_BYTES:
                 return listing
-            try:
-                ref, name, details_bytes = store.handles.ref_of(handle)
-            except HandleNotFound:  # it was corrupt
+            if (described := store.handles.describe(handle)) is None:  # it was corrupt
                 store.index.reconcile(handle, now)
                 continue
+            layout, details, details_bytes = described
             size += details_bytes
+            ref = make_ref(store.ids.format(handle), layout, details)
             due, pid = store.index.due(handle), pids.get(store.index.producer_of(handle))
-            entry = m.Entry(ref, pid, None if math.isinf(due) else max(due - now, 0.0), name)
+            entry = m.Entry(ref, pid, None if math.isinf(due) else max(due - now, 0.0), layout.name)
             entry.channel = self._publisher.channels.get(store.admin.channel_of(handle))
+            entry.python_type = python_type(layout)
+            entry.shared_bytes = store.contents.shared_bytes(handle, layout)
             if self._has_disk:
                 entry.spilled = any(block.is_spilled for block in store.residency.blocks_of(handle))
                 entry.persisted = has_folder and self._registry.is_persisted(handle)
             listing.entries.append(entry)
         listing.more = bool(listing.entries) and len(handles) > request.limit
         return listing
+
+    def rebuilt(self, request: m.Rebuilt, pending: PendingRequest, now: float) -> m.Done:
+        handle = self._store.ids.parse(request.ref)
+        try:
+            layout = decode_layout(request.layout)
+        except msgspec.DecodeError as error:
+            raise BadRequest(f"layout: {error}") from None
+        self._store.contents.learn(handle, request.shared_bytes)
+        self._publisher.publish(
+            events.FALLBACK,
+            handle,
+            msgspec.structs.replace(layout, size_bytes=request.copied_bytes),
+            pending.session.caller,
+            now_ns() - int(min(request.duration_s * 1e9, now_ns())),
+            **events.about_rebuilt(request),
+        )
+        return m.Done()
 
     # For other handlers
 

@@ -54,7 +54,13 @@ class UploadHandlers:
             if request.name is not None:
                 raise BadRequest("key: the entry of a cache has no name")
             options = options.for_cache(self._caches.check(request.cache), encode_key(request.key))
-        layout = replace(layout, framework=request.framework, name=options.name)
+        layout = replace(
+            layout,
+            framework=request.framework,
+            name=options.name,
+            python_type=request.python_type,
+            rebuilt_bytes=request.rebuilt_bytes,
+        )
         details = Details(owner=options.owner, metadata=options.metadata, fields=request.fields)
         if done := self._journal.find(Step.EXPORT, session.id, request):
             return self._written(done[0], layout, details, options, pending, now)

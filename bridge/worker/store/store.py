@@ -22,6 +22,7 @@ from bridge._native import (
 from bridge.common.sizes import round_up
 from bridge.errors import BadRequest, WorkerUnavailable
 from bridge.ref import RefIds
+from bridge.worker.store.contents import Contents
 from bridge.worker.store.devices import Arena, Devices
 from bridge.worker.store.follower import Follower
 from bridge.worker.store.handles import Handles
@@ -78,6 +79,7 @@ class Store:
         link = _OwnLink(weakref.proxy(self), self._area)
         session = _native.Session(attachment, link, _NO_LIMIT, True)
         self.handles = Handles(session, self.admin, self.index, self.ids)
+        self.contents = Contents()
 
     def recover(self, areas: list[int], now: float) -> None:
         """Rebuild the indexes from the table. These clients' areas are open, the oldest first."""

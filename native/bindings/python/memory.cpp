@@ -83,7 +83,7 @@ void copy_elements(const StridedView& source, const Region& destination, uint64_
 }
 
 void bind_memory(nb::module_& module) {
-  nb::class_<Region>(module, "Region", nb::type_slots(region_slots))
+  nb::class_<Region>(module, "Region", nb::type_slots(region_slots), nb::is_weak_referenceable())
       .def_static("allocate", &Region::allocate)
       .def_prop_ro("address",
                    [](const Region& self) { return reinterpret_cast<uintptr_t>(self.data); })

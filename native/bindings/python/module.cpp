@@ -51,10 +51,12 @@ NB_MODULE(_native, module) {
   module.def("release_pages", &bridge::release_pages, nb::call_guard<GilReleased>());
   module.def("trim_heap", &bridge::trim_heap, nb::call_guard<GilReleased>());
   module.def("trim_on_free", &bridge::trim_on_free);
-  for (const auto bind : {bind_memory, bind_capsules, bind_attachment, bind_gpu, bind_payloads,
-                          bind_tree_encoder, bind_tree_decoder, bind_records, bind_columns,
-                          bind_readers, bind_session, bind_events, bind_store, bind_residency,
-                          bind_packing, bind_allocating, bind_recorder, bind_audit, bind_guards}) {
+  for (const auto bind :
+       {bind_memory,       bind_capsules,     bind_attachment, bind_gpu,        bind_payloads,
+        bind_tree_encoder, bind_tree_decoder, bind_records,    bind_record_map, bind_weighing,
+        bind_columns,      bind_readers,      bind_session,    bind_events,     bind_store,
+        bind_residency,    bind_packing,      bind_allocating, bind_recorder,   bind_audit,
+        bind_guards}) {
     bind(module);
   }
 }

@@ -118,6 +118,10 @@ void PythonPayload::stage(const std::vector<Region>& blocks) {
   call_method(payload_, "stage", blocks);
 }
 
+void PythonPayload::add_shared(std::vector<Buffer>& buffers) {
+  buffers = nb::cast<std::vector<Buffer>>(call_method(payload_, "with_shared", buffers));
+}
+
 const Description& PythonPayload::description(bool is_shared) {
   if (!description_) description_ = call_method(payload_, "describe", is_shared);
   return nb::cast<const Description&>(description_);

@@ -90,6 +90,7 @@ class PythonPayload : public DescribedPayload {
   const Sizes& sizes() const override { return sizes_; }
   std::optional<std::pair<const std::byte*, uint64_t>> in_place() override;
   void stage(const std::vector<Region>& blocks) override;
+  void add_shared(std::vector<Buffer>& buffers) override;
   const Description& description(bool is_shared) override;
 
  private:

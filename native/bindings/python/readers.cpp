@@ -38,7 +38,10 @@ nb::object Reader::read(Session& session, HandleId handle, const Opened& opened,
   if (tree) {
     std::vector<Region> buffers;
     for (const Buffer& buffer : opened.buffers) buffers.push_back(std::get<Region>(buffer));
-    if (nb::object value = nb::inst_ptr<TreeDecoder>(tree)->decode(buffers, {})) {
+    nb::object value;
+    if (TreeDecoder::has_small_index(buffers))
+      value = nb::inst_ptr<TreeDecoder>(tree)->decode(buffers, {});
+    if (value) {
       check_signals();  // the caller can still keep the item
       return value;
     }

@@ -12,27 +12,11 @@ using msgpack::Token;
 
 constexpr size_t kRecentPlans = 16, kMostPlanBytes = 256 << 10, kMostKeyBytes = 32;
 constexpr Py_ssize_t kMostRepeatedItems = 1024;
+// Objects take at most some twenty times the bytes that they were made from.
+constexpr size_t kLeastWeighedBytes = 192 << 10;
 
 void require(bool condition, const char* fault) {
   if (!condition) throw std::invalid_argument(fault);
-}
-
-// Runs a step that reads a peer's bytes, and reports what they made it raise as BadRequest.
-template <typename Step>
-auto checking(Step step) {
-  nb::object cause;
-  try {
-    return step();
-  } catch (const std::invalid_argument& error) {
-    cause = nb::str(error.what());
-  } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_ValueError) && !error.matches(PyExc_TypeError)) throw;
-    if (error.matches(attribute_of("bridge.errors", "BridgeError"))) throw;
-    cause = nb::borrow(error.value());
-  }
-  const nb::object error = call(attribute_of("bridge.codecs.tree_index", "invalid"), cause);
-  PyErr_SetObject(error.type().ptr(), error.ptr());
-  throw nb::python_error();
 }
 
 std::string_view index_in(const Region& last) {
@@ -45,6 +29,10 @@ std::string_view index_in(const Region& last) {
                                 std::to_string(last.size));
   }
   return {reinterpret_cast<const char*>(last.data + end - size), size};
+}
+
+std::string_view encoded_index(const std::vector<Region>& buffers) {
+  return checking([&] { return index_in(buffers.at(buffers.size() - 1)); });
 }
 
 nb::object text_of(std::string_view bytes) {
@@ -341,8 +329,7 @@ std::pair<nb::object, std::string_view> TreeDecoder::plan_and_root(std::string_v
 
 nb::object TreeDecoder::decode(const std::vector<Region>& buffers, nb::handle finish,
                                uint64_t start) {
-  const auto index = checking([&] { return index_in(buffers.at(buffers.size() - 1)); });
-  const auto found = plan_and_root(index);
+  const auto found = plan_and_root(encoded_index(buffers));
   const TreePlan& plan = *nb::inst_ptr<TreePlan>(found.first);
   if (!plan.rest.is_none() && !finish) return {};
   Assembler::Parts parts{
@@ -354,6 +341,10 @@ nb::object TreeDecoder::decode(const std::vector<Region>& buffers, nb::handle fi
             call(finish, plan.rest, nb::cast(parts.tensors)));
   }
   return checking([&] { return Assembler(*this, parts, plan.annotations, found.second).root(); });
+}
+
+bool TreeDecoder::has_small_index(const std::vector<Region>& buffers) {
+  return encoded_index(buffers).size() < kLeastWeighedBytes;
 }
 
 nb::object TreeDecoder::key(std::string_view bytes) {
@@ -371,6 +362,9 @@ nb::object TreeDecoder::key(std::string_view bytes) {
 }
 
 void bind_tree_decoder(nb::module_& module) {
+  module.attr("LEAST_WEIGHED_BYTES") = kLeastWeighedBytes;
+  module.def("index_bytes",
+             [](const std::vector<Region>& buffers) { return encoded_index(buffers).size(); });
   nb::class_<TreePlan>(module, "TreePlan");
   module.def("plan_tree", &make_plan, "types"_a, "type_of"_a, "shapes"_a, "offsets"_a, "strides"_a,
              "annotations"_a, "has_repeats"_a, "rest"_a.none());

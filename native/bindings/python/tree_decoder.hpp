@@ -7,6 +7,24 @@
 
 namespace bridge::python {
 
+// Runs a step that reads a peer's bytes, and reports what they made it raise as BadRequest.
+template <typename Step>
+auto checking(Step step) {
+  nb::object cause;
+  try {
+    return step();
+  } catch (const std::invalid_argument& error) {
+    cause = nb::str(error.what());
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_ValueError) && !error.matches(PyExc_TypeError)) throw;
+    if (error.matches(attribute_of("bridge.errors", "BridgeError"))) throw;
+    cause = nb::borrow(error.value());
+  }
+  const nb::object error = call(attribute_of("bridge.codecs.tree_index", "invalid"), cause);
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+  throw nb::python_error();
+}
+
 // Where the tensors are in every tree whose index differs only in its root. Python works it out.
 struct TreePlan {
   struct Leaf {
@@ -35,6 +53,9 @@ class TreeDecoder {
   // `finish(plan.rest, leaves)` gives the converted leaves, the tables, and the function
   // `rebuild(name, plain, detail)` for annotations. If it is needed and null, so is the result.
   nb::object decode(const std::vector<Region>& buffers, nb::handle finish, uint64_t start = 0);
+
+  // Whether its plain values are too few to be worth accounting for.
+  static bool has_small_index(const std::vector<Region>& buffers);
 
   nb::object key(std::string_view bytes);
 

@@ -80,10 +80,12 @@ struct TreeEncoder {
     std::string key(reinterpret_cast<const char*>(&dtype), sizeof dtype);
     return types.find(key += is_scalar, ask).second;
   }
-  nb::object description_of(uint64_t leaves, uint64_t size) {
-    const uint64_t both[] = {size, leaves};
-    return descriptions.find({reinterpret_cast<const char*>(both), sizeof both}, [&] {
-      return checked<Description>(call(describe, nb::int_(leaves), nb::int_(size)));
+  // Such a root is of one of Python's or NumPy's own types, which never go.
+  nb::object description_of(nb::handle type, uint64_t leaves, uint64_t size, uint64_t index_size) {
+    const uint64_t key[] = {size, leaves, index_size, reinterpret_cast<uintptr_t>(type.ptr())};
+    return descriptions.find({reinterpret_cast<const char*>(key), sizeof key}, [&] {
+      return checked<Description>(
+          call(describe, type, nb::int_(leaves), nb::int_(size), nb::int_(index_size)));
     });
   }
 
@@ -148,9 +150,12 @@ class Walk {
     for (const Region& buffer : payload.packing.shared) size += buffer.size;
     const uint64_t leaves = type_of_.size() + tables.size();
     payload.others = others_;
-    payload.described = others_ ? checked<Description>(call_method(others_, "describe", leaves,
-                                                                   size, payload.shares_all_data()))
-                                : encoder_.description_of(leaves, size);
+    const nb::object type = nb::borrow(value.type());
+    const uint64_t index_size = payload.index.size();
+    payload.described =
+        others_ ? checked<Description>(call_method(others_, "describe", type, leaves, size,
+                                                   index_size, payload.shares_all_data()))
+                : encoder_.description_of(type, leaves, size, index_size);
     return payload;
   }
 
@@ -545,7 +550,7 @@ void bind_tree_encoder(nb::module_& module) {
   nb::class_<TreeEncoder>(module, "TreeEncoder")
       .def("__init__",
            [](TreeEncoder* self, nb::typed<nb::callable, nb::bytes(Any, bool)> encode_type,
-              nb::typed<nb::callable, Description(int, int)> describe,
+              nb::typed<nb::callable, Description(Any, int, int, int)> describe,
               nb::typed<nb::callable, Any(Any, Any)> make_others) {
              numpy::load();
              new (self) TreeEncoder{encode_type, describe, make_others, {}, {}};

@@ -1,0 +1,157 @@
+"""Records in chunks, as `Records` and `RecordMap` store their items. See `protocol/records.md`."""
+
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bridge._native import RecordChunks, RecordReader, Region, Strided
+from bridge.codecs.interface import Reading, Writing, require
+from bridge.common.sizes import round_up
+from bridge.errors import BadRequest
+from bridge.frameworks.known import Choice
+from bridge.ref import Ref
+from bridge.tensors.context import Context
+from bridge.tensors.sources import Array, array_over
+from bridge.wire.buffers import cut
+from bridge.wire.limits import MAX_BUFFERS, RECORD_ALIGNMENT
+
+_LEAST_CHUNK_BYTES = 2 << 20
+_GROWTH = 64  # a chunk may be this small a part of those before it
+
+
+class Chunks(NamedTuple):
+    regions: list[Region]
+    counts: list[int]
+    is_unchecked: bool
+    is_trusted: bool  # as its pickles are, if it has any
+
+    def native(self) -> RecordChunks:
+        require(all(type(region) is Region for region in self.regions), "a chunk is no bytes")
+        return RecordChunks(self.regions, self.counts)
+
+
+@dataclass(slots=True)
+class Storage:
+    chunks: Chunks
+    context: Context
+    choice: Choice
+    # Handles whose whole value is these records. A ref keeps a plain `put` from being freed.
+    first_handle: Ref | str = ""
+    own_handle: str = ""
+
+
+class Chunked:
+    """A collection whose items, once it is stored, are decoded one at a time."""
+
+    __slots__ = ("__weakref__", "_failure", "_given", "_stored")
+
+    def __init__(self, given: Any) -> None:
+        self._given = given  # None once it is stored, or an iterator has been read
+        self._failure = "it has yet to end"
+        self._stored: Storage | None = None
+
+    def _source(self) -> Any:
+        if self._given is None:
+            raise BadRequest(
+                f"an earlier put failed after reading part of the iterator of this "
+                f"{type(self).__name__}: {self._failure}"
+            )
+        return self._given
+
+    @contextmanager
+    def _reading_source(self, is_used_up: bool) -> Iterator[None]:
+        """An iterator that is read only in part must not pass for a shorter one."""
+        if is_used_up:
+            self._given = None
+        try:
+            yield
+        except BaseException as error:
+            self._failure = str(error) or type(error).__name__
+            raise
+
+    def _open_chunks(self, chunks: Chunks, reading: Reading) -> RecordReader:
+        inner = reading.for_records(chunks.is_unchecked, chunks.is_trusted)
+        reader = RecordReader(chunks.native(), inner.tree_decoder(), partial(_decode, inner))
+        chunks = chunks._replace(is_unchecked=inner.is_unchecked, is_trusted=inner.is_trusted)
+        self._stored = Storage(chunks, reading.context, reading.choice)
+        self._given = None
+        return reader
+
+
+def record_handle(value: Any, handle: Ref | str) -> None:
+    if isinstance(value, Chunked) and value._stored:
+        value._stored.first_handle = handle
+
+
+def _decode(reading: Reading, item: Region) -> Any:
+    if item.in_arena:
+        return reading.unpack(item)
+    memoryview(copy := Region.allocate(item.size))[:] = memoryview(item)  # or a write would stay
+    return reading.unpack(copy.as_read_only())
+
+
+class Chunker:
+    """Fills one buffer of private memory, and moves it to the arena each time that it is full."""
+
+    def __init__(self, writing: Writing) -> None:
+        self._writing = writing
+        self._buffer = Region.allocate(0)
+        self._ends = array("Q")
+        self._stored_bytes = 0
+        self._regions: list[Region] = []
+        self._counts: list[int] = []
+        self._has_pickles = False
+        writing.context.admit_copy("tree", 0)
+
+    def add(self, item: Any, suffix: bytes = b"") -> None:
+        """The record is the item's tree, and then the suffix."""
+        payload = self._writing.pack(item, True)
+        self._has_pickles |= payload.layout.trusted
+        sizes = payload.sizes
+        size = sum(sizes) + len(suffix)
+        ends = self._ends
+        start = round_up(ends[-1], RECORD_ALIGNMENT) if ends else 0
+        if start + size + 8 * len(ends) + 16 > self._buffer.size:
+            self._flush()
+            self._renew(size + 16)
+            start = 0
+        payload.stage(cut(self._buffer, start, sizes))
+        end = start + size
+        if suffix:
+            memoryview(self._buffer)[end - len(suffix) : end] = suffix
+        ends.append(end)
+
+    def finish(self) -> Chunks:
+        self._flush()
+        return Chunks(self._regions, self._counts, False, self._has_pickles)
+
+    def _renew(self, least_bytes: int) -> None:
+        # Chunks grow, since a handle has only so many buffers, but no further than they need to.
+        enough = self._writing.context.policy.max_bytes // (MAX_BUFFERS // 4)
+        size = max(min(self._stored_bytes // _GROWTH, enough), _LEAST_CHUNK_BYTES, least_bytes)
+        if size > self._buffer.size:
+            self._buffer = Region.allocate(size)
+        bytes_in(self._buffer).fill(0)
+
+    def _flush(self) -> None:
+        if not (ends := self._ends):
+            return
+        table = round_up(ends[-1], 8)
+        size = table + 8 * len(ends)
+        memoryview(self._buffer)[table:size] = ends.tobytes()
+        self._stored_bytes += size
+        self._writing.context.admit_copy("tree", self._stored_bytes, exact=False)
+        chunk = self._writing.allocate(size)
+        Strided.of_array(bytes_in(self._buffer)[:size]).copy_to(chunk, 0, chunk.is_cold)
+        self._regions.append(chunk.as_read_only())
+        self._counts.append(len(ends))
+        del ends[:]
+
+
+def bytes_in(region: Region) -> Array:
+    return array_over(region.size, np.uint8, region)

@@ -1,0 +1,19 @@
+"""Bridge's own collections."""
+
+from typing import Any
+
+from bridge.codecs.converters import record_map, records
+from bridge.codecs.interface import Annotated, Writing
+
+COLLECTIONS = (records.Records, record_map.RecordMap)
+
+
+def split(x: Any, writing: Writing) -> Annotated | None:
+    if type(x) is records.Records:
+        return records.split(x, writing)
+    if type(x) is record_map.RecordMap:
+        return record_map.split(x, writing)
+    return None
+
+
+REBUILDERS = {"bridge.records": records.rebuild, "bridge.record_map": record_map.rebuild}

@@ -1,0 +1,1 @@
+"""Accounts for what opening a value copies into its reader."""

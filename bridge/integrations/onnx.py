@@ -1,0 +1,126 @@
+"""ONNX Runtime sessions whose weights all processes share."""
+
+import mmap
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bridge.client.client import Client
+from bridge.common.extras import needs
+from bridge.errors import BadRequest, MissingFramework
+from bridge.memoizing.decorator import memoize
+from bridge.memoizing.files import regular_file
+from bridge.tensors.sources import Array
+
+with needs("onnx", "bridge.integrations.onnx"):
+    import onnxruntime
+
+__all__ = ["inference_session"]
+
+_LEAST_VERSION = (1, 31)  # earlier ones copy the buffer that they are given
+_PROVIDERS = ["CPUExecutionProvider"]
+_WEIGHTS_FILE = "weights"
+_ONLY_ERRORS = 3
+_NO_PREPACKING = {"session.disable_prepacking": "1"}  # which would copy each matrix
+
+# How the format's protocol buffer says where a tensor is, up to the length of that file's name
+_LOCATION = re.compile(rb"\x0a\x08location\x12([\x00-\x7f]|[\x80-\xff][\x00-\x7f])")
+
+
+def inference_session(
+    path: str | os.PathLike[str],
+    *,
+    config: Mapping[str, str] | None = None,
+    client: Client | None = None,
+    **options: Any,
+) -> Any:
+    """An `onnxruntime.InferenceSession` on the CPU, whose weights are in shared memory.
+
+    One process optimises the model, and all others share the result. As for a memoized function,
+    that is done again once any of the model's files has changed.
+
+    Args:
+        path: An `.onnx` file. It may have its weights in other files beside it.
+        config: Entries for `SessionOptions.add_session_config_entry`.
+        client: The client to use. By default it connects as `bridge.connect()` does.
+        **options: Attributes of `SessionOptions`, such as `intra_op_num_threads`.
+
+    Raises:
+        BadRequest: `SessionOptions` has no such attribute. A bad model gives ONNX Runtime's error.
+    """
+    _check_version()
+    config = {**(config or {}), **_NO_PREPACKING}
+    own = _options({**config, "session.use_external_initializer_file_buffers_directly": "1"})
+    for name, value in options.items():
+        if not isinstance(getattr(type(own), name, None), property):
+            raise BadRequest(f"{name}: expected an attribute of onnxruntime.SessionOptions")
+        setattr(own, name, value)
+
+    optimise = memoize(version=onnxruntime.__version__, client=client)(optimised_model)
+    graph, weights = optimise(regular_file(path), int(own.graph_optimization_level), config)
+
+    # Optimising again would make new weights, in each process.
+    own.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if weights.size:
+        own.add_external_initializers_from_files_in_memory(
+            [_WEIGHTS_FILE], [weights], [weights.size]
+        )
+    session = onnxruntime.InferenceSession(graph.tobytes(), own, providers=_PROVIDERS)
+    session._bridge_weights = weights
+    return session
+
+
+def optimised_model(path: Path, level: int, config: dict[str, str]) -> tuple[Array, Array]:
+    """The bytes of its graph, and those of all but its smallest weights."""
+    for file in _files_of(path):
+        file.open("rb").close()  # ONNX Runtime's own reads are not seen
+    options = _options(
+        {
+            **config,
+            "session.optimized_model_external_initializers_file_name": _WEIGHTS_FILE,
+            "session.optimized_model_external_initializers_min_size_in_bytes": "1024",
+        }
+    )
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel(level)
+    options.intra_op_num_threads = 1
+    options.log_severity_level = _ONLY_ERRORS  # it warns that the result suits only this machine
+    with tempfile.TemporaryDirectory(prefix="bridge-onnx-") as folder:
+        graph = Path(folder, "graph.onnx")
+        weights = Path(folder, _WEIGHTS_FILE)
+        options.optimized_model_filepath = str(graph)
+        onnxruntime.InferenceSession(path, options, providers=_PROVIDERS)
+        weights.touch()  # if the model has none
+        return np.fromfile(graph, np.uint8), np.fromfile(weights, np.uint8)
+
+
+def _files_of(path: Path) -> set[Path]:
+    named = {path.parent / name for name in _locations_in(path) if "\0" not in name}
+    return {path, *filter(os.path.isfile, named)}
+
+
+def _locations_in(path: Path) -> Iterator[str]:
+    if not path.stat().st_size:
+        return
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as model:
+        for found in _LOCATION.finditer(model):
+            length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(found[1]))
+            yield os.fsdecode(model[found.end() : found.end() + length])
+
+
+def _options(config: Mapping[str, str]) -> Any:
+    options = onnxruntime.SessionOptions()
+    for key, value in config.items():
+        options.add_session_config_entry(key, value)
+    return options
+
+
+def _check_version() -> None:
+    version = onnxruntime.__version__
+    if tuple(map(int, version.split(".")[:2])) < _LEAST_VERSION:
+        least = ".".join(map(str, _LEAST_VERSION))
+        raise MissingFramework(f"sharing weights needs ONNX Runtime {least}, and this is {version}")
