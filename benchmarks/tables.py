@@ -1,7 +1,8 @@
 """Markdown, as the docs have it."""
 
+import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 
@@ -17,3 +18,19 @@ def put_in(page: Path, tables: dict[str, str]) -> None:
     marked = re.compile(r"^(<!-- ([\w ]+) -->\n)((?:\|.*\n)*)", re.MULTILINE)
     text = marked.sub(lambda found: found[1] + tables.get(found[2], found[3]), page.read_text())
     page.write_text(text)
+
+
+def run(command: str, description: str, tables: Mapping[str, Callable[[float], str]]) -> None:
+    """The command of a benchmark whose tables each come from a function of the scale."""
+    parser = argparse.ArgumentParser(prog=command, description=description)
+    parser.add_argument("--only", choices=tables, nargs="+", default=tables)
+    parser.add_argument("--scale", type=float, default=1.0, help="under 1 shrinks everything")
+    parser.add_argument("--write", type=Path, help="also update the docs in this checkout")
+    options = parser.parse_args()
+    for name in options.only:
+        table = tables[name](options.scale)
+        print(f"{name}:\n\n{table}", flush=True)
+        if options.write:
+            for page in ("README.md", "docs/performance.md"):
+                if (options.write / page).exists():
+                    put_in(options.write / page, {name: table})

@@ -12,7 +12,7 @@ import typer
 
 from bridge.cli.options import ConfigOption, EndpointOption, TimeoutOption, WaitOption, reach
 from bridge.cli.terminal import print_table
-from bridge.common.display import clip, fit
+from bridge.common.display import align, clip, fit
 from bridge.common.sizes import short_size
 from bridge.errors import BadRequest
 from bridge.monitor import rows
@@ -22,6 +22,7 @@ from bridge.wire import messages as m
 T = TypeVar("T")
 
 _ID_CHARACTERS = 32
+_GAP = "  "
 _TYPE_CHARACTERS = 10
 _LABEL_CHARACTERS = 60
 _MOST_BUILT = 40  # a cache may have millions
@@ -108,7 +109,7 @@ def ls(
         return
     width = sys.maxsize if wide else shutil.get_terminal_size().columns
     handles = _wide_handles(entries) if wide else rows.of_handles(entries, bool(stats.disk))
-    _print(handles, width, {0: _ID_CHARACTERS, 1: _TYPE_CHARACTERS, 2: 5})
+    _print(handles, width, {0: _ID_CHARACTERS, 1: _TYPE_CHARACTERS}, ("PID", "WHERE"))
     _print(rows.of_blocks(blocks), width, {0: _ID_CHARACTERS, 3: 8})
     _print(rows.of_channels(channels, wide), width, {0: 8, 1: 5})
     _print(rows.of_caches(caches), width, {0: 8})
@@ -119,10 +120,26 @@ def ls(
     print(*_totals(stats, pinned, only_pinned), sep="\n")
 
 
-def _print(table: Iterable[Sequence[str]], width: int, least: Mapping[int, int]) -> None:
-    headings, *lines = fit(list(table), width, "  ", least)
+def _print(
+    table: Iterable[Sequence[str]], width: int, least: Mapping[int, int], spare: Sequence[str] = ()
+) -> None:
+    """The `spare` columns are left out in turn, until the rest fit."""
+    cells = [list(row) for row in table]
+    headings, *lines = fit(cells, width, _GAP, least)
+    for heading in spare:
+        if heading in headings and _width_of([headings, *lines]) > width:
+            column = headings.index(heading)
+            for row in cells:
+                del row[column]
+            headings, *lines = fit(cells, width, _GAP, least)
     if lines:
         print_table(headings, lines)
+
+
+def _width_of(table: Sequence[Sequence[str]]) -> int:
+    from rich.cells import cell_len
+
+    return max(map(cell_len, align(table, _GAP)))
 
 
 def _totals(stats: m.Stats, pinned: m.PinnedListing, are_listed: bool) -> Iterator[str]:

@@ -261,7 +261,8 @@ class _Leaves:
         )
 
     def _chunk(self, array: Array, offset: int) -> Region:
-        return self._region(offset, array.nbytes).as_read_only()
+        region = self._region(offset, array.nbytes)
+        return region.as_stored() if region.in_arena else region.as_read_only()
 
     def _array_part(self, array: Array, offset: int) -> Array:
         number, at = self._buffers.locate(offset)

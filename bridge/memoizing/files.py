@@ -32,7 +32,7 @@ def load_file(path: str | os.PathLike[str], *, client: Client | None = None) -> 
         BadRequest: The path is of no regular file, or the file changed as it was read.
     """
     read = memoize(ignore="live", client=client)(file_bytes)
-    return memoryview(read(regular_file(path), live_of(client))).toreadonly()
+    return read(regular_file(path), live_of(client)).data.toreadonly()
 
 
 def regular_file(path: str | os.PathLike[str]) -> Path:

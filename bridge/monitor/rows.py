@@ -26,6 +26,17 @@ def _label(name: str | None, channel: str | None, ref_id: str) -> str:
     return name or (f"item of {channel}" if channel else ref_id)
 
 
+def _data(entry: m.Entry) -> str:
+    """A tree's type says more than its number of leaves."""
+    ref = entry.ref
+    described = describe(ref.kind, ref.dtype, ref.shape, ref.device)
+    if entry.python_type is None:
+        return described
+    if ref.kind == "tree" and ref.device == "cpu":
+        return entry.python_type
+    return f"{described} {entry.python_type}"
+
+
 def _shared(entry: m.Entry | m.BuiltEntry) -> str:
     """The part of its size that readers use in place."""
     if entry.shared_bytes is None or not entry.ref.bytes:
@@ -34,13 +45,12 @@ def _shared(entry: m.Entry | m.BuiltEntry) -> str:
 
 
 def of_handles(entries: Iterable[m.Entry], has_disk: bool) -> Rows:
-    yield "NAME", "TYPE", "DATA", "SIZE", "SHARED", "PID", "EXPIRES", *["WHERE"] * has_disk
+    yield "NAME", "DATA", "SIZE", "SHARED", "PID", "EXPIRES", *["WHERE"] * has_disk
     for entry in entries:
         ref = entry.ref
         yield (
             _label(entry.name, entry.channel, ref.ref),
-            entry.python_type or ABSENT,
-            describe(ref.kind, ref.dtype, ref.shape, ref.device),
+            _data(entry),
             short_size(ref.bytes),
             _shared(entry),
             str(entry.pid or ABSENT),

@@ -78,17 +78,17 @@ PrivateMappings::Window PrivateMappings::open(uint64_t offset, uint64_t size) co
   return window;
 }
 
+const std::byte* PrivateMappings::mapped_from(const std::byte* data, uint64_t size) {
+  const Lock lock(Attachment::mutex());
+  const auto below = originals().lower_bound(data);
+  if (below == originals().end()) return data;
+  const auto offset = static_cast<uint64_t>(data - below->first);
+  return offset + size > below->second.first ? data : below->second.second + offset;
+}
+
 const std::byte* PrivateMappings::original_of(const std::byte* data, uint64_t size) {
-  const std::byte* original = nullptr;
-  {
-    const Lock lock(Attachment::mutex());
-    const auto below = originals().lower_bound(data);
-    if (below == originals().end()) return data;
-    const auto offset = static_cast<uint64_t>(data - below->first);
-    if (offset + size > below->second.first) return data;
-    original = below->second.second + offset;
-  }
-  return is_unwritten(data, size) ? original : data;
+  const std::byte* const original = mapped_from(data, size);
+  return original != data && is_unwritten(data, size) ? original : data;
 }
 
 void PrivateMappings::give_back(Window window, uint64_t used_bytes) {

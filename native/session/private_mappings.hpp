@@ -26,6 +26,8 @@ class PrivateMappings {
   // Where these bytes are in a mapping of the whole arena, if they are in a copy-on-write one and
   // have not been written. Otherwise `data` itself. The caller keeps them alive.
   static const std::byte* original_of(const std::byte* data, uint64_t size);
+  // The same whether or not they have been written.
+  static const std::byte* mapped_from(const std::byte* data, uint64_t size);
 
  private:
   struct Window {

@@ -74,6 +74,11 @@ Region as_read_only(const Region& region) {
   return attachment.region_at(attachment.offset_of(region.data), region.size, false, region.pin);
 }
 
+Region as_stored(const Region& region) {
+  const std::byte* const stored = PrivateMappings::mapped_from(region.data, region.size);
+  return as_read_only({const_cast<std::byte*>(stored), region.size, false, region.pin, nullptr});
+}
+
 Region copy_on_write(const Region& region) {
   return attachment_of(region).private_mappings.map(region);
 }

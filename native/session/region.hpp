@@ -51,6 +51,8 @@ Region as_mutable(const Region& region);
 Region as_own(const Region& region);
 // The same bytes, where nothing can write to them.
 Region as_read_only(const Region& region);
+// The read-only bytes that a copy-on-write region was mapped from, without its writes.
+Region as_stored(const Region& region);
 // The same bytes through a mapping in which a write reaches nobody else.
 Region copy_on_write(const Region& region);
 // The same, but it copies a few bytes, which is quicker, or any that cannot be mapped.

@@ -10,6 +10,8 @@ from tests.support.common import ROOT
 
 pytestmark = pytest.mark.release
 
+OF_THE_SERVICE = ("service", "lookups", "searches", "sessions")
+
 
 def test_the_benchmark_rebuilds_the_docs(tmp_path):
     (tmp_path / "docs").mkdir()
@@ -32,12 +34,17 @@ def test_the_benchmark_rebuilds_the_docs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "table", ["models", "restarts", "hits", "caches", "spilling", "persistence", "channels", "dask"]
+    "table",
+    [
+        *("models", "restarts", "hits", "caches", "spilling", "persistence", "channels", "dask"),
+        *OF_THE_SERVICE,
+    ],
 )
 def test_so_do_the_other_benchmarks(table, tmp_path):
     (tmp_path / "docs").mkdir()
     (page := tmp_path / "docs/performance.md").write_text(f"<!-- {table} -->\n")
     others = {"channels": ["benchmarks.channels"], "dask": ["benchmarks.cluster"]}
+    others |= {name: ["benchmarks.service", "--only", name] for name in OF_THE_SERVICE}
     module = others.get(table, ["benchmarks.keeping", "--only", table])
     if table == "dask" and (reason := hosts.why_not()):
         pytest.skip(reason)

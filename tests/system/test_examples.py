@@ -53,6 +53,18 @@ def test_a_fastapi_front_ends_requests_are_batched():
     assert answers == "256" and 8 <= int(batches.removesuffix(" batches\n")) < 256
 
 
+def test_a_search_services_workers_share_what_they_load():
+    try:
+        hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"the model cannot be fetched: {error}")
+    command = [sys.executable, ROOT / "examples/search/demo.py", "2"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    found, shared_mib = done.stdout.removesuffix(" MiB\n").split(", and share ")
+    assert found == "2 workers found {'red wooden chair'}" and "Warning" not in done.stderr
+    assert 95 <= int(shared_mib) < 110  # one copy of the weights, the index and the products
+
+
 def test_a_frame_is_kept_across_interpreters(default_worker):
     assert run("table/kept_frame.py") == "kept 152 MiB\n"
     assert run("table/kept_frame.py") == "10,000,000 rows, for 0 MiB of new memory\n"

@@ -1,17 +1,20 @@
 """Records in chunks, as `Records` and `RecordMap` store their items. See `protocol/records.md`."""
 
+import re
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_128_digest
 
 from bridge._native import RecordChunks, RecordReader, Region, Strided
 from bridge.codecs.interface import Reading, Writing, require
 from bridge.common.sizes import round_up
+from bridge.dependencies.hashing import digest_of
 from bridge.errors import BadRequest
 from bridge.frameworks.known import Choice
 from bridge.ref import Ref
@@ -22,6 +25,7 @@ from bridge.wire.limits import MAX_BUFFERS, RECORD_ALIGNMENT
 
 _LEAST_CHUNK_BYTES = 2 << 20
 _GROWTH = 64  # a chunk may be this small a part of those before it
+_HAS_ANNOTATIONS = re.compile(b"\xabannotations")  # that key of a tree's index
 
 
 class Chunks(NamedTuple):
@@ -35,7 +39,7 @@ class Chunks(NamedTuple):
         return RecordChunks(self.regions, self.counts)
 
 
-@dataclass(slots=True)
+@dataclass
 class Storage:
     chunks: Chunks
     context: Context
@@ -43,6 +47,14 @@ class Storage:
     # Handles whose whole value is these records. A ref keeps a plain `put` from being freed.
     first_handle: Ref | str = ""
     own_handle: str = ""
+
+    @cached_property
+    def digest(self) -> bytes | None:
+        """Of the records, unless they may have objects of classes whose code counts too."""
+        views = [memoryview(region) for region in self.chunks.regions]
+        if any(map(_HAS_ANNOTATIONS.search, views)):
+            return None
+        return digest_of(*map(xxh3_128_digest, views))
 
 
 class Chunked:
@@ -54,6 +66,12 @@ class Chunked:
         self._given = given  # None once it is stored, or an iterator has been read
         self._failure = "it has yet to end"
         self._stored: Storage | None = None
+
+    def __bridge_identity__(self) -> Any:
+        """For a build that depends on it, which should not have to decode every item."""
+        if self._stored and self._stored.digest:
+            return self._stored.digest, tuple(self._stored.choice)
+        return self.__reduce__()[1]
 
     def _source(self) -> Any:
         if self._given is None:

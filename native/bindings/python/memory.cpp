@@ -103,6 +103,7 @@ void bind_memory(nb::module_& module) {
              self.writable = true;
              return self.pin && !self.owner ? as_mutable(self) : self;
            })
+      .def("as_stored", &as_stored)
       .def("as_own", &as_own)
       .def("copy_on_write", &copy_on_write)
       .def("unmap_writable_pages", &unmap_writable_pages, WithoutGil())

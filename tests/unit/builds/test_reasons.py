@@ -119,7 +119,7 @@ def test_ls_shows_each_values_function_age_and_last_use(attached, worker, once):
     once(vectors)()
     command = "ls", "--endpoint", worker.endpoint
     text = cli(*command, env=os.environ | {"COLUMNS": "250"}).stdout
-    assert re.search(r"BUILT +FUNCTION +SIZE +AGE +LAST USE", text)
+    assert re.search(r"BUILT +FUNCTION +TYPE +SIZE +SHARED +AGE +LAST USE", text)
     for label in ("model", r'c\[\["train",7\]\]', r"call \w{8}"):
         assert re.search(rf"^{label} +\S+\.vectors .* ago$", text, re.MULTILINE), text
     listed = json.loads(cli(*command, "--built", "--json").stdout)

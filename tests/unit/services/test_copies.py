@@ -282,7 +282,7 @@ def test_the_event_the_listing_and_the_monitor(worker, attached, stack, peer):
     for reader in readers:
         reader("vectors = client.get('vectors')")
     readers[0]("own = bytes(range(256)) * (1 << 20)")
-    eventually(lambda: "Saving    64.0 MiB" in run("top", "--once"))
+    eventually(lambda: "Saving    64 MiB" in run("top", "--once"))
     snapshot = json.loads(run("top", "--json", "--once"))
     private = {row["pid"]: row["private_bytes"] for row in snapshot["processes"]}
     assert 250 * MiB < private[readers[0].pid] - private[readers[1].pid] < 262 * MiB

@@ -13,6 +13,7 @@ from multiprocessing.reduction import ForkingPickler
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -124,6 +125,22 @@ def test_it_nests_and_its_arrays_stay_in_place(own):
     for extra in (None, object()):  # the second has the whole value pickled
         value = through(own, [bridge.RecordMap({1: inner}), extra])
         assert value[0][1]["rows"] == [1, 2] and in_arena(address(value[0][1]["a"]))
+
+
+def test_a_memoized_map_has_tensors_and_counts_in_other_builds(own):
+    @bridge.memoize(client=own)
+    def load(count):
+        return bridge.RecordMap((n, torch.full([5000], n)) for n in range(count))
+
+    @bridge.memoize(client=own)
+    def total(table):
+        return sum(int(row[0]) for row in table.values())
+
+    table = load(3)
+    table[2].zero_()
+    assert table[2][0] == 2
+    equal = through(own, bridge.RecordMap(table))
+    assert [total(table), total(load(4)), total(equal)] == [3, 6, 3] and total.stats().hits == 1
 
 
 def look_up(table):

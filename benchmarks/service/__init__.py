@@ -1,0 +1,1 @@
+"""A search service, and the things that it loads."""
