@@ -42,10 +42,10 @@ def _rival(name: str) -> str:
 
 _WAYS = {
     "Each worker loads its own": _Way(_rival("plain")),
-    "Bridge": _Way("app:create()"),
+    "Bridge": _Way("web:create()"),
     "A mapped index, and SQLite": _Way(_rival("mapped")),
     "`--preload`": _Way(_rival("plain"), preloads=True),
-    "`--preload` and Bridge": _Way("app:create()", preloads=True),
+    "`--preload` and Bridge": _Way("web:create()", preloads=True),
     "`--preload`, a mapped index, and SQLite": _Way(_rival("mapped"), preloads=True),
 }
 
@@ -69,7 +69,7 @@ def _serving(way: _Way, folder: Path) -> Iterator[int]:
     """Gives the port."""
     with ExitStack() as stack:
         environment = os.environ | {"CATALOGUE": str(folder), "PYTHONPATH": str(_ROOT)}
-        if way.application.startswith("app:"):
+        if way.application.startswith("web:"):
             environment["BRIDGE_ENDPOINT"] = stack.enter_context(bridge.serve()).endpoint
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]

@@ -15,7 +15,7 @@ from benchmarks.tables import markdown
 from bridge.tensors.sources import Array
 
 _WIDTH = 128
-_QUERIES = {"Flat": 10, "HNSW16": 1000, "IVF256,Flat": 100, "IVF256,PQ16": 300, "usearch": 1000}
+_QUERIES = {"Flat": 10, "HNSW16": 1000, "IVF256,Flat": 100, "IVF128,PQ16": 200, "usearch": 1000}
 
 
 def _build(kind: str, vectors: Array) -> Any:

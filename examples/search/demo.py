@@ -1,4 +1,4 @@
-"""Runs the service in `app.py` under gunicorn, and searches it: `python demo.py [WORKERS]`."""
+"""Runs the service in `web.py` under gunicorn, and searches it: `python demo.py [WORKERS]`."""
 
 import json
 import os
@@ -42,7 +42,7 @@ def main(workers: int) -> None:
         options = ["--workers", str(workers), "--timeout", "300", "--log-level", "warning"]
         options += ["--bind", f"fd://{listener.fileno()}", "--chdir", str(HERE)]
         with subprocess.Popen(
-            [sys.executable, "-m", "gunicorn", *options, "app:create()"],
+            [sys.executable, "-m", "gunicorn", *options, "web:create()"],
             env=os.environ | {"BRIDGE_ENDPOINT": worker.endpoint, "CATALOGUE": folder},
             pass_fds=[listener.fileno()],
         ) as gunicorn:

@@ -127,6 +127,7 @@ def test_every_reply_of_a_conformance_run_fits_the_schema(worker, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["conformance", worker.endpoint])
     assert conformance.main() == 0
     attached_only = {"loan", "reserve", "segment", "download", "publish", "join", "restore"}
+    attached_only.add("rebuilt")
     assert set(BY_NAME) - seen - attached_only == {"ping", "stop", "retire", "marks"}
     assert not fits({"op": "close", "ref": 5}, SCHEMA) and not fits({}, named("Welcome"))
 

@@ -1,7 +1,7 @@
 """A search service whose workers share one model, one index and one table of products.
 
 `demo.py` runs it. By hand, run `python catalogue.py FOLDER` here, and then
-`CATALOGUE=FOLDER gunicorn --workers 4 --timeout 300 'app:create()'`.
+`CATALOGUE=FOLDER gunicorn --workers 4 --timeout 300 'web:create()'`.
 """
 
 import os
