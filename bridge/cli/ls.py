@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _ID_CHARACTERS = 32
 _GAP = "  "
+_DATA_CHARACTERS = 16
 _TYPE_CHARACTERS = 10
 _LABEL_CHARACTERS = 60
 _MOST_BUILT = 40  # a cache may have millions
@@ -107,9 +108,9 @@ def ls(
         listed = blocks if only_pinned else channels if only_channels else [*map(_map, entries)]
         print(json.dumps(msgspec.to_builtins(built if only_built else listed)))
         return
-    width = sys.maxsize if wide else shutil.get_terminal_size().columns
+    width = sys.maxsize if wide else shutil.get_terminal_size((sys.maxsize, 0)).columns
     handles = _wide_handles(entries) if wide else rows.of_handles(entries, bool(stats.disk))
-    _print(handles, width, {0: _ID_CHARACTERS, 1: _TYPE_CHARACTERS}, ("PID", "WHERE"))
+    _print(handles, width, {0: _ID_CHARACTERS, 1: _DATA_CHARACTERS}, ("PID", "WHERE"))
     _print(rows.of_blocks(blocks), width, {0: _ID_CHARACTERS, 3: 8})
     _print(rows.of_channels(channels, wide), width, {0: 8, 1: 5})
     _print(rows.of_caches(caches), width, {0: 8})

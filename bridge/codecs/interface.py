@@ -50,8 +50,11 @@ class Writing(Protocol):
     def pack(self, value: Any, may_pickle: bool = False) -> TreePayload:
         """A tree of its own, for the caller to store inside its data."""
 
-    def allocate(self, size_bytes: int) -> Region:
-        """Uninitialised memory for a `Chunk`, in the arena if this client is attached."""
+    def allocate(self, size_bytes: int, earlier_bytes: int = 0) -> Region:
+        """Uninitialised memory for a `Chunk`, in the arena if this client is attached.
+
+        `earlier_bytes` is what the same value has taken so far, which counts towards the limit.
+        """
 
     def count_rebuilt(self, size_bytes: int) -> None:
         """Says that readers will not use so many of the stored bytes in place."""

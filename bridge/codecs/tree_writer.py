@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from bridge._native import Description, Progress, Region, Strided, TreeEncoder, TreePayload
+from bridge._native import Description, Progress, Region, Session, Strided, TreeEncoder, TreePayload
 from bridge.codecs import table, tensor, tree_index, tree_reader
 from bridge.codecs.converters import class_names, classes, lookup, standard
 from bridge.codecs.interface import CHUNK, PART, Annotated, Chunk, Part, Reading
 from bridge.codecs.tree_index import SCALAR, Table, TensorType
 from bridge.common.display import type_name
-from bridge.errors import BadRequest, BridgeError, UnsupportedType
+from bridge.errors import BadRequest, BridgeError, CapacityExceeded, TooLarge, UnsupportedType
 from bridge.frameworks import known
 from bridge.frameworks.known import Choice
 from bridge.gpu import api as gpu_api
@@ -76,10 +76,14 @@ class Others:
                 raise
         return _inner_others(self.context, self.progress).encode_pickled(value)
 
-    def allocate(self, size_bytes: int) -> Region:
-        self._admit(size_bytes, exact=False)
-        if session := self.context.sharing("tree"):
-            return session.allocate("tree", [size_bytes], False, self.progress)[0]
+    def allocate(self, size_bytes: int, earlier_bytes: int = 0) -> Region:
+        try:
+            self._admit(earlier_bytes + size_bytes, exact=False)
+            if session := self._session():
+                return session.allocate("tree", [size_bytes], False, self.progress)[0]
+        except (CapacityExceeded, TooLarge):
+            if not self.progress.may_overflow:
+                raise
         return Region.allocate(size_bytes)
 
     def count_rebuilt(self, size_bytes: int) -> None:
@@ -150,7 +154,7 @@ class Others:
         self.context.policy.check_size(size_bytes, False)
 
     def share(self, address: int, size_bytes: int) -> Region | None:
-        session = None if self._is_inner else self.context.sharing("tree")
+        session = None if self._is_inner else self._session()
         return session.share(address, size_bytes, self.mutable) if session else None
 
     def place_on_gpus(self) -> tuple[int, int, list[gpu_api.Placed]]:
@@ -205,6 +209,9 @@ class Others:
         buffers = Buffers(blocks)
         for offset, payload in self.placed_tables:
             payload.stage(list(buffers.slices(offset, payload.layout.size_bytes)))
+
+    def _session(self) -> Session | None:
+        return self.context.sharing("tree") if self.context.uses_arena else None
 
     def _part(self, x: Any) -> tuple[Any, ...]:
         if type(x) is np.ndarray and not numpy_types.is_plain(x.dtype):

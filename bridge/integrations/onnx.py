@@ -1,10 +1,8 @@
 """ONNX Runtime sessions whose weights all processes share."""
 
-import mmap
 import os
-import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +26,6 @@ _WEIGHTS_FILE = "weights"
 _ONLY_ERRORS = 3
 _NO_PREPACKING = {"session.disable_prepacking": "1"}  # which would copy each matrix
 
-# How the format's protocol buffer says where a tensor is, up to the length of that file's name
-_LOCATION = re.compile(rb"\x0a\x08location\x12([\x00-\x7f]|[\x80-\xff][\x00-\x7f])")
-
 
 def inference_session(
     path: str | os.PathLike[str],
@@ -51,7 +46,7 @@ def inference_session(
         **options: Attributes of `SessionOptions`, such as `intra_op_num_threads`.
 
     Raises:
-        BadRequest: `SessionOptions` has no such attribute. A bad model gives ONNX Runtime's error.
+        BadRequest: `SessionOptions` has no such attribute. A bad model gives ONNX's own error.
     """
     _check_version()
     config = {**(config or {}), **_NO_PREPACKING}
@@ -77,8 +72,10 @@ def inference_session(
 
 def optimised_model(path: Path, level: int, config: dict[str, str]) -> tuple[Array, Array]:
     """The bytes of its graph, and those of all but its smallest weights."""
-    for file in _files_of(path):
-        file.open("rb").close()  # ONNX Runtime's own reads are not seen
+    from bridge.integrations import _onnx_graphs
+
+    for file in _onnx_graphs.files_of_weights(path):
+        file.open("rb").close()  # so that the build depends on it: native reads are not seen
     options = _options(
         {
             **config,
@@ -95,21 +92,8 @@ def optimised_model(path: Path, level: int, config: dict[str, str]) -> tuple[Arr
         options.optimized_model_filepath = str(graph)
         onnxruntime.InferenceSession(path, options, providers=_PROVIDERS)
         weights.touch()  # if the model has none
-        return np.fromfile(graph, np.uint8), np.fromfile(weights, np.uint8)
-
-
-def _files_of(path: Path) -> set[Path]:
-    named = {path.parent / name for name in _locations_in(path) if "\0" not in name}
-    return {path, *filter(os.path.isfile, named)}
-
-
-def _locations_in(path: Path) -> Iterator[str]:
-    if not path.stat().st_size:
-        return
-    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as model:
-        for found in _LOCATION.finditer(model):
-            length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(found[1]))
-            yield os.fsdecode(model[found.end() : found.end() + length])
+        encoded = _onnx_graphs.with_weights_outermost(graph)
+        return np.frombuffer(encoded, np.uint8), np.fromfile(weights, np.uint8)
 
 
 def _options(config: Mapping[str, str]) -> Any:

@@ -22,6 +22,7 @@ class Context:
     """Checks each copy of data against the client's policy, and reports it."""
 
     is_memoizing = False  # its readers copy what is on a GPU, unless they promise not to write
+    uses_arena = True  # for parts of what it encodes. If not, a payload has all of its own bytes.
 
     def __init__(
         self, transport: Transport, policy: Policy, ids: RefIds, sink: Sink | None

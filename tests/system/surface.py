@@ -20,6 +20,7 @@ MODULES = (
     "bridge.integrations.dask",
     "bridge.integrations.joblib",
     "bridge.integrations.multiprocessing",
+    "bridge.integrations.onnx",
     "bridge.integrations.torch",
     "bridge.recorder",
     "bridge.ref",

@@ -82,7 +82,7 @@ class Making:
         except HandleNotFound:  # it has expired or been evicted already
             pass
         except (CapacityExceeded, TooLarge) as error:
-            if not shelf.home.name or self._recipe.rules.persist:
+            if self._must_be_stored:
                 raise
             if shelf.home.is_memoized:
                 cause = "is too large" if isinstance(error, TooLarge) else "found no room"
@@ -90,6 +90,11 @@ class Making:
                 warn(f"a result of {shelf.label} {cause} to be stored, so each call builds it")
         self._turn.end()
         return _unstored(shelf, value)
+
+    @property
+    def _must_be_stored(self) -> bool:
+        """Any other that finds no room is returned all the same."""
+        return not self._shelf.home.name or bool(self._recipe.rules.persist)
 
     def _is_replaced(self, ref_id: str) -> bool:
         details = self._versions[ref_id]
@@ -141,6 +146,7 @@ class Making:
 
     def _encode(self, value: Any, context: Context, progress: Progress) -> Payload:
         home = self._shelf.home
+        progress.may_overflow = not self._must_be_stored  # an iterator cannot be read again
         payload = home.encode(value, context, progress)
         self._size_bytes = payload.layout.size_bytes
         home.check_size(payload)

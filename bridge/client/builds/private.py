@@ -28,6 +28,7 @@ def as_if_stored(value: Any, home: Home) -> Any:
     connection, _, decoder = home.current()
     context = copy(connection.context)
     context.policy = _NO_LIMITS
+    context.uses_arena = False
     progress = Progress(connection.limit_s)
     payload = home.encode(value, context, progress)
     layout = payload.layout

@@ -162,9 +162,8 @@ class Chunker:
         table = round_up(ends[-1], 8)
         size = table + 8 * len(ends)
         memoryview(self._buffer)[table:size] = ends.tobytes()
+        chunk = self._writing.allocate(size, self._stored_bytes)
         self._stored_bytes += size
-        self._writing.context.admit_copy("tree", self._stored_bytes, exact=False)
-        chunk = self._writing.allocate(size)
         Strided.of_array(bytes_in(self._buffer)[:size]).copy_to(chunk, 0, chunk.is_cold)
         self._regions.append(chunk.as_read_only())
         self._counts.append(len(ends))

@@ -93,6 +93,7 @@ def _index(data: Any, detail: Any, reading: Reading) -> Any:
     file = bytes_in(memory)[start:]
     require(file.size, "an index is empty")
     reader = faiss.ZeroCopyIOReader(faiss.swig_ptr(file), file.size)
+    flags |= faiss.IO_FLAG_PQ_SKIP_SDC_TABLE  # which only adding to a graph needs
     index = faiss_parts.read(reader, is_binary, flags, settings)
     faiss_guard.guard(index, memory)
 

@@ -24,9 +24,13 @@ _METHODS = (
     r"|merge_|update|permute_|resize|replace_invlists|copy_subset_to|transfer_to|flip_to|link_"
     r"|init_level_0|shrink_|reorder_|fill_with|clear_neighbor|set_nb_neighbors|prepare_level)"
 )
-_FUNCTIONS = r"merge_into|set_invlist_range|hnsw_add_|ivf_residual_add_|SlidingIndexWindow_step"
-_CHANGES_AN_INDEX = re.compile(f"{_CLASSES}_{_METHODS}|{_FUNCTIONS}|new_SlidingIndexWindow")
-_NEEDS_OWN_VECTOR = re.compile(r"MaybeOwnedVector[A-Za-z0-9]+_(at|clear|push_back|resize|swap)$")
+_FUNCTIONS = (
+    r"merge_into|set_invlist_range|hnsw_add_|ivf_residual_add_|new_SlidingIndexWindow"
+    r"|Clustering_train|Cloner_clone_Index"
+)
+_CHANGES_AN_INDEX = re.compile(f"{_CLASSES}_{_METHODS}|{_FUNCTIONS}")
+_NEEDS_OWN_VECTOR = re.compile(r"MaybeOwnedVector[A-Za-z0-9]+_(clear|push_back|resize|swap)$")
+_READS_AN_ITEM = re.compile(r"MaybeOwnedVector[A-Za-z0-9]+_at$")
 _CLONES = ("clone_index", "clone_binary_index")
 
 _shared: set[int] = set()  # the addresses of the parts of shared indexes
@@ -81,6 +85,17 @@ def _refusing_views(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _reading_views(function: Callable[..., Any]) -> Callable[..., Any]:
+    """FAISS aborts even for this."""
+
+    def at(vector: Any, position: int) -> Any:
+        if getattr(vector, "is_owned", True):
+            return function(vector, position)
+        return faiss.rev_swig_ptr(vector.data(), vector.size())[position].item()
+
+    return at
+
+
 def _copying_shared(function: Callable[..., Any]) -> Callable[..., Any]:
     """FAISS's own clone would point into memory that may be freed before it."""
 
@@ -97,6 +112,8 @@ def _wrap_functions() -> None:
     for name, function in list(vars(compiled).items()):
         if name in _CLONES:
             setattr(compiled, name, _copying_shared(function))
+        elif _READS_AN_ITEM.match(name):
+            setattr(compiled, name, _reading_views(function))
         elif _NEEDS_OWN_VECTOR.match(name):
             setattr(compiled, name, _refusing_views(function))
         elif _CHANGES_AN_INDEX.match(name) and not name.endswith(("_get", "_set")):

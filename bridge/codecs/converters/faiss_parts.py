@@ -9,21 +9,23 @@ INDEXES = (faiss.Index, faiss.IndexBinary)
 
 _INNER_INDEXES = ("base_index", "index", "index_ivf", "quantizer", "refine_index", "storage")
 _STRUCTURES = ("direct_map", "hnsw")
+# The large vectors, and the size of their items
+_VECTORS = {"codes": 1, "xb": 1, "levels": 4, "neighbors": 4, "offsets": 8, "id_map": 8}
 
 # These change what a search finds, and FAISS leaves them out of its file.
 _SETTINGS = (
     "check_relative_distance",
+    "implem",
     "max_codes",
     "parallel_mode",
     "per_invlist_search",
     "polysemous_ht",
     "prune_headroom",
+    "qbs",
     "query_batch_size",
     "scan_table_threshold",
     "search_bounded_queue",
     "use_heap",
-    "implem",
-    "qbs",
 )
 _ID_BYTES = 8
 _HASHED_ID_BYTES = 40  # in a C++ hash table
@@ -78,14 +80,12 @@ def viewed_bytes(index: Any) -> int:
     """How much of its file FAISS uses in place when it can. It copies the rest."""
     total = 0
     for part in parts_of(index):
-        if isinstance(part, faiss.IndexFlatCodes):
-            total += part.codes.size()
-        elif isinstance(part, faiss.IndexBinaryFlat):
-            total += part.xb.size()
-        elif isinstance(part, faiss.HNSW):
-            total += 4 * part.neighbors.size()
-        elif isinstance(part, faiss.ArrayInvertedLists):
+        if isinstance(part, faiss.ArrayInvertedLists):
             total += part.compute_ntotal() * (part.code_size + _ID_BYTES)
+        for name, item_bytes in _VECTORS.items():
+            vector: Any = getattr(part, name, None)
+            if hasattr(vector, "is_owned"):  # which only those have that can be views
+                total += vector.size() * item_bytes
     return total
 
 

@@ -29,7 +29,8 @@ def _tree_bytes(tree: Any) -> int:
 
 
 def _hnswlib_bytes(index: Any) -> int:
-    return int(index.index_file_size()) if index.max_elements else 0
+    links = 2 * index.M + 3  # with their count, and the label
+    return int(index.element_count * 4 * (index.dim + links))
 
 
 def _tokenizer_bytes(tokenizer: Any) -> int:

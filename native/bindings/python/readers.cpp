@@ -66,6 +66,7 @@ void bind_readers(nb::module_& module) {
       .def(nb::init<>())
       .def_ro("limit_s", &PythonProgress::limit_s)
       .def_rw("handle", &PythonProgress::handle)
+      .def_rw("may_overflow", &PythonProgress::may_overflow)
       .def_rw("call", &PythonProgress::call)
       .def_prop_ro("id", [](const PythonProgress& self) { return self.trace.correlation; })
       .def_prop_ro("started_ns", [](const PythonProgress& self) { return self.trace.started_ns; })

@@ -11,6 +11,8 @@ namespace bridge::python {
 struct PythonProgress : Progress {
   using Progress::Progress;
   nb::object requests;
+  // What finds no room while it is encoded goes to private memory, and the export fails later.
+  bool may_overflow = false;
 };
 
 // Turns the buffers of any handle with one layout into a value.

@@ -126,6 +126,13 @@ def test_every_kind_is_copied_whole(c, attached):
         assert_same(attached.get("out"), value)
 
 
+def test_a_table_that_shares_its_columns_is_one_stream(c, attached):
+    table = attached.get(attached.put(pa.table({"a": np.arange(9999), "b": np.ones(9999)})))
+    table = table.add_column(1, "new", table["a"].cast(pa.int16()))
+    attached.put(table, name="in", share=True)
+    assert c("c in") == "ok" and attached.get("out").equals(table)
+
+
 def test_a_tree_is_read_and_built_by_key(c, attached):
     plain = [None, True, -7, 2.0, "é", "", b"\xff", {}, [[]]]
     square = np.arange(9.0).reshape(3, 3)

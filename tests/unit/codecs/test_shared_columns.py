@@ -12,6 +12,7 @@ from polars.testing import assert_frame_equal as assert_polars_equal
 import bridge
 from tests.support.common import eventually
 from tests.support.observe import address, churn, in_arena, is_empty
+from tests.support.processes import crash
 
 ROWS = 100_003
 SLACK_BYTES = 48 << 10
@@ -134,3 +135,19 @@ def test_it_persists_travels_and_is_freed(serve, tmp_path, make):
         client.close("frame")
         gc.collect()
         eventually(lambda: is_empty(client))
+
+
+def test_it_outlasts_a_spill_and_a_crash_of_the_worker(serve, tmp_path):
+    worker = serve(capacity="16MiB", data_dir=str(tmp_path))
+    with bridge.connect(worker.endpoint) as client:
+        client.put(expected := pandas_frame(), name="frame")
+        frame = client.get("frame")
+        for own in (frame, expected):
+            own.insert(2, "new", 1.5)
+        client.put(frame, name="frame", share=True)
+        del frame, own
+        gc.collect()
+        client.close(client.put(np.zeros(15 << 20, np.uint8)))
+        assert client.stats().disk.spilled_bytes > 0
+        crash(worker)
+        pd.testing.assert_frame_equal(client.get("frame"), expected)

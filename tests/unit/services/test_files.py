@@ -87,8 +87,30 @@ def test_a_session_follows_its_files(own, inference_session, tmp_path):
     with pytest.raises(bridge.BadRequest, match="threads: expected an attribute"):
         inference_session(path, client=own, threads=1)
     path.write_bytes(b"no model")
-    with pytest.raises(Exception, match="INVALID_PROTOBUF"):
+    with pytest.raises(Exception, match="Error parsing message"):
         inference_session(path, client=own)
+
+
+def test_weights_inside_branches_are_shared_too(own, inference_session, tmp_path):
+    onnx = pytest.importorskip("onnx")
+    helper, branches = onnx.helper, {}
+    for name, scale in (("then_branch", 2), ("else_branch", 3)):
+        save_model(path := tmp_path / "model.onnx", scale)
+        branches[name] = branch = onnx.load(path).graph
+        branch.output.append(helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, [64, 64]))
+        del branch.input[:]
+    save_model(path, 1)
+    graph = (model := onnx.load(path)).graph
+    del graph.initializer[:], graph.node[:]
+    graph.input.append(helper.make_tensor_value_info("c", onnx.TensorProto.BOOL, []))
+    graph.output[0].name = "result"
+    graph.node.append(helper.make_node("If", ["c"], ["result", "weight"], **branches))
+    onnx.save(model, path)
+    session = inference_session(path, client=own)
+    for choice, scale in ((True, 2), (False, 3)):
+        inputs = {"x": np.ones((1, 64), np.float32), "c": np.array(choice)}
+        assert session.run(None, inputs)[0][0, 0] == scale
+    assert session._bridge_weights.size >= 2 * 64 * 64 * 4
 
 
 @pytest.mark.slow

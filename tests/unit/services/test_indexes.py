@@ -16,7 +16,7 @@ VECTORS = np.random.default_rng(0).random((2000, 16), np.float32)
 FACTORIES = [
     "Flat",
     "HNSW8",
-    "HNSW8,SQ8",
+    "HNSW8_PQ4x4",
     "IVF8,Flat",
     "IVF8_HNSW4,SQ8",
     "IVF8,PQ4x4",
@@ -83,12 +83,14 @@ CHANGES = [
     "index.hnsw.reset()",
     "index.hnsw.neighbors.resize(1)",
     "index.index.reset()",
-    "index.codes.at(0)",
+    "index.id_map.push_back(1)",
     "faiss.copy_array_to_vector(np.zeros(4, np.uint8), index.codes)",
     "faiss.extract_index_ivf(index).invlists.resize(0, 0)",
     "faiss.extract_index_ivf(index).quantizer.add(x)",
     "index.make_direct_map(); index.update_vectors(np.arange(len(x)), x)",
     "faiss.IndexPreTransform(index).add(x)",
+    "faiss.Clustering(16, 2).train(x, index)",
+    "faiss.Cloner().clone_Index(index).reset()",
     "shards = faiss.IndexShards(16); shards.add_shard(index); shards.reset()",
     "faiss.rev_swig_ptr(index.get_xb(), 64)[:] = 0",
     "clone = faiss.clone_index(index); clone.reset()",
@@ -116,6 +118,13 @@ def test_no_change_crashes_or_reaches_another_reader(own, module_worker, peer):
         """)
         assert "faiss.clone_index" in errors[0] and errors[-2:] == [None, None]
         assert_same_results(own.get(ref), original)
+
+
+def test_its_parts_can_be_read(own):
+    index = through(own, make("IDMap2,Flat"))
+    assert index.id_map.at(5) == 15 and (index.reconstruct(15) == VECTORS[5]).all()
+    index = through(own, original := make("HNSW8"))
+    assert index.hnsw.neighbors.at(3) == original.hnsw.neighbors.at(3)
 
 
 def test_a_clone_can_change_and_outlasts_the_shared_memory(attached):
@@ -189,6 +198,21 @@ def test_readers_of_a_memoized_index_gain_no_memory(module_worker, peer, tmp_pat
     peer(module_worker)(code)
     *answers, gained = peer(module_worker)(code)
     assert answers == [7, 1000, 1] and gained < 4 * MiB
+
+
+def test_an_index_or_a_map_that_finds_no_room_is_returned_all_the_same(serve):
+    with bridge.connect(serve(capacity="8MiB").endpoint) as client:
+
+        @bridge.memoize(client=client)
+        def load():
+            index = faiss.IndexFlatL2(16)
+            index.add(np.tile(VECTORS, (100, 1)))
+            return index, bridge.RecordMap((n, bytes(10_000)) for n in range(2000))
+
+        with pytest.warns(RuntimeWarning, match="so each call builds it"):
+            index, table = load()
+        assert index.search(VECTORS[7:8], 1)[0] == 0 and len(table) == 2000
+        eventually(lambda: is_empty(client))
 
 
 def test_what_faiss_cannot_share_is_told(own):
