@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 _ID_CHARACTERS = 32
 _GAP = "  "
-_DATA_CHARACTERS = 16
+_DATA_CHARACTERS = 20
 _TYPE_CHARACTERS = 10
 _LABEL_CHARACTERS = 60
 _MOST_BUILT = 40  # a cache may have millions
@@ -110,7 +110,7 @@ def ls(
         return
     width = sys.maxsize if wide else shutil.get_terminal_size((sys.maxsize, 0)).columns
     handles = _wide_handles(entries) if wide else rows.of_handles(entries, bool(stats.disk))
-    _print(handles, width, {0: _ID_CHARACTERS, 1: _DATA_CHARACTERS}, ("PID", "WHERE"))
+    _print(_with_room_for_types(list(handles), width), width, {0: _ID_CHARACTERS, 1: 5})
     _print(rows.of_blocks(blocks), width, {0: _ID_CHARACTERS, 3: 8})
     _print(rows.of_channels(channels, wide), width, {0: 8, 1: 5})
     _print(rows.of_caches(caches), width, {0: 8})
@@ -121,26 +121,21 @@ def ls(
     print(*_totals(stats, pinned, only_pinned), sep="\n")
 
 
-def _print(
-    table: Iterable[Sequence[str]], width: int, least: Mapping[int, int], spare: Sequence[str] = ()
-) -> None:
-    """The `spare` columns are left out in turn, until the rest fit."""
-    cells = [list(row) for row in table]
-    headings, *lines = fit(cells, width, _GAP, least)
-    for heading in spare:
-        if heading in headings and _width_of([headings, *lines]) > width:
-            column = headings.index(heading)
-            for row in cells:
-                del row[column]
-            headings, *lines = fit(cells, width, _GAP, least)
+def _print(table: Iterable[Sequence[str]], width: int, least: Mapping[int, int]) -> None:
+    headings, *lines = fit(list(table), width, _GAP, least)
     if lines:
         print_table(headings, lines)
 
 
-def _width_of(table: Sequence[Sequence[str]]) -> int:
+def _with_room_for_types(handles: list[Sequence[str]], width: int) -> list[Sequence[str]]:
+    """It leaves out the pids if that is what it takes."""
     from rich.cells import cell_len
 
-    return max(map(cell_len, align(table, _GAP)))
+    fitted = fit(handles, width, _GAP, {0: _ID_CHARACTERS, 1: _DATA_CHARACTERS})
+    if max(map(cell_len, align(fitted, _GAP))) <= width:
+        return handles
+    column = handles[0].index("PID")
+    return [[*row[:column], *row[column + 1 :]] for row in handles]
 
 
 def _totals(stats: m.Stats, pinned: m.PinnedListing, are_listed: bool) -> Iterator[str]:

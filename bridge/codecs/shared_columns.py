@@ -22,7 +22,8 @@ from bridge.wire.limits import MAX_BUFFERS
 Share = Callable[[int, int], Region | None]  # takes an address and a size
 
 ALIGNMENT = 8  # of each part of an IPC stream, and so of each buffer
-_LEAST_SHARED_BYTES = 16 << 10
+_LEAST_SOUGHT_BYTES = 256  # of a column that is looked for by its address
+_LEAST_SHARED_BYTES = 16 << 10  # of neighbouring columns
 _MOST_SHARED = MAX_BUFFERS // 2 - 1
 
 # The addresses of the tables that this process is reading, by the id of what keeps each alive
@@ -91,15 +92,16 @@ def sharing(whole: BasePayload, parts: Sequence[Any], last: Any, share: Share) -
     """It takes what `InParts.parts` gives, and gives `whole` back if nothing can be shared."""
     spans = list(_aligned(parts))
     for span in spans:
-        if span.size_bytes >= _LEAST_SHARED_BYTES:
+        if span.size_bytes >= _LEAST_SOUGHT_BYTES:
             _find_by_address(span, share)
     _find_beside(spans, share)
     spans = _joined(spans, share)
     found = sorted((span for span in spans if span.shared), key=lambda span: -span.size_bytes)
-    if not found:
+    for rank, span in enumerate(found):
+        if rank >= _MOST_SHARED or span.size_bytes < _LEAST_SHARED_BYTES:
+            span.shared = None
+    if not any(span.shared for span in found):
         return whole
-    for span in found[_MOST_SHARED:]:
-        span.shared = None
     ending = np.frombuffer(last, np.uint8)
     return SharedColumns(whole, _joined([*spans, _Span([ending], ending.size)], share))
 

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ _NO_PREPACKING = {"session.disable_prepacking": "1"}  # which would copy each ma
 def inference_session(
     path: str | os.PathLike[str],
     *,
+    providers: Sequence[str] | None = None,
     config: Mapping[str, str] | None = None,
     client: Client | None = None,
     **options: Any,
@@ -41,14 +42,17 @@ def inference_session(
 
     Args:
         path: An `.onnx` file. It may have its weights in other files beside it.
+        providers: Only the CPU's, since any other copies the weights.
         config: Entries for `SessionOptions.add_session_config_entry`.
         client: The client to use. By default it connects as `bridge.connect()` does.
         **options: Attributes of `SessionOptions`, such as `intra_op_num_threads`.
 
     Raises:
-        BadRequest: `SessionOptions` has no such attribute. A bad model gives ONNX's own error.
+        BadRequest: An option or a provider is unfit. A bad model gives ONNX's own error.
     """
     _check_version()
+    if providers is not None and list(providers) != _PROVIDERS:
+        raise BadRequest(f"providers: only {_PROVIDERS} can share weights, got {providers!r}")
     config = {**(config or {}), **_NO_PREPACKING}
     own = _options({**config, "session.use_external_initializer_file_buffers_directly": "1"})
     for name, value in options.items():

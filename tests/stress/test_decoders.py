@@ -32,4 +32,4 @@ def test_a_column_name_that_is_not_utf8(columns):
     data = fuzz.staged(arrow.ArrowPayload(pa.table(columns), lambda *_, **__: None, None))
     region = fuzz.region_of(data.replace(b"NAME", b"\xa4AME"))
     with pytest.raises(bridge.BadRequest, match="valid Arrow data: 'utf-8'"):
-        arrow.read(region, Layout("arrow", None, (), len(data), "inline"))
+        arrow.read([region], Layout("arrow", None, (), len(data), "inline"))

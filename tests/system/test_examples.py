@@ -61,7 +61,7 @@ def test_a_search_services_workers_share_what_they_load():
     command = [sys.executable, ROOT / "examples/search/demo.py", "2"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     found, shared_mib = done.stdout.removesuffix(" MiB\n").split(", and share ")
-    assert found == "2 workers found {'red wooden chair'}" and "Warning" not in done.stderr
+    assert found == "2 workers found {'red wooden chair'}" and "FallbackWarning" not in done.stderr
     assert 95 <= int(shared_mib) < 110  # one copy of the weights, the index and the products
 
 

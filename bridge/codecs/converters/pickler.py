@@ -86,6 +86,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.has_code = True
         elif kind is io.TextIOWrapper:  # cloudpickle would give a `StringIO` of all its text
             raise pickle.PicklingError("it has an open file")
+        elif is_a(x, "onnxruntime", "InferenceSession"):
+            raise pickle.PicklingError("share its model with integrations.onnx.inference_session")
         elif issubclass(kind, np.ndarray):
             return self._reduce_array(x)
         elif self.of_pandas.is_owner(x):

@@ -113,6 +113,13 @@ def test_memory_that_can_still_change_is_not_shared(attached):
     assert [column.to_numpy().max() for column in attached.get(ref).columns] == [1, 0, 1]
 
 
+def test_a_wide_frame_of_short_columns(attached):
+    frame = attached.get(attached.put(pd.DataFrame(np.ones((500, 400)))))
+    frame[400] = 2.0
+    ref, cost = cost_of_sharing(attached, frame)
+    assert cost < ref.bytes / 8 and attached.get(ref).equals(frame)
+
+
 def test_more_columns_than_a_handle_has_buffers(attached):
     original = pa.table({str(n): np.full(2048, n) for n in range(1100)})
     table = attached.get(attached.put(original)).select(list(range(1100))[::-1])

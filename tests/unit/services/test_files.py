@@ -86,6 +86,10 @@ def test_a_session_follows_its_files(own, inference_session, tmp_path):
     assert scale_of(inference_session(path, client=own), 2) == 4
     with pytest.raises(bridge.BadRequest, match="threads: expected an attribute"):
         inference_session(path, client=own, threads=1)
+    with pytest.raises(bridge.BadRequest, match="providers: only"):
+        inference_session(path, client=own, providers=["CUDAExecutionProvider"])
+    with pytest.raises(bridge.UnsupportedType, match="inference_session"):
+        own.put({"session": first})
     path.write_bytes(b"no model")
     with pytest.raises(Exception, match="Error parsing message"):
         inference_session(path, client=own)
@@ -120,7 +124,10 @@ def test_a_pretrained_model_has_the_same_outputs_and_no_weights_of_its_own(
     import onnxruntime
     from huggingface_hub import hf_hub_download
 
-    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    try:
+        path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    except OSError as error:
+        pytest.skip(f"the model cannot be fetched: {error}")
     ids = np.arange(1000, 1016)[None]
     inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
     (output,) = inference_session(path, client=own).run(None, inputs)

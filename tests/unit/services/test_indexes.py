@@ -52,6 +52,15 @@ def test_a_faiss_index_gives_the_same_results_with_no_pickle(module_worker, stri
         assert factory.endswith("fs") or client.footprint(ref).shared_bytes >= 2000 * 2
 
 
+def test_a_library_is_imported_only_when_a_value_needs_it(own, module_worker, peer):
+    reader = peer(module_worker, pickle=True)
+    imported = "import sys; sorted({'faiss', 'usearch', 'onnxruntime', 'sklearn'} & {*sys.modules})"
+    reader("client.footprint(client.put([object(), bridge.RecordMap({1: 2})])).copied_bytes")
+    assert reader(imported) == []
+    assert reader(f"client.get({own.put(make('Flat')).ref!r}).ntotal") == 2000
+    assert reader(imported) == ["faiss"]
+
+
 def test_a_binary_and_an_empty_index(own):
     binary, codes = faiss.IndexBinaryFlat(64), VECTORS[:, :2].copy().view(np.uint8)
     binary.add(codes)
@@ -211,7 +220,7 @@ def test_an_index_or_a_map_that_finds_no_room_is_returned_all_the_same(serve):
 
         with pytest.warns(RuntimeWarning, match="so each call builds it"):
             index, table = load()
-        assert index.search(VECTORS[7:8], 1)[0] == 0 and len(table) == 2000
+        assert index.search(VECTORS[7:8], 1)[1] % 2000 == 7 and len(table) == 2000
         eventually(lambda: is_empty(client))
 
 
