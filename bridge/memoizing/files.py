@@ -32,14 +32,15 @@ def load_file(path: str | os.PathLike[str], *, client: Client | None = None) -> 
         BadRequest: The path is of no regular file, or the file changed as it was read.
     """
     read = memoize(ignore="live", client=client)(file_bytes)
-    return read(regular_file(path), live_of(client)).data.toreadonly()
+    return read(regular_file(path).resolve(), live_of(client)).data.toreadonly()
 
 
 def regular_file(path: str | os.PathLike[str]) -> Path:
-    """Its absolute path, by which all processes know it."""
+    """Its path from the root. If the file is a link it stays one, and so keeps its neighbours."""
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise BadRequest(f"{os.fsdecode(path)}: expected a regular file")
-    return Path(os.fsdecode(path)).resolve()
+    given = Path(os.fsdecode(path))
+    return given.parent.resolve() / given.name
 
 
 def file_bytes(path: Path, live: Live) -> Array:

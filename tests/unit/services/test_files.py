@@ -95,6 +95,15 @@ def test_a_session_follows_its_files(own, inference_session, tmp_path):
         inference_session(path, client=own)
 
 
+def test_a_model_of_links_as_a_hubs_cache_has_it(own, inference_session, tmp_path):
+    (blobs := tmp_path / "blobs").mkdir()
+    (snapshot := tmp_path / "snapshot").mkdir()
+    save_model(snapshot / "model.onnx", 2, save_as_external_data=True, location="model.onnx_data")
+    for number, path in enumerate(list(snapshot.iterdir())):
+        path.symlink_to(path.rename(blobs / str(number)))
+    assert scale_of(inference_session(snapshot / "model.onnx", client=own)) == 2
+
+
 def test_weights_inside_branches_are_shared_too(own, inference_session, tmp_path):
     onnx = pytest.importorskip("onnx")
     helper, branches = onnx.helper, {}

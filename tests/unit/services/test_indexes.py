@@ -181,6 +181,16 @@ def test_a_usearch_index_keeps_its_settings_and_its_changes_private(own, tmp_pat
     assert 9999 in index and 3 in own.get(ref)
 
 
+def test_indexes_persist(serve, tmp_path):
+    originals = make("HNSW8"), usearch_index()
+    with serve(data_dir=str(tmp_path)) as worker, bridge.connect(worker.endpoint) as client:
+        client.put(originals, name="indexes", persist=True)
+    with bridge.connect(serve(data_dir=str(tmp_path)).endpoint) as client:
+        graph, other = client.get("indexes")
+    assert_same_results(graph, originals[0])
+    assert other.search(VECTORS[7], 1).keys == [7]
+
+
 def test_readers_of_a_memoized_index_gain_no_memory(module_worker, peer, tmp_path):
     (tmp_path / "service.py").write_text(
         "import faiss, numpy as np, usearch.index\n"
