@@ -7,6 +7,8 @@ from typing import Any
 
 from numpy import ndarray
 
+from bridge.tensors.sources import bytes_held_by
+
 _MOST_BYTES = 1 << 20  # copying this takes about as long as waking a thread
 _MOST_NODES = 512
 _SMALL_MODULES = {"datetime", "decimal", "pathlib", "uuid"}
@@ -40,7 +42,7 @@ def is_small(value: Any) -> bool:
 def _bytes_of(leaf: Any) -> int | None:
     match type(leaf).__module__.partition(".")[0]:
         case "numpy" | "pyarrow":
-            return getattr(leaf, "nbytes", None)
+            return bytes_held_by(leaf)
         case "torch" if getattr(leaf, "is_cpu", False):
             return int(leaf.numel() * leaf.element_size())
         case "pandas" if isinstance(cells := getattr(leaf, "size", None), int):

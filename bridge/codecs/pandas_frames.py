@@ -100,8 +100,8 @@ def encode(x: Any, frame: Any, origin: str, admit: Admit, writing: Writing) -> B
         "allows_duplicate_labels": x.flags.allows_duplicate_labels,
     }
     described = _pack(description, "its labels, its attrs or a column's dtype", writing)
-    of_objects = [place for values, places in blocks if _has_objects(values) for place in places]
-    rebuilt_bytes = sum(columns.table.column(int(place)).nbytes for place in of_objects)
+    of_objects = [int(at) for values, places in blocks if _has_objects(values) for at in places]
+    rebuilt_bytes = columns.table.select(of_objects).get_total_buffer_size()
     return trailer.DescribedStream(payload.layout, stream, described, rebuilt_bytes)
 
 

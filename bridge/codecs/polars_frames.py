@@ -72,7 +72,7 @@ def _cast(frame: Any, dtypes: dict[str, Any]) -> Any:
 def _count_wide(source: trailer.Source, positions: list[int]) -> None:
     what, advice = "a column of 128-bit integers", "give it a narrower type"
     source.reading.convert(what, advice)
-    size_bytes = sum(source.table.column(position).nbytes for position in positions)
+    size_bytes = source.table.select(positions).get_total_buffer_size()
     source.reading.count_copy(size_bytes, CopiedPart(what, size_bytes, advice))
 
 

@@ -104,7 +104,8 @@ def _count_conversion(data: Any, reading: Reading) -> None:
     """For pandas, which copies columns that it did not store itself."""
     reading.convert("Arrow data for pandas", "ask for 'pyarrow'")
     remedy = "ask for 'pyarrow', or put it as a pandas frame"
-    reading.count_copy(data.nbytes, CopiedPart("Arrow data for pandas", data.nbytes, remedy))
+    size_bytes = data.get_total_buffer_size()
+    reading.count_copy(size_bytes, CopiedPart("Arrow data for pandas", size_bytes, remedy))
 
 
 def _read_arrow(regions: Sequence[Region], layout: Layout) -> Any:

@@ -39,6 +39,13 @@ def is_a(x: Any, module: str, name: str) -> bool:
     return isinstance(x, getattr(sys.modules.get(module), name, ()))
 
 
+def bytes_held_by(x: Any) -> int | None:
+    """For any library's array or table. Older pyarrow's `nbytes` raises for the types of views."""
+    if hasattr(type(x), "get_total_buffer_size"):
+        return int(x.get_total_buffer_size())
+    return getattr(x, "nbytes", None)
+
+
 def as_array(x: Any, admit: Admit) -> tuple[Array, str | None]:
     """The array, and the element type's name where the array's dtype may not tell it.
 

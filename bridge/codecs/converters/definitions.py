@@ -20,6 +20,7 @@ from bridge.dependencies.bytecode import summarize
 from bridge.dependencies.kinds import is_frozen
 from bridge.dependencies.walk import contents_of
 from bridge.ref import Ref
+from bridge.tensors.sources import bytes_held_by
 
 # With the globals that it uses. A script's dataset must not come along with each of its objects.
 _MOST_BYTES = 1 << 20
@@ -103,7 +104,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _is_large_array(x: Any) -> bool:
-    return hasattr(type(x), "__dlpack__") and getattr(x, "nbytes", 0) > _MOST_BYTES
+    return hasattr(type(x), "__dlpack__") and (bytes_held_by(x) or 0) > _MOST_BYTES
 
 
 def _check_size(size_bytes: int) -> None:

@@ -170,7 +170,7 @@ class Joiner:
     def _texts_array(self, number: int, has_nan: bool) -> Any:
         column = self.column(number)
         self._copying(len(column))
-        self._reading.count_copy(column.nbytes)
+        self._reading.count_copy(column.get_total_buffer_size())
         values = column.to_numpy()
         if has_nan:
             values[column.is_null().to_numpy()] = np.nan
@@ -217,7 +217,8 @@ class Joiner:
         strings = self.column(data) if type(data) is int else data
         if storage == "python":
             self._copying(len(strings))
-            self._reading.count_copy(0 if type(strings) is list else strings.nbytes)
+            if type(strings) is not list:
+                self._reading.count_copy(strings.get_total_buffer_size())
         return pd.array(strings, dtype) if type(strings) is list else dtype.__from_arrow__(strings)
 
     def _arrow_array(self, data: Any) -> Any:

@@ -66,6 +66,16 @@ def test_handles(play, worker):
     play(story)
 
 
+@pytest.mark.parametrize("kind", [pa.string_view(), pa.list_view(pa.int8())], ids=str)
+def test_a_table_of_views(play, kind):
+    table = pa.table({"views": pa.nulls(3, kind)})
+
+    async def story(client):
+        assert await client.get(await client.put(table)) == table
+
+    play(story)
+
+
 def test_many_waiters_starve_nobody(play):
     async def story(client):
         async def serve():

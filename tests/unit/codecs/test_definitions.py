@@ -101,6 +101,19 @@ def test_a_global_that_is_large_or_cannot_be_pickled_stays_behind(notebook, pick
         pickling.get("m")
 
 
+def test_a_small_arrow_array_comes_with_the_code(notebook, pickling):
+    notebook("""
+        import pyarrow as pa
+        WORDS = pa.array(["to", "be"], pa.string_view())
+        class Vocabulary:
+            def words(self):
+                return WORDS.to_pylist()
+        client.put(Vocabulary(), name="vocabulary")
+        None
+    """)
+    assert pickling.get("vocabulary").words() == ["to", "be"]
+
+
 def test_a_reader_that_allows_pickles_imports_a_class_as_pickle_would(pickling, worker, peer):
     pickling.put([v.Key("a"), v.Batch(a=1)], name="v")
     assert peer(worker, pickle=True)("[type(x).__name__ for x in client.get('v')]") == [
