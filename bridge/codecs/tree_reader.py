@@ -44,7 +44,14 @@ from bridge.wire.buffers import Buffers
 from bridge.wire.descriptor import Details, Layout, encode, extent
 
 # What reading a tree that a peer has made up may raise
-_MALFORMED = (ValueError, TypeError, LookupError, OverflowError, RecursionError)
+_MALFORMED = (
+    msgspec.DecodeError,  # a ValueError only from msgspec 0.21
+    ValueError,
+    TypeError,
+    LookupError,
+    OverflowError,
+    RecursionError,
+)
 _AS_PUT = Choice()
 
 
