@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bridge.common.display import short_time
+from bridge.common.sizes import short_size
 from bridge.monitor.model import Device, Worker
 from bridge.monitor.rows import ABSENT
 
@@ -32,6 +33,10 @@ def tiny_count(count: float) -> str:
 def latencies(worker: Worker) -> list[str]:
     found = worker.rates.latency_ms if worker.rates else {}
     return [f"{name} {short_time(ms / 1000)}" for name, ms in found.items()]
+
+
+def saving(saved_bytes: int) -> str:
+    return f"{short_size(saved_bytes)}, against a copy in each process"
 
 
 def fallbacks(worker: Worker) -> str:

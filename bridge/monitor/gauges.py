@@ -35,6 +35,8 @@ def header(snapshot: Snapshot, width: int) -> list[Line]:
         place = drawing.sized([(clip(worker.endpoint, room), ACCENT)], room)
         lines.append([(name, f"bold #10141c on {ACCENT}"), (" ", ""), *place, ("  ", ""), *facts])
     lines.append(_host(snapshot, width))
+    if worker and worker.saved_bytes is not None:
+        lines.append([(" Saving ", DIM), (figures.saving(worker.saved_bytes), GOOD)])
     if worker and worker.fallbacks:
         lines.append([(" Fallbacks ", DIM), (figures.fallbacks(worker), WARNING)])
     problems = snapshot.problems.items()
@@ -83,8 +85,7 @@ def _arena(worker: Worker, history: History, width: int, height: int) -> list[Li
         uses_of(stats, worker.pinned.pinned_bytes),
     )
     colours = {"handles": drawing.colour_of(share), "caches": ACCENT, "pinned": OTHER}
-    facts = [("saving", tiny_size(worker.saved_bytes), GOOD)] if worker.saved_bytes else []
-    facts += [(what, tiny_size(size), colours[what]) for what, size in uses.items() if size]
+    facts = [(what, tiny_size(size), colours[what]) for what, size in uses.items() if size]
     facts += [
         (gpu.device, _fill(gpu.used_bytes, gpu.capacity_bytes)[0][0], "") for gpu in stats.devices
     ]

@@ -51,7 +51,7 @@ def _bridge(worker: Worker) -> Iterator[tuple[str, str]]:
     if worker.pinned.pinned_bytes:
         yield "", f"{short_size(worker.pinned.pinned_bytes)} of it pinned, with no handle"
     if worker.saved_bytes is not None:
-        yield "Saving", f"{short_size(worker.saved_bytes)}, against a copy in each process"
+        yield "Saving", figures.saving(worker.saved_bytes)
     if disk := stats.disk:
         yield (
             "Disk",

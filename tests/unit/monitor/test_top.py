@@ -185,7 +185,21 @@ def test_every_view_fits_any_terminal(busy_screen):
         shown = texts(busy_screen.draw(width, height))
         assert [*map(cell_len, shown)] == [width] * height and all(map(str.isprintable, shown))
     busy_screen.view, busy_screen.scroll = "Handles", 999
-    assert "of 41" in (shown := texts(busy_screen.draw(80, 24)))[2] and "名2 " in "".join(shown)
+    assert "of 41" in (shown := texts(busy_screen.draw(80, 24)))[3] and "名2 " in "".join(shown)
+
+
+def test_a_narrow_screen_has_the_saving_beside_the_arenas_uses(worker, attached, peer):
+    ref = attached.put(np.zeros(MiB, np.uint8), name="kept")
+    readers = [peer(worker), peer(worker)]
+    for reader in readers:
+        reader(f"held = client.get({ref.ref!r})")
+    pinned = attached.empty(MiB, "uint8")
+    screen = Screen()
+    with Sampler(Endpoint.parse(worker.endpoint), 1, {}) as sampler:
+        screen.add(sampler.sample(10))
+    shown = "\n".join(texts(screen.draw(80, 24)))
+    assert "Saving 1 MiB" in shown and "handles 1.0M  pinned 1.0M" in shown
+    del pinned
 
 
 def test_a_graph():
