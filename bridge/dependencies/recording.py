@@ -13,6 +13,7 @@ from typing import Any
 from bridge.dependencies import files, inputs, paths, watching
 from bridge.dependencies.files import Scan
 from bridge.dependencies.kinds import users_function
+from bridge.dependencies.scratch import Scratch
 from bridge.dependencies.snapshot import Snapshot
 from bridge.dependencies.watching import Access
 from bridge.wire.manifest import Input, InputKind
@@ -38,6 +39,7 @@ class Recording:
         self._set_variables: set[str] = set()
         # By absolute path: how the build last used each file that it has written
         self._outputs: dict[str, Access] = {}
+        self._scratch = Scratch()
         self._declared = set(declared)
         for path in declared:
             self._name(path, "*" in path)
@@ -113,7 +115,7 @@ class Recording:
 
     def claims(self, access: Access, frame: FrameType | None) -> bool:
         """For a thread that is in no build's context. A read too many only causes a rebuild."""
-        is_write = access in ("write", "append", "set_variable")
+        is_write = access in ("write", "append", "make_folder", "set_variable")
         if not is_write and threading.current_thread() not in self._earlier_threads:
             return True
         while frame and not self._snapshot.has_code(id(frame.f_code)):
@@ -133,11 +135,20 @@ class Recording:
     def _note_path(self, access: Access, path: str) -> None:
         absolute = self._absolute(path)
         earlier = self._outputs.get(absolute)
-        if access in ("write", "append"):
+        if access == "make_folder":
+            self._scratch.add(absolute)
+            self._outputs[absolute] = "write"
+        elif access in ("write", "append"):
             self._outputs[absolute] = access
         elif earlier:
             self._outputs[absolute] = "append" if earlier == "append" else "read"
-        elif access == "read":
+        else:
+            self._note_input(access, path)
+            if target := self._scratch.target_outside(absolute):
+                self.note(access, target)
+
+    def _note_input(self, access: Access, path: str) -> None:
+        if access == "read":
             self._read_file(path)
         else:
             self._scan("pattern" if access == "pattern" else "listing", path)
@@ -175,6 +186,7 @@ class Recording:
             self._others.pop(("variable", name), None)
         if self._snapshot.imports_by_name:
             self._add_sources()
+        self._forget_temporary_files()
         left_out = self._settle_outputs()
         if len(self._files) > _MOST_FILES:
             self._gather_files()
@@ -189,6 +201,15 @@ class Recording:
         for path in inputs.users_sources():
             is_as_loaded = path not in self._earlier_sources or inputs.predates_process(path)
             self._add("source", path, inputs.source_digest(path) if is_as_loaded else _NEVER)
+
+    def _forget_temporary_files(self) -> None:
+        """A native library or a child may have written them, so they are not among the outputs."""
+        for path, state in list(self._files.items()):
+            if state and self._scratch.were_temporary([self._absolute(path)]):
+                del self._files[path]
+        for key, scan in list(self._scans.items()):
+            if scan and self._scratch.were_temporary([*map(self._absolute, scan.states)]):
+                del self._scans[key]
 
     def _settle_outputs(self) -> list[str]:
         """A file that it wrote counts as it is now, unless it is a log or a counter.

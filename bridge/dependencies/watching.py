@@ -11,7 +11,9 @@ from bridge import _native
 from bridge.dependencies import libraries
 from bridge.dependencies.inputs import ALL_VARIABLES
 
-Access = Literal["read", "write", "append", "listing", "pattern", "variable", "set_variable"]
+Access = Literal[
+    "read", "write", "append", "make_folder", "listing", "pattern", "variable", "set_variable"
+]
 Report = Callable[[Access, str, FrameType], None]
 
 _EVENTS = [
@@ -91,8 +93,10 @@ def _access_of(
             return "append", path
         is_write = flags & os.O_WRONLY or flags & (os.O_TRUNC | os.O_EXCL)
         return "write" if is_write else "read", path
-    if event in ("os.rename", "os.mkdir"):
-        return "write", arguments[event == "os.rename"]
+    if event == "os.rename":
+        return "write", arguments[1]
+    if event == "os.mkdir":
+        return "make_folder", arguments[0]
     if event in ("os.listdir", "os.scandir"):
         is_pattern = module == "glob" or (module.startswith("pathlib") and function != "iterdir")
         return None if is_pattern else "listing", "." if arguments[0] is None else arguments[0]

@@ -311,6 +311,19 @@ MUST_REBUILD = {
         "data.csv",
         DATA,
     ),
+    "a file that it reads through a temporary link": Change(
+        """
+        import os, pathlib, tempfile
+        def load():
+            with tempfile.TemporaryDirectory() as d:
+                link = pathlib.Path(d, "link")
+                link.symlink_to(os.path.abspath(".".join(["data", "csv"])))
+                return link.read_text()
+        """,
+        EDIT_DATA,
+        "data.csv",
+        DATA,
+    ),
     "a file beside the program": Change(
         "import pathlib, pyarrow.csv\nHERE = pathlib.Path(__file__).parent\n"
         "def load(): return pyarrow.csv.read_csv(HERE / 'data.csv').to_pydict()",
@@ -477,6 +490,17 @@ MUST_NOT = {
     "a temporary file": Change(
         "import tempfile, pathlib\ndef load():\n  with tempfile.TemporaryDirectory() as d:\n"
         "    (p := pathlib.Path(d, 'x')).write_text('5')\n    return p.read_text()",
+        NOTHING,
+    ),
+    "temporary files that a child writes": Change(
+        """
+        import pathlib, subprocess, tempfile
+        def load():
+            with tempfile.TemporaryDirectory() as d:
+                subprocess.run("mkdir parts; echo 5 > parts/a; echo 6 > b", shell=True, cwd=d)
+                found = [*pathlib.Path(d, "parts").iterdir(), *pathlib.Path(d).glob("b*")]
+                return [path.read_text() for path in found]
+        """,
         NOTHING,
     ),
     "a logger, a lock and a client": Change(

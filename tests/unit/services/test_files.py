@@ -95,6 +95,21 @@ def test_a_session_follows_its_files(own, inference_session, tmp_path):
         inference_session(path, client=own)
 
 
+def test_only_the_first_process_optimises_a_model(inference_session, worker, peer, tmp_path):
+    save_model(path := tmp_path / "model.onnx", 2)
+    readers = [peer(worker), peer(worker)]
+    has_optimised = [
+        reader(f"""
+            import sys
+            from bridge.integrations.onnx import inference_session
+            session = inference_session({str(path)!r}, client=client)
+            "onnx" in sys.modules
+        """)
+        for reader in readers
+    ]
+    assert has_optimised == [True, False]
+
+
 def test_a_model_of_links_as_a_hubs_cache_has_it(own, inference_session, tmp_path):
     (blobs := tmp_path / "blobs").mkdir()
     (snapshot := tmp_path / "snapshot").mkdir()
