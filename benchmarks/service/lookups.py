@@ -16,7 +16,7 @@ import lmdb
 
 import bridge
 from benchmarks.service.private import gain_mib
-from benchmarks.service.turns import median_seconds
+from benchmarks.service.turns import in_turns
 from benchmarks.tables import markdown
 
 LookUp = Callable[[str], Any]
@@ -95,12 +95,12 @@ def table(scale: float) -> str:
             turns[way] = partial(_look_up_all, _open(way, client, folder, count), keys)
             building[way] = time.perf_counter() - started
             private[way] = gain_mib(_reader, way, worker.endpoint, folder, count)
-        seconds = median_seconds(turns, 7)
+        times = in_turns(turns, 7)
     rows = [
         [
             way,
-            f"{seconds[way] / len(keys) * 1e6:.2f} µs",
-            f"{seconds[way] / seconds['LMDB with pickle']:.2f}",
+            f"{times.median(way) / len(keys) * 1e6:.2f} µs",
+            f"{times.ratio(way, 'LMDB with pickle'):.2f}",
             private[way],
             f"{building[way]:.1f} s",
         ]

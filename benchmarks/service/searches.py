@@ -10,7 +10,7 @@ from usearch.index import Index
 
 import bridge
 from benchmarks.service.private import gain_mib
-from benchmarks.service.turns import median_seconds
+from benchmarks.service.turns import in_turns
 from benchmarks.tables import markdown
 from bridge.tensors.sources import Array
 
@@ -64,14 +64,14 @@ def table(scale: float) -> str:
             queries = random.standard_normal((count, _WIDTH), np.float32)
             indexes = {"private": private, "shared": client.get(ref)}
             turns = {label: partial(_search, index, queries) for label, index in indexes.items()}
-            seconds = median_seconds(turns, 21)
+            times = in_turns(turns, 61)
             rows.append(
                 [
                     kind if kind == "usearch" else f"FAISS `{kind}`",
                     f"{ref.bytes / (1 << 20):.0f} MiB",
                     gain_mib(_reader, worker.endpoint, "index"),
-                    f"{seconds['shared'] / count * 1e6:,.0f} µs",
-                    f"{seconds['shared'] / seconds['private']:.2f}",
+                    f"{times.median('shared') / count * 1e6:,.0f} µs",
+                    f"{times.ratio('shared', 'private'):.2f}",
                 ]
             )
     headings = ["Index", "Size", "Private in a reader", "A search", "Times a private one's"]

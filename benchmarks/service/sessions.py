@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download
 
 import bridge
 from benchmarks.service.private import gain_mib
-from benchmarks.service.turns import median_seconds
+from benchmarks.service.turns import in_turns
 from benchmarks.tables import markdown
 from bridge.integrations.onnx import inference_session
 
@@ -32,8 +32,8 @@ def _slowdown(sessions: dict[str, Any], shape: tuple[int, int], turns: int) -> s
     ids = np.random.default_rng(0).integers(1000, 20_000, shape)
     inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
     runs = {label: partial(session.run, None, inputs) for label, session in sessions.items()}
-    seconds = median_seconds(runs, turns)
-    return f"{seconds['shared'] / seconds['ordinary']:.2f}"
+    times = in_turns(runs, turns)
+    return f"{times.ratio('shared', 'ordinary'):.2f}"
 
 
 def table(scale: float) -> str:
