@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 SERVE_IT = "load it in one process that answers the others' requests (see channel.request)"
 
-_NODE_BYTES = 64  # of one of scikit-learn's trees
 # As measured with the tokenizers of BERT, GPT-2 and XLM-RoBERTa
 _TOKEN_BYTES = 260
 _UNIGRAM_TOKEN_BYTES = 1150
@@ -25,7 +24,8 @@ class Copier(NamedTuple):
 
 
 def _tree_bytes(tree: Any) -> int:
-    return int(tree.node_count * _NODE_BYTES + tree.value.nbytes)
+    state = tree.__getstate__()  # its arrays are views of the tree's own memory
+    return int(state["nodes"].nbytes + state["values"].nbytes)
 
 
 def _hnswlib_bytes(index: Any) -> int:
