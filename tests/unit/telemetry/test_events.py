@@ -106,12 +106,15 @@ def test_a_killed_clients_last_events_arrive(worker, peer, events):
     assert take(events, 1)[0].metadata["pid"] == victim.pid
 
 
-def test_a_slow_subscriber_blocks_nothing_and_learns_what_it_lost(attached, events):
+def test_a_slow_subscriber_blocks_nothing_and_learns_what_it_lost(attached, worker, events):
     ref = attached.to_dlpack(b"x")
     total = 1 + (publisher.QUEUED_EVENTS + subscriber.QUEUED_EVENTS) * 3 // 2
     for _ in range(total - 1):
         attached.from_dlpack(ref)
     attached.stats()
+    # Reading while the worker still publishes would make room for the rest. A new subscriber
+    # is answered only after every earlier event has been sent or dropped.
+    bridge.subscribe(worker.endpoint, timeout_s=60).close()
     received = 0
     deadline = time.monotonic() + 60
     while received + events.lost < total and time.monotonic() < deadline:
