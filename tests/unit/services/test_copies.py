@@ -244,10 +244,9 @@ def test_an_unattached_client_shares_nothing(own, module_worker):
     assert footprint.shared_bytes == 0 and footprint.copied_bytes >= 8 * MiB
 
 
-def test_a_forest_is_weighed_as_its_trees_are(worker):
-    with bridge.connect(worker.endpoint, pickle=True) as client:
-        ref = client.put(forest())
-        (trees,) = client.footprint(ref).parts
+def test_a_forest_is_weighed_as_its_trees_are(own):
+    ref = own.put(forest())
+    (trees,) = own.footprint(ref).parts
     assert "sklearn.Tree" in trees.name
     assert trees.size_bytes == pytest.approx(ref.bytes, rel=0.01)
 
