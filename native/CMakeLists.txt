@@ -43,7 +43,7 @@ target_link_libraries(bridge_session PUBLIC Threads::Threads)
 # The C client needs neither of these.
 add_library(bridge_store STATIC EXCLUDE_FROM_ALL
   store/allocator.cpp store/cache_usage.cpp store/channel_admin.cpp store/claim_admin.cpp
-  store/handle_index.cpp store/handle_reports.cpp
+  store/epochs.cpp store/ghosts.cpp store/handle_index.cpp store/handle_reports.cpp
   store/liveness_futex.cpp store/name_admin.cpp store/preallocator.cpp store/recovery.cpp
   store/residency.cpp store/table_admin.cpp store/table_pages.cpp)
 target_link_libraries(bridge_store PUBLIC bridge_session)

@@ -1,7 +1,8 @@
 """Drops what can be made again, which is the entries of caches and built values.
 
-They go, the least recently used first, when the arena or the machine is short of memory and when
-they have lain unused. One that some process holds stays, since dropping it would free nothing.
+They go when the arena or the machine is short of memory, and when they have lain unused. The least
+recently used go first, unless a cache is read in epochs (`native/store/epochs.hpp`). One that some
+process holds stays, since dropping it would free nothing.
 """
 
 import math
@@ -17,7 +18,6 @@ _AHEAD_SHARE, _MOST_AHEAD_BYTES = 64, 16 << 20  # evicted beyond what an export 
 _SPARE_SHARE, _MOST_SPARE_BYTES = 16, 1 << 30  # with less free than this, the machine is short
 _LOOK_S = 5.0  # between looks at what is held
 _PASS_GAP_S = 0.1  # searches for room that are closer together than this are parts of one
-_EVERYTHING = 1 << 62
 
 
 class Eviction:
@@ -39,7 +39,7 @@ class Eviction:
 
     def poll(self, now: float) -> None:
         if self.has_work:
-            self._evict(self._usage.pop_unused(_EVERYTHING, 0, self._unused_before_ns), now)
+            self._evict(self._usage.pop_unused(self._unused_before_ns), now)
 
     def housekeeping(self, now: float) -> None:
         if not (self._usage.entries or self._parts.names.has_built):
@@ -96,7 +96,7 @@ class Eviction:
         last_use = self._store.admin.last_use
         names = [own for own in self._droppable_names() if last_use(own) < before_ns]
         entries_before_ns = last_use(names[0]) if names else before_ns
-        if entries := self._usage.pop_unused(size_bytes, 0, entries_before_ns):
+        if entries := self._usage.pop_for_room(size_bytes, 0, entries_before_ns):
             self._evict(entries, now)
             return True
         for handle in names:

@@ -25,7 +25,7 @@ std::vector<std::pair<uint32_t, HandleId>> CacheOps::versions(uint32_t cache,
 void CacheOps::count_use(uint32_t cache, HandleId handle) const {
   CacheCounts& counts = table_.cache(cache);
   (handle ? counts.hits : counts.misses).fetch_add(1, std::memory_order_relaxed);
-  if (handle && table_.in_range(handle)) table_.touch(handle);
+  if (handle && table_.in_range(handle)) table_.touch(handle, true);
 }
 
 void CacheOps::insert(HandleId handle) {

@@ -251,11 +251,16 @@ constexpr uint32_t version_of(uint64_t place) { return (where_of(place) - kNames
 
 // An entry or a named handle has no call, so that word holds a note: the time of its last use. An
 // entry is `settled` once it is in the index. One that `yields` never takes the place of another.
-constexpr uint64_t kYields = 1, kTimeMask = (uint64_t{1} << 62) - 1 - kYields;
-constexpr uint64_t make_note(uint64_t time_ns, bool settled, bool yields) {
+// The note also counts an entry's hits, modulo `kHitCounts`.
+constexpr int kTimeBits = 59;
+constexpr uint64_t kHitCounts = 8;
+constexpr uint64_t kYields = 1;
+constexpr uint64_t kTimeMask = (uint64_t{1} << kTimeBits) - 1 - kYields;
+constexpr uint64_t make_note(uint64_t time_ns, bool settled, bool yields, uint64_t hits = 0) {
   const uint64_t kind = make_place(settled ? Placed::kNamed : Placed::kQueued, 0, 0);
-  return kind | (time_ns & kTimeMask) | (yields ? kYields : 0);
+  return kind | (hits % kHitCounts) << kTimeBits | (time_ns & kTimeMask) | (yields ? kYields : 0);
 }
+constexpr uint64_t hits_in(uint64_t note) { return (note >> kTimeBits) % kHitCounts; }
 constexpr bool is_settled(uint64_t note) { return kind_of(note) == Placed::kNamed; }
 
 }  // namespace bridge

@@ -194,12 +194,13 @@ bool Table::place(HandleId handle, uint64_t place, uint64_t call) const {
          entry.place.compare_exchange_strong(old_place, place);
 }
 
-void Table::touch(HandleId handle) const {
+void Table::touch(HandleId handle, bool is_hit) const {
   // By compare-and-swap, since the slot may pass to another handle at any moment.
   Slot& entry = slot(handle);
   uint64_t note = entry.call.load();
-  if (is_live(entry.state.load(), handle))
-    entry.call.compare_exchange_strong(note, make_note(now_ns(), true, note & kYields));
+  if (!is_live(entry.state.load(), handle)) return;
+  const uint64_t touched = make_note(now_ns(), true, note & kYields, hits_in(note) + is_hit);
+  entry.call.compare_exchange_strong(note, touched);
 }
 
 uint64_t layout_hash() { return kLayout; }

@@ -363,7 +363,8 @@ class Table {
   bool place(HandleId handle, uint64_t place, uint64_t call) const;
 
   // The time at which an entry of a cache, or a named handle, was last used.
-  void touch(HandleId handle) const;
+  void touch(HandleId handle, bool is_hit = false) const;
+  uint64_t hits(HandleId handle) const { return hits_in(slot(handle).call.load()); }
   uint64_t last_use(HandleId handle) const {
     const uint64_t note = slot(handle).call.load();
     return kind_of(note) == Placed::kNot ? 0 : note & kTimeMask;

@@ -82,7 +82,7 @@ class Caches:
             return
         left = min(index.slots_left, index.blocks_left)
         if (lacking := self._store.entries // _SPARE_SHARE - left) > 0:
-            self._evict(usage.pop_unused(0, lacking, _ANY_TIME_NS), now)
+            self._evict(usage.pop_for_room(0, lacking, _ANY_TIME_NS), now)
 
     def _set(self, name: str, cache: _Cache, now: float) -> None:
         self._known[name] = cache

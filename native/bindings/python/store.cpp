@@ -163,6 +163,7 @@ void bind_handle_index(nb::module_& module) {
       .def_prop_ro("is_over_limit", &CacheUsage::is_over_limit)
       .def_prop_ro("oldest_use", &CacheUsage::oldest_use)
       .def("pop_over_limit", &CacheUsage::pop_over_limit)
+      .def("pop_for_room", &CacheUsage::pop_for_room)
       .def("pop_unused", &CacheUsage::pop_unused);
 
   nb::class_<HandleIndex>(module, "HandleIndex")
