@@ -31,6 +31,7 @@ NOT_EVERYDAY = (
     "system/test_benchmark.py",
     "system/test_examples.py",
     "system/test_loading_once.py",
+    "system/training",
     "unit/gpu",
 )
 

@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import re
 import socket
 import sqlite3
 import subprocess
@@ -18,10 +17,9 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 import bridge
 from benchmarks.tables import markdown
+from benchmarks.total_memory import total_mib
 
 _ROOT = Path(__file__).parents[2]
 _EXAMPLE = _ROOT / "examples" / "search"
@@ -102,19 +100,6 @@ def _queries(requests: int, count: int) -> Iterator[str]:
             yield f"q={choices.choice(_TEXTS)}"
 
 
-def _total_mib() -> float:
-    """The PSS of every process, with the arena counted once and whole, mapped or not."""
-    total_bytes = 0
-    segments: dict[int, int] = {}
-    for process in psutil.Process().children(recursive=True):
-        rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
-        total_bytes += sum(map(int, re.findall(r"Pss_(?:Anon|File): +(\d+)", rollup))) << 10
-        for link in Path(f"/proc/{process.pid}/fd").iterdir():
-            if link.exists() and "memfd:bridge" in os.readlink(link):
-                segments[link.stat().st_ino] = link.stat().st_blocks * 512
-    return (total_bytes + sum(segments.values())) / (1 << 20)
-
-
 def _measure(way: _Way, folder: Path, requests: int, count: int) -> _Result:
     with _serving(way, folder) as port, ThreadPoolExecutor(_WORKERS) as pool:
         ask = partial(_ask, port)
@@ -122,11 +107,11 @@ def _measure(way: _Way, folder: Path, requests: int, count: int) -> _Result:
         while len(ready) < way.workers:
             ready.update(pool.map(ask, [""] * 16))
             time.sleep(0.1)
-        at_start_mib = _total_mib()
+        at_start_mib = total_mib()
         started = time.perf_counter()
         list(pool.map(ask, _queries(requests, count)))
         seconds = time.perf_counter() - started
-        return _Result(at_start_mib, _total_mib(), requests / seconds)
+        return _Result(at_start_mib, total_mib(), requests / seconds)
 
 
 def table(scale: float) -> str:

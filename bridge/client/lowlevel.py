@@ -1,20 +1,27 @@
 """What integrations, commands and the asyncio client may do beyond the public `Client`."""
 
+import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
 from bridge import _native
 from bridge._native import DeviceBlock, ExportOptions, Region
+from bridge.client.cache import Cache
+from bridge.client.cache_keys import encode_key
 from bridge.client.client import Client
 from bridge.client.decoder import Convert, Decoder
 from bridge.codecs import registry
+from bridge.codecs.copies.footprint import CopiedPart
 from bridge.codecs.registry import Encode
+from bridge.common.policy import REBUILT
 from bridge.common.waiting import DEFAULT
-from bridge.errors import HandleNotFound, WorkerUnavailable
+from bridge.errors import BridgeError, HandleNotFound, InvalidKind, WorkerUnavailable
 from bridge.gpu import api as gpu_api
 from bridge.ref import Ref, RefLike
+from bridge.tensors.host import HostTensor
 from bridge.tensors.payload import Payload
 from bridge.tensors.sources import Array
 from bridge.wire import messages as m
@@ -42,6 +49,11 @@ class LowLevel:
     def fall_back(self, reason: str) -> None:
         """Raise if the settings forbid a copy for that reason, and otherwise warn once."""
         self._context.fall_back(reason)
+
+    def keep_private(self, part: CopiedPart) -> None:
+        """The same for a part of a value that each process is to have a copy of."""
+        self._context.policy.check_fallback(REBUILT, str(part))
+        self._context.warn_once(REBUILT, str(part), subject=part.name)
 
     def check_size(self, size_bytes: int, exact: bool = True) -> None:
         self._context.policy.check_size(size_bytes, exact)
@@ -98,6 +110,25 @@ class LowLevel:
         decoder = Decoder(self._context, convert, for_host=for_host)
         return self._connection.backend.load(ref, False, decoder)
 
+    def open_tensor(self, ref_id: str) -> HostTensor:
+        """One that is on the host. Raises `InvalidKind` for any other value."""
+        decoder = Decoder(self._context, lambda data: data, "dlpack")
+        opened = self._connection.backend.load(ref_id, False, decoder)
+        if not isinstance(opened, HostTensor):
+            raise InvalidKind(f"the tensor {ref_id} is on a GPU")
+        return opened
+
+    def open_private(self, ref_id: str) -> HostTensor:
+        """The same, in memory whose writes reach nobody else, even if the tensor is mutable."""
+        opened = self.open_tensor(ref_id)
+        return replace(opened, region=self._context.private(opened.region.as_read_only()))
+
+    @staticmethod
+    def find_entry(cache: Cache, key: str) -> str | None:
+        """The id of its handle."""
+        connection, number, _ = cache._home.current()
+        return connection.backend.find_cached(number, encode_key(key), True)
+
     def take_private(self, ref_id: str) -> Array:
         """Takes a tensor on the host, as an array whose writes reach nobody else."""
 
@@ -134,6 +165,15 @@ class LowLevel:
     def discard(self, ref_id: str) -> None:
         """Close a handle. It never fails."""
         self._connection.backend.discard(self._context.ids.parse(ref_id))
+
+    def close_with(self, owner: object, ref_id: str) -> None:
+        """Close a handle once `owner` has been dropped in this process, and not in a forked one."""
+        weakref.finalize(owner, self._close_in_session, ref_id, self.session_id)
+
+    def _close_in_session(self, ref_id: str, session_id: int) -> None:
+        with suppress(BridgeError):
+            if self.session_id == session_id:
+                self.discard(ref_id)
 
     def retain(self, ref_id: str, options: ExportOptions) -> str | None:
         """A new handle on the blocks of a tree. None if that has closed."""

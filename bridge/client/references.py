@@ -4,7 +4,6 @@ Any other pickle of records has the items themselves, since it may be on its way
 """
 
 import copyreg
-import weakref
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -46,18 +45,12 @@ def reduce_records(records: Chunked) -> Any:
         # The handle that it came from may be closed at any time, so it gets one of its own.
         if not (stored.own_handle and client.is_open(stored.own_handle)):
             stored.own_handle = client.export(records, make_options("records", transient=True))
-            weakref.finalize(records, _close, client, stored.own_handle, client.session_id)
+            client.close_with(records, stored.own_handle)
     except BridgeError:  # its worker has gone, but its memory is still here
         return records.__reduce__()
     first = stored.first_handle
     ids = [stored.own_handle, first if isinstance(first, str) else first.ref]
     return _open, (endpoint, ids, stored.context.may_pickle, tuple(stored.choice))
-
-
-def _close(client: LowLevel, ref_id: str, session_id: int) -> None:
-    with suppress(BridgeError):
-        if client.session_id == session_id:  # or else this is a forked child
-            client.discard(ref_id)
 
 
 def _open(endpoint: str, ids: list[str], may_pickle: bool, choice: Any) -> Any:

@@ -7,6 +7,7 @@ import msgspec
 from bridge._native import CACHES
 
 NAMES_CACHE = CACHES - 1  # has the versions that names do not have now, with the name as the key
+DATASETS_CACHE = "bridge/datasets"  # the name of the cache that has the data of shared datasets
 
 LATEST_TIME = 1e11
 

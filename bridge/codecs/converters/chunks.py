@@ -131,18 +131,32 @@ class Chunker:
         payload = self._writing.pack(item, True)
         self._has_pickles |= payload.layout.trusted
         sizes = payload.sizes
-        size = sum(sizes) + len(suffix)
+        start = self._add_room(sum(sizes), suffix)
+        payload.stage(cut(self._buffer, start, sizes))
+
+    def add_bytes(self, record: bytes) -> None:
+        self._add_room(0, record)
+
+    def store(self, chunk: Array) -> Region:
+        """Copies a full chunk to where it is to stay."""
+        stored = self._writing.allocate(chunk.size, self._stored_bytes)
+        Strided.of_array(chunk).copy_to(stored, 0, stored.is_cold)
+        return stored.as_read_only()
+
+    def _add_room(self, size_bytes: int, suffix: bytes) -> int:
+        """Adds a record of so many bytes and the suffix, and gives its offset in the buffer."""
+        size = size_bytes + len(suffix)
         ends = self._ends
         start = round_up(ends[-1], RECORD_ALIGNMENT) if ends else 0
         if start + size + 8 * len(ends) + 16 > self._buffer.size:
             self._flush()
             self._renew(size + 16)
             start = 0
-        payload.stage(cut(self._buffer, start, sizes))
         end = start + size
         if suffix:
             memoryview(self._buffer)[end - len(suffix) : end] = suffix
         ends.append(end)
+        return start
 
     def finish(self) -> Chunks:
         self._flush()
@@ -162,10 +176,8 @@ class Chunker:
         table = round_up(ends[-1], 8)
         size = table + 8 * len(ends)
         memoryview(self._buffer)[table:size] = ends.tobytes()
-        chunk = self._writing.allocate(size, self._stored_bytes)
+        self._regions.append(self.store(bytes_in(self._buffer)[:size]))
         self._stored_bytes += size
-        Strided.of_array(bytes_in(self._buffer)[:size]).copy_to(chunk, 0, chunk.is_cold)
-        self._regions.append(chunk.as_read_only())
         self._counts.append(len(ends))
         del ends[:]
 

@@ -9,9 +9,9 @@ COLLECTIONS = (records.Records, record_map.RecordMap)
 
 
 def split(x: Any, writing: Writing) -> Annotated | None:
-    if type(x) is records.Records:
+    if isinstance(x, records.Records):
         return records.split(x, writing)
-    if type(x) is record_map.RecordMap:
+    if isinstance(x, record_map.RecordMap):
         return record_map.split(x, writing)
     return None
 

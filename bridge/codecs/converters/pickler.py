@@ -112,7 +112,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return (pickled._from_main, (x.__qualname__, definition)) if definition else NotImplemented
 
     def _can_be_leaf(self, x: Array) -> bool:
-        return x.nbytes >= self._least_bytes and _is_reduced_as_usual(x)
+        return x.nbytes >= self._least_bytes and is_reduced_as_usual(x)
 
     def _reduce_array(self, x: Array) -> Any:
         """NumPy keeps in the pickle any array that has gaps, or a dtype such as datetime64."""
@@ -157,7 +157,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return pickled._copy_of_storage if may_grow else pickled._storage, (self._part(data),)
 
 
-def _is_reduced_as_usual(x: Array) -> bool:
+def is_reduced_as_usual(x: Array) -> bool:
     hooks = ("__reduce__", "__reduce_ex__", "__setstate__")
     is_usual = all(getattr(type(x), hook) is getattr(np.ndarray, hook) for hook in hooks)
     if not (is_usual and numpy_types.is_plain(x.dtype)):

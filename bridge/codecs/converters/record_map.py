@@ -1,7 +1,7 @@
 """`RecordMap`: a large mapping that is stored once, with its hash index."""
 
 import os
-from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
 from copy import deepcopy
 from itertools import repeat
 from typing import Any, NamedTuple, TypeVar
@@ -16,7 +16,7 @@ from bridge.errors import BadRequest, UnsupportedType
 K = TypeVar("K")
 V_co = TypeVar("V_co", covariant=True)
 
-_SECRET_BYTES = 16
+SECRET_BYTES = 16
 _WORD_BYTES = 8
 _ABSENT = object()
 
@@ -78,7 +78,10 @@ class RecordMap(Chunked, Mapping[K, V_co]):
             if keys.ndim != 1:
                 raise BadRequest(f"keys: expected one dimension, got the shape {keys.shape}")
             keys = keys.tolist()
-        return list(map((self._reader or self._unstored()).get, keys, repeat(default)))
+        return list(map(self._getter(), keys, repeat(default)))
+
+    def _getter(self) -> Callable[[Any, Any], Any]:
+        return (self._reader or self._unstored()).get
 
     def __contains__(self, key: object) -> bool:
         return self._reader.has(key) if self._reader else key in self._unstored()
@@ -168,7 +171,7 @@ def _pairs_in(entries: Any) -> Iterator[tuple[Any, Any]]:
             yield key, value
 
 
-def _suffix_for(key: Any) -> bytes:
+def suffix_for(key: Any) -> bytes:
     try:
         suffix = key_suffix(key)
     except TypeError:  # an array offers to be an integer, and then refuses
@@ -182,7 +185,7 @@ def _suffix_for(key: Any) -> bytes:
 
 def _store_entries(entries: Any, chunker: Chunker) -> Chunks:
     for key, value in _pairs_in(entries):
-        suffix = _suffix_for(key)
+        suffix = suffix_for(key)
         try:
             chunker.add(value, suffix)
         except (BadRequest, UnsupportedType) as error:
@@ -191,15 +194,19 @@ def _store_entries(entries: Any, chunker: Chunker) -> Chunks:
     return chunker.finish()
 
 
+def table_bytes(count: int) -> int:
+    slots = count + count // 2 + 1
+    return SECRET_BYTES + _WORD_BYTES * slots
+
+
 def _store_index(chunks: Chunks, writing: Writing) -> _KeyIndex:
     """It is built where it is to stay, so it takes no private memory."""
     count = sum(chunks.counts)
-    slots = count + count // 2 + 1
-    table = writing.allocate(_SECRET_BYTES + _WORD_BYTES * slots)
-    memoryview(table)[:_SECRET_BYTES] = os.urandom(_SECRET_BYTES)
+    table = writing.allocate(table_bytes(count))
+    memoryview(table)[:SECRET_BYTES] = os.urandom(SECRET_BYTES)
 
     def fill(order: Region | None) -> int | None:
-        bytes_in(table)[_SECRET_BYTES:] = 0
+        bytes_in(table)[SECRET_BYTES:] = 0
         return fill_key_index(chunks.native(), table, order)
 
     if fill(None) is not None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from bridge.errors import BadRequest, CapacityExceeded
-from bridge.wire.manifest import NAMES_CACHE
+from bridge.wire.manifest import DATASETS_CACHE, NAMES_CACHE
 from bridge.wire.messages import CacheStats
 from bridge.worker.recovery.checkpoint import Checkpoint
 from bridge.worker.store.store import Store
@@ -59,8 +59,10 @@ class Caches:
         return CacheStats(name, number, max_bytes, entries, used_bytes, *counts, versions, limit_s)
 
     def has_published(self) -> bool:
-        """Whether any entry was set, rather than built."""
-        for cache in self._known.values():
+        """Whether any entry was set, rather than built or taken from a dataset."""
+        for name, cache in self._known.items():
+            if name == DATASETS_CACHE:
+                continue
             cursor = None
             while cursor != 0:
                 handles, cursor = self._store.index.cached(cache.number, cursor or 0, False)

@@ -3,9 +3,9 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
   allocating.cpp attachment.cpp audit.cpp capsules.cpp columns.cpp events.cpp gpu.cpp guards.cpp
-  memory.cpp module.cpp numpy.cpp packing.cpp payloads.cpp readers.cpp record_keys.cpp
-  record_map.cpp recorder.cpp records.cpp residency.cpp session.cpp store.cpp tree_decoder.cpp
-  tree_encoder.cpp variables.cpp weighing.cpp)
+  item_parts.cpp memory.cpp module.cpp numpy.cpp open_items.cpp packing.cpp payloads.cpp
+  readers.cpp record_keys.cpp record_map.cpp recorder.cpp records.cpp residency.cpp session.cpp
+  store.cpp survey.cpp tree_decoder.cpp tree_encoder.cpp variables.cpp weighing.cpp)
 # These include NumPy's or Python's header with other macros.
 set_source_files_properties(numpy.cpp variables.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_options(_native PRIVATE ${warnings})

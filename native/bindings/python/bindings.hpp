@@ -130,6 +130,8 @@ void bind_columns(nb::module_& module);
 void bind_records(nb::module_& module);
 void bind_record_map(nb::module_& module);
 void bind_weighing(nb::module_& module);
+void bind_survey(nb::module_& module);
+void bind_open_items(nb::module_& module);
 void bind_allocating(nb::module_& module);
 void bind_gpu(nb::module_& module);
 void bind_audit(nb::module_& module);

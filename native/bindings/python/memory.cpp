@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "numpy.hpp"
+#include "os/private_pages.hpp"
 
 namespace bridge::python {
 namespace {
@@ -103,6 +104,9 @@ void bind_memory(nb::module_& module) {
              self.writable = true;
              return self.pin && !self.owner ? as_mutable(self) : self;
            })
+      .def(
+          "is_unwritten", [](const Region& self) { return is_unwritten(self.data, self.size); },
+          WithoutGil())
       .def("as_stored", &as_stored)
       .def("as_own", &as_own)
       .def("copy_on_write", &copy_on_write)

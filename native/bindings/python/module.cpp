@@ -56,7 +56,7 @@ NB_MODULE(_native, module) {
         bind_tree_encoder, bind_tree_decoder, bind_records,    bind_record_map, bind_weighing,
         bind_columns,      bind_readers,      bind_session,    bind_events,     bind_store,
         bind_residency,    bind_packing,      bind_allocating, bind_recorder,   bind_audit,
-        bind_guards}) {
+        bind_guards,       bind_survey,       bind_open_items}) {
     bind(module);
   }
 }

@@ -78,6 +78,8 @@ class KeyIndex {
     return entry_in(chunks_, order_ ? order_->get(position) : position);
   }
 
+  std::optional<uint64_t> position_of(std::string_view key) const { return probe(key).position; }
+
   std::optional<MapEntry> find(std::string_view key) const {
     const Probe found = probe(key);
     return found.position ? std::optional(at(*found.position)) : std::nullopt;
@@ -137,6 +139,12 @@ class RecordMapReader {
     return entry ? value_of(*entry) : Any(nb::borrow(otherwise));
   }
 
+  std::optional<uint64_t> position_of(nb::handle key) const {
+    std::string bytes;
+    if (!write_key(key, KeyUse::kLookingUp, bytes)) return std::nullopt;
+    return checking([&] { return index_.position_of(bytes); });
+  }
+
   Any key_at(uint64_t position) const {
     return checking([&] { return read_key(index_.at(position).key); });
   }
@@ -174,6 +182,7 @@ void bind_record_map(nb::module_& module) {
       .def_prop_ro("size", &RecordMapReader::size)
       .def("has", &RecordMapReader::has, nb::arg().none())
       .def("get", &RecordMapReader::get, nb::arg().none(), nb::arg().none())
+      .def("position_of", &RecordMapReader::position_of, nb::arg().none())
       .def("key_at", &RecordMapReader::key_at)
       .def("value_at", &RecordMapReader::value_at);
 }

@@ -1,4 +1,6 @@
 // Estimates the private memory of a value that has just been opened, by walking its objects.
+#include "weighing.hpp"
+
 #include <algorithm>
 #include <unordered_set>
 
@@ -36,6 +38,8 @@ uint64_t contents_bytes(PyObject* object) {
   return PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA) ? times(PyArray_NBYTES(array), 1) : 0;
 }
 
+}  // namespace
+
 uint64_t own_bytes(PyObject* object) {
   PyTypeObject* const type = Py_TYPE(object);
   const uint64_t head = PyUnicode_CheckExact(object) ? sizeof(PyASCIIObject) + 1
@@ -43,6 +47,8 @@ uint64_t own_bytes(PyObject* object) {
   const uint64_t size = head + (PyType_IS_GC(type) ? kCollectorBytes : 0) + contents_bytes(object);
   return (size + kAllocationStep - 1) / kAllocationStep * kAllocationStep;
 }
+
+namespace {
 
 class Scales {
  public:

@@ -1,0 +1,3 @@
+from tests.unit.datasets.conftest import _fallbacks_are_errors, share, start_method
+
+__all__ = ["_fallbacks_are_errors", "share", "start_method"]

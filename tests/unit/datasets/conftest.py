@@ -1,0 +1,26 @@
+import multiprocessing
+from functools import partial
+
+import pytest
+
+import bridge
+from bridge.integrations.torch import share_dataset
+
+# So that a worker need not import PyTorch, unless another test has started the server already.
+multiprocessing.set_forkserver_preload(["bridge.integrations.torch", "pandas", "pytest"])
+
+
+@pytest.fixture
+def share(worker):
+    return partial(share_dataset, endpoint=worker.endpoint)
+
+
+@pytest.fixture(params=["fork", "forkserver"])
+def start_method(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _fallbacks_are_errors(recwarn):
+    yield
+    assert [str(own.message) for own in recwarn if own.category is bridge.FallbackWarning] == []
