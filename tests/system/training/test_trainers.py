@@ -7,6 +7,8 @@ import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from accelerate.utils import DataLoaderConfiguration
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities.data import _update_dataloader
 from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -156,25 +158,28 @@ def stateful(*arguments, **options):
     return StatefulDataLoader(*arguments, collate_fn=shared_collate(), **options)
 
 
-@pytest.mark.parametrize(("kind", "steps"), [(DataLoader, 8), (stateful, 3)])
-def test_lightning_trains_and_resumes_alike(tmp_path, kind, steps):
-    def train(kind, max_steps, checkpoint=None):
-        quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
-        trainer = lightning.Trainer(accelerator="cpu", max_steps=max_steps, **quiet)
+@pytest.mark.parametrize(
+    ("ours", "stock", "first_sample"),
+    [(DataLoader, data.DataLoader, 0), (stateful, StatefulDataLoader, 12)],
+)
+def test_lightning_trains_and_resumes_alike(tmp_path, ours, stock, first_sample):
+    def train(kind, checkpoint=None):
+        folder = tmp_path / str(kind is ours)
+        saving = ModelCheckpoint(folder, "{step}", every_n_train_steps=11, save_top_k=-1)
+        quiet = dict.fromkeys(["logger", "enable_model_summary", "enable_progress_bar"], False)
+        trainer = lightning.Trainer(accelerator="cpu", max_steps=16, callbacks=saving, **quiet)
         model = Model()
-        trainer.fit(model, kind(Rows(), 4, num_workers=1), ckpt_path=checkpoint)
-        trainer.save_checkpoint(tmp_path / f"{max_steps}.ckpt")
+        loader = kind(Rows(), 4, num_workers=1)
+        trainer.fit(model, loader, ckpt_path=checkpoint and folder / checkpoint)
         return model.seen, model.weight.tolist()
 
-    seen, weights = train(data.DataLoader, 12)
-    expected = through_the_arena(seen)
-    assert train(kind, steps)[0] == expected[:steps]
-    assert train(kind, 12, tmp_path / f"{steps}.ckpt") == (expected[steps:], weights)
+    for checkpoint in (None, "step=11.ckpt"):
+        seen, weights = train(stock, checkpoint)
+        assert train(ours, checkpoint) == (through_the_arena(seen), weights)
+    assert len(seen) == 5 and seen[0][0][0] == first_sample
 
 
 def test_lightning_keeps_the_loader_when_it_changes_its_sampler(start_method):
-    from lightning.pytorch.utilities.data import _update_dataloader
-
     loader = DataLoader(Rows(), 4, num_workers=1, multiprocessing_context=start_method)
     sampler = data.DistributedSampler(loader.dataset, 2, 1, shuffle=False)
     assert seen_in(_update_dataloader(loader, sampler))[0] == ([1, 3, 5, 7], True)

@@ -6,8 +6,13 @@ import pytest
 import bridge
 from bridge.integrations.torch import share_dataset
 
-# So that a worker need not import PyTorch, unless another test has started the server already.
-multiprocessing.set_forkserver_preload(["bridge.integrations.torch", "pandas", "pytest"])
+
+@pytest.fixture(autouse=True)
+def _preloaded():
+    """So that a worker need not import PyTorch, unless the fork server is running already."""
+    multiprocessing.set_forkserver_preload(["bridge.integrations.torch", "pandas", "pytest"])
+    yield
+    multiprocessing.set_forkserver_preload(["__main__"])
 
 
 @pytest.fixture
