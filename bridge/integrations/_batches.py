@@ -4,6 +4,7 @@ A `SharedCollate` only asks for that. The batch is packed as PyTorch's fetcher r
 that wraps the collate function still gets an ordinary batch.
 """
 
+import gc
 import multiprocessing
 import os
 import threading
@@ -119,6 +120,8 @@ def _packing(usual: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def fetch(self: Any, possibly_batched_index: Any) -> Any:
         outer = _fetching.current
         own = _Fetch(self, is_nested=outer is not None and outer.is_for_the_trainer)
+        if own.is_for_the_trainer:
+            _spare_inherited_objects(os.getpid())
         _fetching.current = own
         try:
             batch = usual(self, possibly_batched_index)
@@ -129,6 +132,12 @@ def _packing(usual: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
             _fetching.current = outer
 
     return fetch
+
+
+@cache
+def _spare_inherited_objects(_pid: int) -> None:
+    """A collection writes to each object, so a forked worker would copy all of PyTorch's."""
+    gc.freeze()
 
 
 @cache

@@ -1,10 +1,12 @@
 """Bridge's loader sends a dataset's arrays to the workers that it does not fork."""
 
+import gc
 from functools import partial
 
 import numpy as np
 import pandas as pd
 import polars as pl
+import psutil
 import pyarrow as pa
 import pytest
 import torch
@@ -116,3 +118,11 @@ def test_a_shared_dataset_is_not_copied_again(load, share, attached):
     dataset = share(Holder(x=np.ones(MiB), t=torch.ones(MiB)))
     batches = iter(load(dataset, "is_shared(self.x) and is_shared(self.t)", "0"))
     assert next(batches) and attached.stats().handles == 0
+
+
+def test_collecting_garbage_in_a_forked_worker_copies_no_inherited_objects(worker):
+    dataset = Holder(gc=gc, psutil=psutil, inherited=[[] for _ in range(500_000)])
+    private = "self.psutil.Process().memory_full_info().uss"
+    expressions = [f"before = {private}; self.gc.collect(); {private} - before"]
+    (copied_bytes,) = loader_of(DataLoader, dataset, expressions, "fork", endpoint=worker.endpoint)
+    assert copied_bytes < 8 << 20
