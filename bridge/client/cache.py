@@ -30,9 +30,9 @@ _ABSENT: Any = _Absent()
 class Cache(MutableMapping[Key, Any]):
     """From `Client.cache`. Its values are any that `put` takes.
 
-    Its keys are strings, integers, bytes, paths and tuples of these. The entries that were used
-    longest ago are evicted to keep it within `max_bytes`, and whenever their memory is needed.
-    Values that have been got stay valid.
+    Its keys are strings, integers, bytes, paths and tuples of these. Entries are evicted to keep it
+    within `max_bytes`, and whenever their memory is needed. Those that were used longest ago go
+    first, unless the keys are read in epochs. Values that have been got stay valid.
     """
 
     def __init__(self, live: Live, request: m.OpenCache, framework: object) -> None:

@@ -38,12 +38,14 @@ def test_the_benchmark_rebuilds_the_docs(tmp_path):
     [
         *("models", "restarts", "hits", "caches", "spilling", "persistence", "channels", "dask"),
         *OF_THE_SERVICE,
+        "training",
     ],
 )
 def test_so_do_the_other_benchmarks(table, tmp_path):
     (tmp_path / "docs").mkdir()
     (page := tmp_path / "docs/performance.md").write_text(f"<!-- {table} -->\n")
     others = {"channels": ["benchmarks.channels"], "dask": ["benchmarks.cluster"]}
+    others["training"] = ["benchmarks.training"]
     others |= {name: ["benchmarks.service", "--only", name] for name in OF_THE_SERVICE}
     module = others.get(table, ["benchmarks.keeping", "--only", table])
     if table == "dask" and (reason := hosts.why_not()):
