@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import shutil
 import subprocess
 import sys
@@ -110,7 +111,8 @@ def test_batches_are_collated_in_the_arena_and_are_the_consumers_own(worker, sta
     events = stack.enter_context(bridge.subscribe(worker.endpoint))
     dataset = torch.arange(40.0).repeat(10_000, 1).T.contiguous()
     batches = []
-    for batch in DataLoader(dataset, 2, num_workers=2, endpoint=worker.endpoint):
+    options = {"num_workers": 2, "multiprocessing_context": "fork"}  # so no dataset is exported
+    for batch in DataLoader(dataset, 2, endpoint=worker.endpoint, **options):
         assert in_arena(batch.data_ptr())
         batches.append(batch.mul_(2))
     assert torch.equal(torch.cat(batches), dataset * 2)
@@ -201,7 +203,8 @@ def test_a_batch_is_never_the_datasets_memory(worker, attached, rows):
 
 
 def test_a_lost_batch_raises_and_the_epoch_goes_on(worker, attached):
-    batches = iter(DataLoader(torch.ones(4, 9999), num_workers=1, endpoint=worker.endpoint))
+    options = {"num_workers": 1, "multiprocessing_context": "fork"}  # so no dataset is exported
+    batches = iter(DataLoader(torch.ones(4, 9999), endpoint=worker.endpoint, **options))
     eventually(lambda: attached.stats().handles == 2)
     worker.stop()
     for _ in range(2):
@@ -236,7 +239,9 @@ def test_a_killed_trainer_leaves_nothing(worker, attached, peer):
         import torch, bridge.integrations.torch as bt
         batches = iter(bt.DataLoader(torch.ones(9, 9999), num_workers=1, endpoint=client.endpoint))
     """)
-    eventually(lambda: attached.stats().handles == 2)
+    # Two batches, and the dataset unless the worker was forked
+    handles = 2 if multiprocessing.get_all_start_methods()[0] == "fork" else 3
+    eventually(lambda: attached.stats().handles == handles)
     family = psutil.Process(trainer.pid).children(recursive=True)
     assert family
     trainer.kill()
