@@ -7,6 +7,7 @@ that wraps the collate function still gets an ordinary batch.
 import gc
 import multiprocessing
 import os
+import signal
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -159,10 +160,13 @@ def _prepare_worker(endpoint: str | None, _pid: int) -> str | None:
 
 
 def _end_with(trainer: BaseProcess, endpoint: str) -> None:
-    """Under `forkserver`, PyTorch's workers outlive a trainer that is killed."""
+    """PyTorch's workers watch only their parent, which under `forkserver` is not the trainer."""
+    is_watched = os.getppid() == trainer.pid
     trainer.join()
     with suppress(BridgeError):
         client_at(endpoint).disconnect()
+    if not is_watched:  # or it would hold the dataset for good
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _stack(batch: Sequence[Any], **options: Any) -> Any:

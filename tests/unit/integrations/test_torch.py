@@ -1,5 +1,4 @@
 import gc
-import multiprocessing
 import shutil
 import subprocess
 import sys
@@ -234,13 +233,14 @@ def test_with_no_workers_it_needs_no_bridge():
 
 
 @pytest.mark.slow
-def test_a_killed_trainer_leaves_nothing(worker, attached, peer):
-    (trainer := peer(worker))("""
+@pytest.mark.parametrize(("start_method", "handles"), [("fork", 2), ("forkserver", 3)])
+def test_a_killed_trainer_leaves_nothing(worker, attached, peer, start_method, handles):
+    """There are two batches, and the dataset unless the worker was forked."""
+    (trainer := peer(worker))(f"""
         import torch, bridge.integrations.torch as bt
-        batches = iter(bt.DataLoader(torch.ones(9, 9999), num_workers=1, endpoint=client.endpoint))
+        options = dict(multiprocessing_context={start_method!r}, endpoint=client.endpoint)
+        batches = iter(bt.DataLoader(torch.ones(9, 9999), num_workers=1, **options))
     """)
-    # Two batches, and the dataset unless the worker was forked
-    handles = 2 if multiprocessing.get_all_start_methods()[0] == "fork" else 3
     eventually(lambda: attached.stats().handles == handles)
     family = psutil.Process(trainer.pid).children(recursive=True)
     assert family
