@@ -3,6 +3,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -28,6 +29,7 @@ Format = Callable[[list[Event], bool], Lines]
 
 _SLICE_S = 0.1
 _LAST_EVENTS_S = 2.0  # the most that a stop waits for those on their way
+_POSITION_S = 10.0  # and for the worker to clear its own queue
 _REPORT_S = 1.0
 
 
@@ -87,22 +89,36 @@ def _formats(directory: Path | None, perfetto: Path | None, is_local: bool) -> l
 def _record(
     subscriber: BatchSubscriber, formats: list[Format], writer: FileWriter, stop: threading.Event
 ) -> None:
-    deadline, reported, report_at = None, 0, 0.0
-    while True:
-        stopping = stop.is_set()
-        try:
-            batch = subscriber.batch(_SLICE_S)
-        except WorkerUnavailable:
-            if subscriber.has_stopped:
-                return
-            raise
+    def record_batch() -> bool:
+        """False if no event came."""
+        batch = subscriber.batch(_SLICE_S)
         for lines_of in formats:
             writer.add(lines_of(batch, False))
-        now = time.monotonic()
-        if subscriber.lost > reported and now > report_at:
-            say(f"Fell behind and lost {subscriber.lost - reported} events")
-            reported, report_at = subscriber.lost, now + _REPORT_S
-        if stopping:
-            deadline = deadline or now + _LAST_EVENTS_S
-            if not batch or now > deadline:
-                return
+        return bool(batch)
+
+    reported = 0
+    report_at = 0.0
+    try:
+        while not stop.is_set():
+            record_batch()
+            now = time.monotonic()
+            if subscriber.lost > reported and now > report_at:
+                say(f"Fell behind and lost {subscriber.lost - reported} events")
+                reported = subscriber.lost
+                report_at = now + _REPORT_S
+        _record_the_last(subscriber, record_batch)
+    except WorkerUnavailable:
+        if not subscriber.has_stopped:
+            raise
+
+
+def _record_the_last(subscriber: BatchSubscriber, record_batch: Callable[[], bool]) -> None:
+    """No later event will show a gap at the end, so the worker has to say how far it had got."""
+    position = None
+    with suppress(WorkerUnavailable):  # what it has sent is still worth having
+        position = subscriber.ask_position(_POSITION_S)
+    deadline = time.monotonic() + _LAST_EVENTS_S
+    while record_batch() and time.monotonic() < deadline:
+        pass
+    if position:
+        subscriber.give_up_before(position)

@@ -5,7 +5,7 @@ import time
 import zmq
 import zmq.backend
 
-from bridge.telemetry.events import Event, unpack
+from bridge.telemetry.events import Event, Position, unpack
 from bridge.telemetry.subscriber import Subscriber
 
 _BATCH = 2048
@@ -21,6 +21,17 @@ class BatchSubscriber(Subscriber):
     def has_stopped(self) -> bool:
         """Whether the worker has exited on purpose."""
         return self._stopped
+
+    def ask_position(self, timeout_s: float) -> Position:
+        """The worker answers once it has sent or dropped every earlier event."""
+        with Subscriber(self._transport.endpoint, timeout_s) as newcomer:
+            return Position(newcomer._seq, False, newcomer._mark_seq)
+
+    def give_up_before(self, position: Position) -> None:
+        """Counts as lost the events up to there that have not come."""
+        seq = max(position.seq, self._seq)
+        mark_seq = max(position.mark_seq, self._mark_seq)
+        self._account_for(Position(seq, self._stopped, mark_seq))
 
     def batch(self, timeout_s: float) -> list[Event]:
         """The events that have come, after a wait for the first. Raises as `receive` does."""

@@ -141,6 +141,20 @@ def test_lost_events_are_counted(command, serve, stack, tmp_path):
     assert lost + len(rows(tmp_path, "api")) == 100_001
 
 
+def test_a_stop_waits_for_the_events_that_a_slow_worker_still_has(
+    trace, worker, attached, tmp_path
+):
+    tracer = trace()
+    ref = attached.put(np.ones(1))
+    attached.get(ref)
+    stopped = suspend(worker.pid)
+    for _ in range(100):
+        attached.get(ref)
+    threading.Timer(0.5, stopped.resume).start()
+    assert "lost 0 events" in finish(tracer)
+    assert len(rows(tmp_path, "api")) == 102
+
+
 def test_a_stuck_disk_holds_nobody_up_and_the_buffer_is_bounded(tmp_path, monkeypatch):
     entered, release, reports = threading.Event(), threading.Event(), []
     append = file_writer._append
