@@ -76,6 +76,13 @@ def test_a_pinned_batch_is_the_arenas_and_outlasts_a_copy_on_any_stream(standin_
         def is_pinned(x): return kit.driver.standin_is_registered(ctypes.c_void_p(x.data_ptr()))
         targets, pinned = [kit.array(np.zeros(1 << 18, 'u1')) for _ in range(40)], []
         warnings.simplefilter('ignore')
+        # So that the CPU build starts the loader's pinning thread, which then copies nothing.
+        vars(torch.accelerator).update(
+            is_available=lambda: True,
+            current_device_index=lambda: 0,
+            set_device_index=torch.cuda.set_device,
+        )
+        torch.Tensor.pin_memory = lambda x: x
     """)
     assert not peer("any(map(is_pinned, loader(False)))")
     peer("""
