@@ -34,6 +34,8 @@ _READS_AN_ITEM = re.compile(r"MaybeOwnedVector[A-Za-z0-9]+_at$")
 _CLONES = ("clone_index", "clone_binary_index")
 
 _shared: set[int] = set()  # the addresses of the parts of shared indexes
+# Those of indexes that others have come to own. They may have been freed, and used again.
+_handed_over: set[int] = set()
 _kept: list[Region] = []
 
 
@@ -48,16 +50,21 @@ def guard(index: Any, memory: Region) -> None:
 
 def _release(native: Any, addresses: set[int], memory: Region) -> None:
     """FAISS frees the index after this, as `native` is dropped."""
-    if native.own():
-        _shared.difference_update(addresses)
-    else:  # another index has been made its owner, and nothing tells when that goes
+    if not native.own():  # another index has been made its owner, and nothing tells when that goes
+        _handed_over.update(addresses)
         _kept.append(memory)
+    _shared.difference_update(addresses)
 
 
 def _is_shared(x: Any) -> bool:
-    if not (_shared and hasattr(x, "this")):
+    if not ((_shared or _handed_over) and hasattr(x, "this")):
         return False
-    return any(int(part.this) in _shared for part in faiss_parts.parts_of(x))
+    return any(map(_is_shared_part, faiss_parts.parts_of(x)))
+
+
+def _is_shared_part(part: Any) -> bool:
+    address = int(part.this)
+    return address in _shared or (address in _handed_over and faiss_parts.has_views(part))
 
 
 def _refusal() -> BadRequest:

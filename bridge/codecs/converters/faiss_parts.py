@@ -89,6 +89,14 @@ def viewed_bytes(index: Any) -> int:
     return total
 
 
+def has_views(part: Any) -> bool:
+    """Whether any of its own vectors lies in memory that FAISS does not own."""
+    vectors = [getattr(part, name, None) for name in _VECTORS]
+    if isinstance(part, faiss.ArrayInvertedLists):
+        vectors += map(part.codes.at, range(part.nlist))
+    return not all(getattr(vector, "is_owned", True) for vector in vectors)
+
+
 def computed_bytes(index: Any) -> int:
     """The size of the tables that FAISS works out as it reads."""
     total = 0

@@ -158,6 +158,23 @@ def test_an_index_that_another_owns_keeps_its_memory(attached):
     np.testing.assert_array_equal(owner.search(VECTORS[:9], 3), original.search(VECTORS[:9], 3))
 
 
+@pytest.mark.parametrize("factory", ["Flat", "HNSW8", "IVF8,Flat"])
+def test_it_is_guarded_only_for_as_long_as_its_owner_lasts(attached, factory):
+    index = through(attached, make(factory))
+    owner = faiss.IndexPreTransform(index)
+    owner.own_fields = True
+    owner.referenced_objects = []
+    index.this.disown()
+    del index
+    gc.collect()
+    with pytest.raises(bridge.BadRequest, match="in shared memory"):
+        owner.add(VECTORS)
+    del owner
+    at_its_addresses = [faiss.index_factory(16, factory) for _ in range(200)]
+    for private in at_its_addresses:
+        private.reset()
+
+
 def usearch_index(**options):
     index = usearch.Index(ndim=16, metric="l2sq", dtype="f32", **options)
     index.add(np.arange(2000), VECTORS, threads=1)
