@@ -14,7 +14,7 @@ from bridge._native import OpenItems, Progress, RecordChunks, RecordReader, Surv
 from bridge.codecs.tree_reader import Reading
 from bridge.frameworks.known import Choice
 from bridge.integrations._datasets.blobs import Blob
-from bridge.integrations._datasets.parts import KINDS, with_part
+from bridge.integrations._datasets.parts import KINDS, form_of, with_part
 from bridge.tensors.context import Detached
 
 Item = Callable[[int], Any]
@@ -45,7 +45,7 @@ class Items:
         raise NotImplementedError
 
     def _watch(self, decode: Item, foreign: list[Any], is_shallow: bool = False) -> None:
-        self._open_items = OpenItems(decode, KINDS, foreign, is_shallow)
+        self._open_items = OpenItems(decode, KINDS, form_of, foreign, is_shallow)
         self.item = self._open_items.item
         _watched.add(self._open_items)
 

@@ -51,6 +51,16 @@ def _kind_of(kind: type) -> PartKind:
     return PartKind.COMPOSITE if is_composite else PartKind.OPAQUE
 
 
+def form_of(x: Any) -> tuple[Any, ...]:
+    """All that can be changed in place about an array or a tensor, apart from its elements."""
+    if type(x) is np.ndarray:
+        return x.shape, x.strides, x.dtype, x.flags.writeable
+    with torch._C.DisableTorchFunctionSubclass():
+        if x.layout != torch.strided or x.is_nested:
+            return (x._version,)
+        return x.shape, x.stride(), x.dtype, x.data_ptr(), x.requires_grad
+
+
 def parts_of(x: Any) -> Iterator[tuple[Step, Any]]:
     if isinstance(x, dict):
         yield from (((False, key), item) for key, item in list(dict.items(x)))

@@ -1,4 +1,4 @@
-// What the items of a shared dataset are made of. `bridge/integrations/_datasets/kinds.py` decides.
+// What the items of a shared dataset are made of. `bridge/integrations/_datasets/parts.py` decides.
 #pragma once
 
 #include "bindings.hpp"
@@ -7,7 +7,7 @@ namespace bridge::python {
 
 enum class PartKind {
   kConstant,   // it cannot change
-  kArray,      // its elements stay in shared memory, and it has nothing else
+  kArray,      // its elements stay in shared memory
   kComposite,  // a container, or an object that is only its attributes
   kSubclassedArray,
   kOpaque,  // it may change in ways that cannot be seen

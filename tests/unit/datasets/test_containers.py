@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+import weakref
 from collections import OrderedDict, defaultdict, namedtuple
 from dataclasses import dataclass
 from datetime import date
@@ -194,6 +195,22 @@ def test_arrays_in_items_are_shared_and_keep_writes(share, start_method):
     code = "r = self.rows; [*r]; r[1]['x'][0], int(r[2]['t'][0]), r[3]['o'].small[0]"
     places = "[*map(is_shared, (self.rows[5]['x'], self.rows[5]['t']))]"
     assert in_worker(dataset, start_method, code, places) == [(2, 3, 9), [True, True]]
+
+
+def test_so_is_a_change_to_their_form(share, start_method):
+    rows = [{"x": np.zeros(999), "t": torch.zeros(2, 3)} for _ in range(999)]
+    dataset = share(Holder(rows=rows))
+    dataset.rows[1]["x"].flags.writeable = False
+    dataset.rows[2]["t"].t_()
+    dataset.rows[3]["t"].note = "kept"
+    held = dataset.rows[4]["t"]
+    others = [weakref.ref(row[key]) for row in dataset.rows for key in row]
+    held.unsqueeze_(0)
+    del held
+    assert not dataset.rows[1]["x"].flags.writeable and dataset.rows[3]["t"].note == "kept"
+    code = "r = self.rows; [*r]; [list(row['t'].shape) for row in r[2:6]]"
+    assert in_worker(dataset, start_method, code) == [[[3, 2], [2, 3], [1, 2, 3], [2, 3]]]
+    assert sum(other() is not None for other in others) < 300
 
 
 def test_windows_of_one_array_are_not_stored_one_by_one(share, attached):
