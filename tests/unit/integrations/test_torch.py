@@ -1,5 +1,4 @@
 import gc
-import shutil
 import subprocess
 import sys
 import textwrap
@@ -15,6 +14,7 @@ import torch
 from torch.utils import data
 
 import bridge
+from benchmarks.training.launching import SMALL_SHM, can_shrink_shm
 from bridge.integrations.torch import DataLoader
 from tests.support.common import eventually
 from tests.support.observe import in_arena, is_empty
@@ -260,9 +260,7 @@ def test_with_a_small_dev_shm(serve):
         loader = bt.DataLoader(samples, 128, num_workers=2, endpoint={worker.endpoint!r})
         print(sum(batch.mul_(2)[:, 0, 0, 0].sum().item() for batch in loader))
     """
-    script = 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"'
-    unshared = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
-    if not shutil.which("unshare") or subprocess.run([*unshared, "true"]).returncode:
+    if not can_shrink_shm():
         pytest.skip("this user cannot make a mount namespace")
-    command = [*unshared, sys.executable, "-c", textwrap.dedent(code)]
+    command = [*SMALL_SHM, sys.executable, "-c", textwrap.dedent(code)]
     assert subprocess.check_output(command, text=True) == "1024.0\n"
